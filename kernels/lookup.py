@@ -25,6 +25,8 @@ from foretune.kernels.validity import config_of
 NEAR_RATIO = 4
 LARGE_ELEMENTS = 4 * 2**20
 """From here on a kernel is limited by memory, and one config serves every larger size."""
+_TIE = 1.01
+"""Torch must be this many times faster to take a call, as in tuning."""
 
 Source = Literal["exact", "nearest", "default", "explicit"]
 
@@ -75,13 +77,26 @@ def choose(op: Op, dtype: torch.dtype, shape: Shape, model: DeviceModel, mode: s
             reason = (
                 "the entry is for this size" if match.source == "exact" else f"the nearest entry is {entry.problem}"
             )
-            return Choice(config_of(entry, model), match.source, match.path, entry.use == "torch", entry, reason)
+            uses_torch = _goes_to_torch(entry, shape, model)
+            return Choice(config_of(entry, model), match.source, match.path, uses_torch, entry, reason)
         reason = _why_unmatched(problem, model)
         if mode == "strict":
             raise not_tuned(problem, model)
     template = backends.backend_named(model.backend).template(op)
     uses_torch = mode == "torch" or not template.trusts_default(op, dtype, shape, model)
     return Choice(template.default(op, dtype, shape, model), "default", uses_torch=uses_torch, reason=reason)
+
+
+def _goes_to_torch(entry: Entry, shape: Shape, model: DeviceModel) -> bool:
+    """The entry's verdict, as it applies to a problem of `shape`.
+
+    On a GPU the host's time per call may have decided it. That time doesn't grow with the size, so a larger problem
+    goes by the device's times alone.
+    """
+    is_larger = math.prod(shape) > math.prod(entry.problem.shape)
+    if model.backend != "cpu" and is_larger and entry.time_us and entry.torch_us:
+        return entry.time_us > entry.torch_us * _TIE
+    return entry.use == "torch"
 
 
 def _why_unmatched(problem: Problem, model: DeviceModel) -> str:

@@ -1,0 +1,34 @@
+"""Which of an entry's findings about torch hold at other sizes on a GPU."""
+
+import pytest
+import torch
+
+pytest.importorskip("triton")
+
+from foretune.kernels.config import Config, Problem
+from foretune.kernels.lookup import choose
+from foretune.kernels.ops import get_op
+from foretune.kernels.store import Entry, save_entries
+from support.recording_driver import H100
+
+TUNED = 2**22
+
+
+@pytest.mark.parametrize(
+    ("use", "times", "size", "uses_torch"),
+    [
+        ("torch", (7.0, 10.0), TUNED, True),
+        ("torch", (7.0, 10.0), TUNED // 2, True),
+        ("torch", (7.0, 10.0), 2**30, False),
+        ("kernel", (10.0, 7.0), TUNED, False),
+        ("kernel", (10.0, 7.0), 2**30, True),
+        ("kernel", (7.02, 7.0), 2**30, False),
+        ("torch", (None, None), 2**30, True),
+    ],
+)
+def test_only_device_time_is_carried_to_a_larger_size(config_dir, use, times, size, uses_torch):
+    config = Config("register_copy", 256, 8).as_dict()
+    entry = Entry(Problem("gelu", "float16", (TUNED,)), config, use, time_us=times[0], torch_us=times[1])
+    save_entries(config_dir, H100, [entry])
+    choice = choose(get_op("gelu"), torch.float16, (size,), H100)
+    assert (choice.entry, choice.uses_torch) == (entry, uses_torch)
