@@ -4,7 +4,7 @@ OLDEST_TRITON := .venv/triton-oldest
 # Test processes share the cores, so OpenMP's idle threads must not spin.
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n 2 --dist loadfile
 
-.PHONY: install tune test lint
+.PHONY: install tune test test-avx2 lint
 
 install: .venv/installed
 
@@ -14,6 +14,10 @@ tune: install
 test: lint
 	$(PYTEST)
 	if [ -d $(OLDEST_TRITON) ]; then PYTHONPATH=$(abspath $(OLDEST_TRITON)) $(PYTEST) -m "triton and not gpu"; fi
+
+# The same with AVX-512 and AMX hidden from torch and its libraries. The tests then hide them from LLVM too.
+test-avx2:
+	ATEN_CPU_CAPABILITY=avx2 ONEDNN_MAX_CPU_ISA=AVX2 MKL_ENABLE_INSTRUCTIONS=AVX2 $(MAKE) test
 
 lint: install
 	$(BIN)/ruff check

@@ -1,4 +1,6 @@
 import os
+import runpy
+from pathlib import Path
 
 import pytest
 import torch
@@ -6,6 +8,9 @@ from hypothesis import HealthCheck, settings
 
 from foretune.kernels import folders
 from foretune.kernels.factory import forget_plans
+
+STARTUP = Path(__file__).parent / "support" / "startup"
+runpy.run_path(STARTUP / "sitecustomize.py")
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
@@ -27,12 +32,13 @@ def _own_folders(tmp_path_factory):
             patch.delenv(name)
         patch.setenv("FORETUNE_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
         patch.setenv("XDG_DATA_HOME", str(tmp_path_factory.mktemp("data")))
+        patch.setenv("PYTHONPATH", str(STARTUP), prepend=os.pathsep if "PYTHONPATH" in os.environ else None)
         yield
 
 
 @pytest.fixture(autouse=True)
 def config_dir(tmp_path_factory, monkeypatch):
-    """The only folder with config files, empty at first. Other processes still see the shipped ones."""
+    """The only folder with config files, empty at first."""
     folder = tmp_path_factory.mktemp("configs")
     monkeypatch.setenv("FORETUNE_CONFIG_DIR", str(folder))
     monkeypatch.setattr(folders, "SHIPPED", folder / "shipped")

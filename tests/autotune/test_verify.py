@@ -27,7 +27,10 @@ def computing(function):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("name", ["mish", "selu", "hardswish", *SHAPES])
-def test_float32_arithmetic_rounded_once_passes(name, dtype):
+def test_float32_arithmetic_rounded_once_passes(name, dtype, monkeypatch):
+    # With AVX-512, oneDNN's gelu of infinity is NaN, which the check is right to reject.
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
+
     def run(tensors, scalars, options, out):
         out.copy_(get_op(name).reference(*(x.float() for x in tensors), *scalars, *options))
 

@@ -9,7 +9,6 @@ from foretune.autotune.cli import main
 from foretune.kernels.backends import backend_named
 from foretune.kernels.config import Config, Problem
 from foretune.kernels.errors import CompileError, FileError, ForetuneWarning
-from foretune.kernels.folders import SHIPPED
 from foretune.kernels.store import Entry, save_entries
 from foretune.kernels.warmup import warmup
 
@@ -58,8 +57,6 @@ def template(monkeypatch):
 def test_new_process_with_the_cache_read_only_compiles_nothing(tmp_path, config_dir, monkeypatch, capsys):
     cache, ops = tmp_path / "cache", "gelu,bias_add,silu_and_mul,sum,linear"
     monkeypatch.setenv("FORETUNE_CACHE_DIR", str(cache))
-    # The other process would see the shipped file, so this one must too.
-    monkeypatch.setattr("foretune.kernels.folders.SHIPPED", SHIPPED)
     put_on_file(config_dir, entry(), entry(size=5001))
     assert main(["warmup", "--op", ops, "--dtype", "bf16", "--device", "cpu", "--json"]) == 0
     assert json.loads(capsys.readouterr().out)["cache"] == str(cache)

@@ -1,0 +1,26 @@
+"""The tests' own independence of this machine."""
+
+import platform
+
+import pytest
+
+from support.programs import run_python
+
+
+def test_no_process_that_a_test_starts_sees_the_shipped_files():
+    code = """
+        from foretune.kernels.folders import config_folders
+        print([path for folder in config_folders() for path in folder.glob("*.json")])
+    """
+    assert run_python(code) == "[]"
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="only x86 has a choice of vector widths")
+def test_holding_torch_to_avx2_holds_the_generated_code_to_it_too():
+    code = """
+        from foretune.autotune.cli import main
+        main(["inspect", "--op", "gelu", "--dtype", "float32", "--target", "cpu", "--emit", "asm"])
+    """
+    assembly = run_python(code, ATEN_CPU_CAPABILITY="avx2")
+    assert "mulps" in assembly
+    assert "zmm" not in assembly
