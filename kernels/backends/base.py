@@ -26,6 +26,10 @@ Sampler = Callable[[], float]
 """Takes one measurement: microseconds per call."""
 
 
+class DeviceError(RuntimeError):
+    """The device, or torch's state for it, may be unusable in this process from now on."""
+
+
 class Template(ABC, Generic[AnOp, AGeometry]):
     """One family of ops on one backend. Only `prepare` and `warm` need the device to be present."""
 
@@ -39,6 +43,10 @@ class Template(ABC, Generic[AnOp, AGeometry]):
 
     def trusts_default(self, op: AnOp, dtype: torch.dtype, shape: Shape, model: DeviceModel) -> bool:
         """Whether a call with no entry runs the default config, and not torch."""
+        return True
+
+    def is_alike(self, dtype: torch.dtype, shape: Shape, tuned: Shape) -> bool:
+        """Whether a problem of `shape` runs the code that was timed for `tuned`, so that its verdict holds."""
         return True
 
     @abstractmethod
@@ -71,11 +79,15 @@ class Timer(ABC):
 
     @abstractmethod
     def sampler(self, call: Callable[..., object], tensors: Tensors) -> Sampler:
-        """Warm `call(*tensors)` up and return its sampler. It may be given copies of the tensors."""
+        """Warm `call(*tensors)` up, and return a sampler of its cost to a program. It may get copies of the tensors."""
 
     def host_sampler(self, call: Callable[..., object], tensors: Tensors) -> Sampler | None:
         """A sampler of the host's time per call, or None where `sampler` already counts it."""
         return None
+
+    def alone_sampler(self, call: Callable[..., object], tensors: Tensors) -> Sampler:
+        """A sampler of the call at its quickest, with no regard to what follows. It is for bandwidths and overheads."""
+        return self.sampler(call, tensors)
 
 
 class Backend(ABC):
@@ -89,6 +101,10 @@ class Backend(ABC):
 
     def template(self, op: Op) -> Template[Any, Any]:
         return self.templates[op.family]
+
+    def filling_shapes(self, op: Op) -> tuple[Shape, ...]:
+        """What is tuned and benchmarked after the op's default shapes, where those leave the device mostly idle."""
+        return ()
 
     @abstractmethod
     def identify(self, device: torch.device) -> DeviceModel:
@@ -111,7 +127,16 @@ class Backend(ABC):
         """How many bytes can still be allocated."""
 
     def screen(
-        self, op: Op, dtype: torch.dtype, shape: Shape, configs: Sequence[Config], device: torch.device
+        self,
+        op: Op,
+        dtype: torch.dtype,
+        shape: Shape,
+        configs: Sequence[Config],
+        device: torch.device,
+        checked_on: Sequence[Shape] = (),
     ) -> dict[Config, str]:
-        """Get candidates ready ahead of their timing, and return those not worth timing, with the reason."""
+        """Get candidates ready ahead of their timing, and return those not worth timing, with the reason.
+
+        `checked_on` are the other shapes that each will run on, to have its results checked.
+        """
         return {}

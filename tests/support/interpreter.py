@@ -96,9 +96,9 @@ def _roughly(exact, ulps):
     """As a GPU's approximate instruction may give it: off by `ulps` in either direction, and never subnormal."""
     rounded = exact.astype(np.float32)
     direction = (rounded.view(np.int32) >> 1 & 1) * 2 - 1
-    # Rounding adds the last half ulp. Powers of two come out exactly.
+    # Rounding adds the last half ulp. Powers of two come out exactly, and so does zero.
     error = np.where(np.abs(np.frexp(exact)[0]) == 0.5, 0, direction * (ulps - 0.5) * np.spacing(rounded))
-    return _flush(np.where(np.isfinite(rounded), exact + error, exact).astype(np.float32))
+    return _flush(np.where(np.isfinite(rounded) & (rounded != 0), exact + error, exact).astype(np.float32))
 
 
 def _exp2(x):

@@ -15,7 +15,7 @@ from foretune.kernels.config import DeviceModel, Shape
 
 
 class CpuBackend(Backend):
-    fresh_pages_from = 2**25  # The largest block that glibc's malloc keeps for reuse.
+    fresh_pages_from = memory.FRESH_PAGES_FROM
 
     def __init__(self) -> None:
         self.templates = {

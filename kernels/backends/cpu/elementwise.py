@@ -22,7 +22,6 @@ from foretune.kernels.ops.pointwise import Biased, Elementwise
 _TILE_SIZES = [2**power for power in range(MAX_TILE.bit_length())]
 # A smaller output is still in the cache when the next op wants it.
 _BYTES_WORTH_STREAMING = 2**22
-_BYTES_BEYOND_CACHES = 2**25
 # Elements times instructions: a few microseconds, which is what waking a thread costs.
 _WORK_PER_THREAD = 150_000
 
@@ -34,17 +33,15 @@ class ElementwiseTemplate(CpuTemplate[Elementwise, Walk]):
             configs.append(Config("direct", threads))
             configs += [Config("explicit_parallel", threads, lanes * vectors) for vectors in (2, 4)]
             configs += [Config("register_copy", threads, lanes * vectors) for vectors in (1, 2, 4, 8)]
-            if _may_stream(shape, dtype):
+            if math.prod(shape) * dtype.itemsize >= _BYTES_WORTH_STREAMING:
                 sizes = [lanes * vectors for vectors in (2, 4, 8) if lanes * vectors * dtype.itemsize >= CACHE_LINE]
                 configs += [Config("register_copy", threads, size, streaming=True) for size in sizes]
         return configs
 
     def default(self, op: Elementwise, dtype: torch.dtype, shape: Shape, model: DeviceModel) -> Config:
         threads = threads_for(math.prod(shape) * _cost(op, dtype), _WORK_PER_THREAD, model)
-        tile = max(4 * lanes_of(model.arch), CACHE_LINE // dtype.itemsize)
-        if op.traffic(shape) * dtype.itemsize >= _BYTES_BEYOND_CACHES and _may_stream(shape, dtype):
-            return Config("register_copy", threads, tile, streaming=True)
-        return Config("register_copy", threads, tile)
+        # Never streaming: only a measurement can tell whether the next op would have found the output in a cache.
+        return Config("register_copy", threads, max(4 * lanes_of(model.arch), CACHE_LINE // dtype.itemsize))
 
     def validate(self, op: Elementwise, dtype: torch.dtype, config: Config, model: DeviceModel) -> None:
         check_knobs(config, {"elements_per_thread": _TILE_SIZES, "streaming": (False, True)})
@@ -77,10 +74,6 @@ def _tiles(
 ) -> Tiles:
     streaming = config.knobs.get("streaming", False)
     return Tiles(op, Storage(dtype, arch), config.strategy, config.elements_per_thread, streaming, uniform)
-
-
-def _may_stream(shape: Shape, dtype: torch.dtype) -> bool:
-    return math.prod(shape) * dtype.itemsize >= _BYTES_WORTH_STREAMING
 
 
 @functools.lru_cache(maxsize=1024)

@@ -1,8 +1,8 @@
 """exp, log and their relatives, as arithmetic that vectorises.
 
-They use three primitives that only this backend has: `power_of_two(t)` is the float whose exponent field is the
-low bits of `t`, and a positive normal x is `mantissa(x) * 2 ** exponent(x)`, with the mantissa within a factor
-of sqrt(2) of 1.
+They use four primitives that only this backend has. `copysign` is C's, `power_of_two(t)` is the float whose exponent
+field is the low bits of `t`, and a positive normal x is `mantissa(x) * 2 ** exponent(x)`, with the mantissa within a
+factor of sqrt(2) of 1.
 """
 
 import math
@@ -44,7 +44,8 @@ def expm1(x: Value, precision: Precision) -> Value:
     if precision is not Precision.FULL and bounds(x)[1] <= 0:
         scale, rest = _reduce(_within(x, -30, 0), 1)
         terms = fitted.EXPM1_COARSE if precision is Precision.COARSE else fitted.EXPM1_FULL
-        return fma(scale * rest, polynomial(rest, _in_base_two(terms)), scale - 1)
+        # The sum would turn -0.0 into 0.0.
+        return apply("copysign", fma(scale * rest, polynomial(rest, _in_base_two(terms)), scale - 1), x)
     # One power of two is held back, so that the last finite results don't overflow on the way.
     whole, rest = _reduce_exactly(_within(x, -30, 89))
     half_scale = _power_of_two(whole, -1)

@@ -13,7 +13,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
-import numpy as np
+from foretune.kernels.backends import float32
 
 Operand: TypeAlias = "Reg | int | float"
 
@@ -202,8 +202,7 @@ class Function:
         lanes, element = split(type)
         if element in _MANGLED:
             # IR spells every float as the bits of a double that holds it exactly.
-            with np.errstate(over="ignore"):
-                exact = float(np.float32(number)) if element == "float" else number
+            exact = float32.rounded(float(number)) if element == "float" else number
             text = f"0x{struct.pack('>d', exact).hex().upper()}"
         else:
             text = "null" if element == "ptr" else str(int(number))

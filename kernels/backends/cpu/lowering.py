@@ -24,6 +24,7 @@ _PRIMITIVES: dict[str, Callable[..., Reg]] = {
     "div": operator.truediv,
     "neg": lambda x: x.function.emit(x.type, f"fneg {x}"),
     "abs": lambda x: x.intrinsic("fabs"),
+    "copysign": lambda x, sign: x.intrinsic("copysign", sign),
     "sqrt": lambda x: x.intrinsic("sqrt"),
     "fma": lambda a, b, c: a.intrinsic("fmuladd", b, c),
     "at_least": lambda x, bound: (x < bound).select(bound, x),

@@ -12,13 +12,17 @@ from torch import Tensor
 from foretune.kernels import torch_internals
 from foretune.kernels.config import Shape
 
+FRESH_PAGES_FROM = 2**25
+"""Bytes. Glibc's malloc keeps smaller blocks for reuse."""
+
 _HUGE_PAGE = 2**21
 
 
 def allocator(shape: Shape, strides: Shape, dtype: torch.dtype) -> Callable[[], Tensor]:
     allocate = torch_internals.cpu_allocator(shape, strides, dtype)
     size = math.prod(shape) * dtype.itemsize
-    if size < 2 * _HUGE_PAGE or not hasattr(mmap, "MADV_HUGEPAGE"):
+    # On a block that is reused, the advice would only add a system call.
+    if size < FRESH_PAGES_FROM or not hasattr(mmap, "MADV_HUGEPAGE"):
         return allocate
     madvise = _madvise()
 

@@ -57,15 +57,18 @@ def tiles_source(tiles: Tiles) -> Source:
         lowering.supply("tensor", {index: storage.load(pointers.pop(index), 1).splat(lanes)})
     with f.loop(0, count, lanes) as start:
         sources = {index: pointer.at(start, storage.element) for index, pointer in pointers.items()}
+        target = out.at(start, storage.element)
         if tiles.strategy == "register_copy":
-            for source, line in itertools.product(sources.values(), range(0, tiles.size, CACHE_LINE)):
-                source.at(_PREFETCH_DISTANCE + line).prefetch()
+            # An ordinary store has to fetch its line first, so the output is prefetched too.
+            streams = [*sources.values(), *([] if tiles.streaming else [target])]
+            for stream, line in itertools.product(streams, range(0, tiles.size, CACHE_LINE)):
+                stream.at(_PREFETCH_DISTANCE + line).prefetch()
         if _zeroes_negative_halves(tiles):
             bits = storage.zero_negatives(sources[0].load(vector(lanes, storage.element)))
         else:
             lowering.supply("tensor", {index: _read(tiles, source) for index, source in sources.items()})
             bits = _narrow(tiles, lowering.result)
-        _write(tiles, out.at(start, storage.element), bits)
+        _write(tiles, target, bits)
     return Source(str(module), optimise=tiles.strategy == "direct")
 
 

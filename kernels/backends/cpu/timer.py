@@ -1,7 +1,9 @@
-"""Timing on the CPU: the wall time of whole calls, as their caller sees it."""
+"""Timing on the CPU: the wall time of a whole call, and of the next op's read of its result."""
 
 import time
 from collections.abc import Callable
+
+from torch import Tensor
 
 from foretune.kernels.backends.base import Sampler, Timer
 from foretune.kernels.ops.geometry import Tensors
@@ -12,6 +14,15 @@ _SAMPLE_NS = 300_000
 
 class WallTimer(Timer):
     def sampler(self, call: Callable[..., object], tensors: Tensors) -> Sampler:
+        # A kernel can be quick and yet leave its result outside the cache, or with the wrong core. The next op pays.
+        def call_and_read(*tensors: Tensor) -> None:
+            result = call(*tensors)
+            if isinstance(result, Tensor):
+                result.sum()
+
+        return self.alone_sampler(call_and_read, tensors)
+
+    def alone_sampler(self, call: Callable[..., object], tensors: Tensors) -> Sampler:
         def elapsed(calls: int) -> int:
             start = time.perf_counter_ns()
             for _ in range(calls):

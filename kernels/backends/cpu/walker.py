@@ -15,7 +15,10 @@ MAX_TILE = 256
 """Elements. Every share of the work is a multiple of it, so only the last is ragged."""
 
 _DEALT_BLOCK = 16384
+_STRETCH = 32768
+"""Elements that are walked forwards: enough for the prefetchers, and a small part of a core's cache."""
 _NARROW_ROW = 512
+_TO_NEAREST = 1
 _HEADER, _PER_OPERAND = 9, 6
 
 
@@ -85,6 +88,10 @@ class _Walker:
 
     def write(self) -> None:
         f, task = self.f, self.task
+        # The exponentials find a whole number by adding, which takes rounding to nearest.
+        rounding = f.call("i32", "llvm.get.rounding")
+        with f.when(rounding.compare("ne", _TO_NEAREST)):
+            f.call("void", "llvm.set.rounding", f.constant("i32", _TO_NEAREST))
         with f.loop(0, self.inputs) as index:
             self.starts.at(index, "ptr").store(self._start_of(index))
         # Either one even share each, or small blocks that go to whichever thread is free.
@@ -93,12 +100,14 @@ class _Walker:
         share = dealt.select(self.block, even_share)
         position = f.variable(task.worker * share)
         with f.until(position, self.elements) as begin:
-            self._cover(begin, (begin + share).intrinsic("smin", self.elements))
+            self._cover_from_the_end(begin, (begin + share).intrinsic("smin", self.elements))
             position.set(self.elements)
             with f.when(dealt):
                 position.set((task.count() + task.workers) * share)
         with f.when(self.misalignment > 0):
             f.line("fence seq_cst")  # Streaming stores are not ordered by the barrier that follows.
+        with f.when(rounding.compare("ne", _TO_NEAREST)):
+            f.call("void", "llvm.set.rounding", rounding)
 
     def _operand(self, index: Reg) -> list[Reg]:
         """Source, then in bytes: offset, the strides of planes, rows and columns, and period."""
@@ -119,6 +128,17 @@ class _Walker:
                 filled.set(done + done)
             start.set(pattern)
         return start.get()
+
+    def _cover_from_the_end(self, begin: Reg, end: Reg) -> None:
+        """Take a share's stretches last to first.
+
+        Torch gives its threads the same shares, and they go forwards. So the op before left the end of the input in
+        this core's cache, and the op after will want the start of the output first.
+        """
+        stretches = (end - begin + (_STRETCH - 1)) // _STRETCH
+        with self.f.loop(0, stretches) as done:
+            start = begin + (stretches - 1 - done) * _STRETCH
+            self._cover(start, (start + _STRETCH).intrinsic("smin", end))
 
     def _cover(self, begin: Reg, end: Reg) -> None:
         f, line = self.f, begin // self.columns

@@ -3,9 +3,9 @@
 import functools
 import math
 
-import numpy as np
 import torch
 
+from foretune.kernels.backends import float32
 from foretune.kernels.backends.gpu.functions import decompose
 from foretune.kernels.backends.gpu.variant import jit_function
 from foretune.kernels.ops.pointwise import Elementwise
@@ -56,8 +56,7 @@ def expression_source(op: Elementwise, dtype: torch.dtype) -> str:
 
 def _constant(number: float) -> str:
     # Typed, since Triton takes a bare literal outside float32's normal range for a float64.
-    with np.errstate(over="ignore"):
-        single = np.float32(number)
-    if math.isfinite(single) and (single != 0 or not np.signbit(single)):
-        return f"tl.full((), {float(single):.9g}, tl.float32)"
-    return f"tl.full((), {int(single.view(np.uint32)):#x}, tl.uint32).to(tl.float32, bitcast=True)"
+    single, bits = float32.rounded(number), float32.bits(number)
+    if float32.SMALLEST_NORMAL <= abs(single) < math.inf or bits == 0:
+        return f"tl.full((), {single!r}, tl.float32)"
+    return f"tl.full((), {bits:#x}, tl.uint32).to(tl.float32, bitcast=True)"
