@@ -85,6 +85,11 @@ class Verifier:
         self._case = functools.partial(make_case, op, dtype, device=device, seed=seed)
         self._probes: list[Case] = []
 
+    @property
+    def shapes(self) -> list[Shape]:
+        """What `check` runs a kernel on."""
+        return [shape for shape, _ in self._wanted]
+
     def prepare(self) -> None:
         """Compute the references now, so that an error in them isn't taken for a kernel's."""
         self._probes = self._probes or [self._case(shape, special=flag) for shape, flag in self._wanted]

@@ -87,7 +87,7 @@ class OpSubject(Subject):
 
     def screen(self) -> list[tuple[Knobs, str]]:
         space = self._template.space(*self._what, self.model)
-        dropped = self._backend.screen(*self._what, space, self.device)
+        dropped = self._backend.screen(*self._what, space, self.device, self._verifier.shapes)
         return [(config.as_dict(), reason) for config, reason in dropped.items()]
 
     def _kernel(self, config: Knobs) -> Kernel:

@@ -5,7 +5,10 @@ from foretune.kernels.ops import activations, backward, fused, matmul, reduction
 from foretune.kernels.ops.base import Call, Example, Op, Options, Scalars
 from foretune.kernels.ops.registry import all_ops, find_op, get_op
 
+BUILT_INS = frozenset(all_ops())
+
 __all__ = [
+    "BUILT_INS",
     "Call",
     "Example",
     "Op",

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import importlib.util
+import itertools
 import os
 import re
 from collections.abc import Callable, Sequence
@@ -34,6 +35,13 @@ _TEMPLATES: dict[str, GpuTemplate[Any, Any]] = {
     "reduction": ReductionTemplate(),
     "matmul": MatmulTemplate(),
 }
+# By what the axes mean. Each has a tensor of 64M elements: the default shapes take little longer than a launch.
+_FILLING_SHAPES: dict[tuple[str, ...], tuple[Shape, ...]] = {
+    ("elements",): ((2**26,),),
+    ("rows", "columns"): ((16384, 4096),),
+    ("outer", "reduced", "inner"): ((16384, 4096, 1), (1, 16384, 4096), (1, 2**26, 1)),
+    ("m", "k", "n"): ((16384, 4096, 4096),),
+}
 
 
 class GpuBackend(Backend):
@@ -41,6 +49,9 @@ class GpuBackend(Backend):
 
     def identify(self, device: torch.device) -> DeviceModel:
         return targets.identify(device)
+
+    def filling_shapes(self, op: Op) -> tuple[Shape, ...]:
+        return _FILLING_SHAPES[op.axes]
 
     def compiler(self) -> str:
         return f"triton {_triton_version()}"
@@ -62,7 +73,13 @@ class GpuBackend(Backend):
         return free_memory(targets.index_of(device))
 
     def screen(
-        self, op: Op, dtype: torch.dtype, shape: Shape, configs: Sequence[Config], device: torch.device
+        self,
+        op: Op,
+        dtype: torch.dtype,
+        shape: Shape,
+        configs: Sequence[Config],
+        device: torch.device,
+        checked_on: Sequence[Shape] = (),
     ) -> dict[Config, str]:
         template, model = _TEMPLATES[op.family], self.identify(device)
         rejected: dict[Config, str] = {}
@@ -75,7 +92,6 @@ class GpuBackend(Backend):
                 rejected[config] = str(error)
         _compile_together({variant for variants in needs.values() for variant in variants}, device)
 
-        spilling: dict[Config, str] = {}
         for config, variants in needs.items():
             try:
                 words = max(load(variant, device).n_spills for variant in variants)
@@ -84,8 +100,11 @@ class GpuBackend(Backend):
                 continue
             # The default is what every winner is compared with, so it is timed whatever it does.
             if words and config != template.default(op, dtype, shape, model):
-                spilling[config] = f"spills {4 * words} bytes of registers per thread"
-        return rejected | spilling
+                rejected[config] = f"spills {4 * words} bytes of registers per thread"
+        kept = [config for config in configs if config not in rejected]
+        pairs = itertools.product(kept, checked_on)
+        _compile_together({variant for pair in pairs for variant in template.variants_for(op, dtype, *pair)}, device)
+        return rejected
 
 
 def _compile_together(variants: set[Variant], device: torch.device) -> None:

@@ -1,27 +1,27 @@
 """An expression's functions, in terms of what a GPU has instructions for.
 
 A GPU's `exp2` and reciprocal are good to two units in the last place, but take subnormal numbers for zero.
-That serves a vetted op as it is. Any other gets the few more instructions that keep the whole range right.
+That serves a vetted op as it is, and every built-in whose result is rounded to a half type. Any other op gets the
+further instructions that keep the whole range right.
 """
 
 import functools
 import math
-import struct
 from collections.abc import Callable
 
 import torch
 
-from foretune.kernels.backends import approximations
+from foretune.kernels.backends import approximations, float32
 from foretune.kernels.backends.approximations import Precision
 from foretune.kernels.expression import Program, Value
 from foretune.kernels.expression.bounds import bounds
 from foretune.kernels.expression.functions import where
 from foretune.kernels.expression.value import apply, at_least, at_most
+from foretune.kernels.ops import BUILT_INS
 from foretune.kernels.ops.pointwise import Elementwise
 
 _LN2 = math.log(2)
-_LN2_HIGH: float = struct.unpack("f", struct.pack("f", _LN2))[0]
-_SMALLEST_NORMAL = 2.0**-126
+_LN2_HIGH = float32.rounded(_LN2)
 
 # Below what magnitude `exp(x) - 1` cancels too much, and how many terms of the series suffice up to there.
 _EXPM1_SERIES = {Precision.FULL: (1.0, 11), Precision.FAST: (0.5, 7), Precision.COARSE: (0.125, 4)}
@@ -32,16 +32,17 @@ Rules = dict[str, Callable[..., Value]]
 def decompose(op: Elementwise, dtype: torch.dtype) -> Program:
     """The op's program, in steps that each have a Triton form."""
     precision = approximations.precision_of(op, dtype)
-    exact: Rules = {} if op.vetted else {"div": functools.partial(apply, "rounded_div")}
+    quick = op.vetted or (op in BUILT_INS and dtype != torch.float32)
+    exact: Rules = {} if quick else {"div": functools.partial(apply, "rounded_div")}
     composite: Rules = {
         "erf": lambda x: approximations.erf(x, precision),
         "tanh": lambda x: approximations.tanh(x, precision),
         "normal_cdf": lambda x: approximations.normal_cdf(x, precision),
         "expm1": lambda x: _expm1(x, precision),
         "log1p": lambda x: _log1p(x, precision),
-        "sigmoid": _quick_sigmoid if op.vetted else _sigmoid,
+        "sigmoid": _quick_sigmoid if quick else _sigmoid,
     }
-    basic: Rules = {"exp": _quick_exp if op.vetted else _exp, "log": _log, "sqrt": _sqrt, "div": _quick_div}
+    basic: Rules = {"exp": _quick_exp if quick else _exp, "log": _log, "sqrt": _sqrt, "div": _quick_div}
     return op.program.rewrite(exact | composite).rewrite(basic)
 
 
@@ -94,10 +95,10 @@ def _log1p(x: Value, precision: Precision) -> Value:
 
 
 def _log(x: Value) -> Value:
-    subnormal = x < _SMALLEST_NORMAL
+    subnormal = x < float32.SMALLEST_NORMAL
     return apply("normal_log", where(subnormal, x * 2.0**32, x)) - where(subnormal, 32 * _LN2, 0)
 
 
 def _sqrt(x: Value) -> Value:
-    subnormal = x < _SMALLEST_NORMAL
+    subnormal = x < float32.SMALLEST_NORMAL
     return apply("normal_sqrt", where(subnormal, x * 2.0**32, x)) * where(subnormal, 2.0**-16, 1)

@@ -71,6 +71,11 @@ class MatmulTemplate(GpuTemplate[Matmul, Product]):
         # The vendor's library is ahead until tuning shows otherwise.
         return False
 
+    def is_alike(self, dtype: torch.dtype, shape: Shape, tuned: Shape) -> bool:
+        # Rows that aren't whole vectors are read one element at a time, and a tile that was tuned for vectors spills.
+        width = VECTOR_BYTES // dtype.itemsize
+        return (shape[1] % width == 0) == (tuned[1] % width == 0)
+
     def validate(self, op: Matmul, dtype: torch.dtype, config: Config, model: DeviceModel) -> None:
         validate_block(config, model, _LARGEST, ["tile_m", "tile_k", "stages"])
         if config.threads * config.elements_per_thread < _SMALLEST**2:
@@ -124,11 +129,13 @@ class MatmulTemplate(GpuTemplate[Matmul, Product]):
             return run
 
         def launch(out: Tensor, tensors: Tensors, scalars: Scalars) -> None:
-            if geometry.transposed:
-                tensors = (tensors[0], tensors[1].detach().contiguous(), *tensors[2:])
-            result, x, weight = out.data_ptr(), tensors[0].data_ptr(), tensors[1].data_ptr()
+            x, weight = tensors[0], tensors[1].detach().contiguous() if geometry.transposed else tensors[1]
+            if (x.data_ptr() | weight.data_ptr()) % VECTOR_BYTES:
+                # With single loads a tile that was tuned for vectors spills, which costs far more than a copy.
+                x, weight = (t.detach().clone() if t.data_ptr() % VECTOR_BYTES else t for t in (x, weight))
+            result = out.data_ptr()
             # With no bias the last tensor is the weight, which the kernel then doesn't read as one.
-            build((result | x | weight) % VECTOR_BYTES == 0)(result, x, weight, tensors[-1].data_ptr())
+            build(result % VECTOR_BYTES == 0)(result, x.data_ptr(), weight.data_ptr(), tensors[-1].data_ptr())
 
         build(True)
         return launch
@@ -146,8 +153,8 @@ def _tiling(config: Config) -> _Tiling:
 
 
 def _widths(config: Config, dtype: torch.dtype, product: Product, aligned: bool) -> tuple[int, int]:
-    """The elements in one load of the inputs, and in one store."""
+    """The elements in one load of the inputs, and in one store to an output that is or isn't `aligned`."""
     width = VECTOR_BYTES // dtype.itemsize
-    if config.strategy != "register_copy" or not aligned or product.k % width:
+    if config.strategy != "register_copy" or product.k % width:
         return 1, 1
-    return width, 1 if product.n % width else width
+    return width, width if aligned and product.n % width == 0 else 1

@@ -6,6 +6,7 @@ parts, and a second launch folds their float32 results in a fixed order.
 """
 
 import functools
+import math
 from typing import NamedTuple
 
 import torch
@@ -34,6 +35,12 @@ _FEWEST_STEPS = 4
 """A shorter part isn't worth the second launch."""
 _MOST_STEPS = 256
 """Rounding errors grow with the number of terms that one register adds up in a row."""
+_FOLDING_STEPS = 3
+"""What it costs a block to fold its tile's rows together, in steps of its loop."""
+# Work per element. Within the first ratio of the best a tile fits as well, and past the second torch is faster.
+_AS_GOOD_A_FIT, _POOR_FIT = 1.25, 1.5
+_FREE_WORK = 2**22
+"""This much takes no longer than a launch."""
 
 
 class _Tile(NamedTuple):
@@ -62,13 +69,23 @@ class ReductionTemplate(GpuTemplate[Reduction, Fold]):
         return list(dict.fromkeys([*configs, self.default(op, dtype, shape, model)]))
 
     def default(self, op: Reduction, dtype: torch.dtype, shape: Shape, model: DeviceModel) -> Config:
-        _, reduced, inner = shape
-        count = 2 * VECTOR_BYTES // dtype.itemsize
-        # Few classes, since each is a compile. Only a long row is worth a whole block.
-        columns = 16 if (reduced if inner == 1 else inner) <= 32 else 128
-        if inner == 1 and reduced >= 2048:
-            columns = 256 * count
-        return Config("register_copy", 256, count, tile_columns=columns)
+        count, fold = 2 * VECTOR_BYTES // dtype.itemsize, Fold(*shape)
+        # Few widths, since each is a compile.
+        configs = {
+            width: Config("register_copy", 256, count, tile_columns=width) for width in (128, 16, 1024, 256 * count, 4)
+        }
+        if fold.inner == 1:
+            # A few steps along a short row beat one wide step, whose lanes would all have to be folded together.
+            limits = ((4, 16), (16, 128), (128, 256 * count))
+            return configs[next((width for width, limit in limits if fold.reduced < limit), 256 * count)]
+        work = {config: _work(fold, _tile(config, dtype, fold, True)) for config in configs.values()}
+        return next(config for config in work if work[config] <= min(work.values()) * _AS_GOOD_A_FIT)
+
+    def trusts_default(self, op: Reduction, dtype: torch.dtype, shape: Shape, model: DeviceModel) -> bool:
+        fold = Fold(*shape)
+        work = _work(fold, _tile(self.default(op, dtype, shape, model), dtype, fold, True))
+        # Along rows torch has the same trouble with short ones. Down columns it doesn't.
+        return fold.inner == 1 or work <= max(math.prod(shape) * _POOR_FIT, _FREE_WORK)
 
     def validate(self, op: Reduction, dtype: torch.dtype, config: Config, model: DeviceModel) -> None:
         validate_block(config, model, _MOST_ELEMENTS, ["tile_columns"])
@@ -124,10 +141,10 @@ def _columns(config: Config) -> int:
 def _tile(config: Config, dtype: torch.dtype, fold: Fold, aligned: bool) -> _Tile:
     columns = _columns(config)
     width = min(vector_width(config, dtype), columns)
-    # Vectors need every row to begin on one. A lone row does, at any length.
-    pitch = fold.inner if fold.inner > 1 else fold.reduced if fold.outer > 1 else 0
+    # Going down columns, vectors need every row to begin on one. Along rows, the ragged ends are read apart.
+    has_vectors = aligned and (fold.inner == 1 or fold.inner % width == 0)
     rows = config.threads * config.elements_per_thread // columns
-    return _Tile(config.threads, rows, columns, width if aligned and pitch % width == 0 else 1)
+    return _Tile(config.threads, rows, columns, width if has_vectors else 1)
 
 
 def _finishing_tile(along: bool) -> _Tile:
@@ -139,6 +156,12 @@ def _extent(fold: Fold, tile: _Tile) -> tuple[int, int]:
     if fold.inner == 1:
         return ceil_div(fold.outer, tile.rows), tile.columns
     return fold.outer * ceil_div(fold.inner, tile.columns), tile.rows
+
+
+def _work(fold: Fold, tile: _Tile) -> int:
+    """What going down the columns costs, in elements read. The lanes that hang over an edge count too."""
+    blocks, step = _extent(fold, tile)
+    return blocks * (ceil_div(fold.reduced, step) + _FOLDING_STEPS * (tile.rows > 1)) * tile.rows * tile.columns
 
 
 def _parts(fold: Fold, tile: _Tile, units: int) -> int:
@@ -154,7 +177,7 @@ def _calls(fold: Fold, tile: _Tile, most_parts: int) -> tuple[int, list[tuple[in
     span = ceil_div(fold.reduced, most_parts * step) * step
     parts = ceil_div(fold.reduced, span)
     if fold.inner == 1:
-        numbers = span // tile.width, fold.outer, fold.reduced, fold.reduced // tile.width
+        numbers = span // tile.width, fold.outer, fold.reduced
     else:
         numbers = span, fold.reduced, fold.inner // tile.width, ceil_div(fold.inner, tile.columns)
     return parts, [(count, (first, parts, *numbers)) for first, count in batches(blocks * parts, tile.threads)]
@@ -162,7 +185,7 @@ def _calls(fold: Fold, tile: _Tile, most_parts: int) -> tuple[int, list[tuple[in
 
 def _variant(op: Reduction, role: str, source: torch.dtype, result: torch.dtype, along: bool, tile: _Tile) -> Variant:
     kernel = "along_rows" if along else "down_columns"
-    names = ("span_vectors", "outer", "reduced", "pitch") if along else ("span", "reduced", "inner", "strips")
+    names = ("span_vectors", "outer", "reduced") if along else ("span", "reduced", "inner", "strips")
     parameters = (
         pointer("out", result),
         pointer("partials", torch.float32),

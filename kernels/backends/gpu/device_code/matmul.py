@@ -31,6 +31,8 @@ def tiled_product(
     left = x + (rows[:, None] * k + depth[None, :])
     right = weight + (columns[None, :] * k + depth[:, None])
     total = tl.zeros((TILE_M, TILE_N), tl.float32)
+    # If the loop might not run, ptxas makes each of Hopper's matrix instructions wait for the one before.
+    tl.assume(k_vectors > 0)
     for vector in range(0, k_vectors, TILE_K // K_WIDTH):
         remaining = tl.minimum(k_vectors - vector, TILE_K // K_WIDTH).to(tl.int32) * K_WIDTH
         a = tl.load(left, has_row & (depth[None, :] < remaining), 0.0)

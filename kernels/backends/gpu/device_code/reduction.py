@@ -29,33 +29,44 @@ def fold(tile, AXIS: tl.constexpr, STEP: tl.constexpr):
 
 @triton.jit
 def along_rows(
-    out, partials, x, first_block, parts, span_vectors, outer, reduced, pitch_vectors,
+    out, partials, x, first_block, parts, span_vectors, outer, reduced,
     STEP: tl.constexpr, IDENTITY: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, WIDTH: tl.constexpr,
 ):  # fmt: skip
-    """Fold each row of [outer, reduced]."""
+    """Fold each row of [outer, reduced]: the aligned vectors inside it, then the elements before and after them."""
     block = first_block + tl.program_id(0)
     part = block % parts
     rows = block // parts * ROWS + tl.arange(0, ROWS)
     present = rows < outer
-    starts = x + (rows * pitch_vectors * WIDTH)[:, None]
-    vectors = reduced // WIDTH
+    start, stop = rows * reduced, (rows + 1) * reduced
+    first_vector = (start + (WIDTH - 1)) // WIDTH
     begin = part * span_vectors
-    end = tl.minimum(begin + span_vectors, vectors)
+    end = tl.minimum(begin + span_vectors, reduced // WIDTH)
+    # A row that begins inside a vector may have one fewer than the others.
+    own_end = tl.where(present, tl.minimum(end, stop // WIDTH - first_vector), 0)
 
     folded = tl.full((ROWS, COLUMNS), IDENTITY, tl.float32)
     lanes = tl.arange(0, COLUMNS)[None, :]
     for vector in range(begin, end, COLUMNS // WIDTH):
-        left = tl.minimum(end - vector, COLUMNS // WIDTH).to(tl.int32) * WIDTH
-        tile = tl.load(starts + vector * WIDTH + lanes, present[:, None] & (lanes < left), IDENTITY)
+        left = tl.minimum(tl.maximum(own_end - vector, 0), COLUMNS // WIDTH).to(tl.int32) * WIDTH
+        tile = tl.load(x + ((first_vector + vector) * WIDTH)[:, None] + lanes, lanes < left[:, None], IDENTITY)
         folded = combine(folded, tile.to(tl.float32), STEP)
     result = fold(folded, 1, STEP)
     if WIDTH > 1:  # noqa: SIM102 (this condition is decided at compile time, and the next at run time)
-        if (part == 0) & (vectors * WIDTH < reduced):
-            last = vectors * WIDTH + tl.arange(0, WIDTH)[None, :]
-            tail = tl.load(starts + last, present[:, None] & (last < reduced), IDENTITY)
-            result = combine(result, fold(tail.to(tl.float32), 1, STEP), STEP)
+        if (part == 0) & (reduced % WIDTH != 0):
+            head_stop = tl.minimum(first_vector * WIDTH, stop)
+            tail_start = tl.maximum(stop // WIDTH * WIDTH, head_stop)
+            head = short_runs(x, start, head_stop, present, IDENTITY, WIDTH)
+            tail = short_runs(x, tail_start, stop, present, IDENTITY, WIDTH)
+            result = combine(result, fold(combine(head, tail, STEP), 1, STEP), STEP)
     write(out, partials, parts, rows * parts + part, result, present)
+
+
+@triton.jit
+def short_runs(x, starts, stops, present, IDENTITY: tl.constexpr, WIDTH: tl.constexpr):
+    """For each row, the fewer than `WIDTH` elements from its start to its stop."""
+    offsets = starts[:, None] + tl.arange(0, WIDTH)[None, :]
+    return tl.load(x + offsets, present[:, None] & (offsets < stops[:, None]), IDENTITY).to(tl.float32)
 
 
 @triton.jit

@@ -1,5 +1,6 @@
 """Identity, search spaces, validation and screening."""
 
+import math
 import subprocess
 import sys
 import threading
@@ -11,13 +12,16 @@ pytest.importorskip("triton")
 
 import triton
 
+from foretune.autotune.tuning.targets import get_target
+from foretune.autotune.verify import Verifier
 from foretune.kernels.backends.gpu import compiler
 from foretune.kernels.backends.gpu.backend import BACKEND
 from foretune.kernels.backends.gpu.targets import target_of
-from foretune.kernels.config import STRATEGIES, Config, DeviceModel
+from foretune.kernels.config import STRATEGIES, Config, DeviceModel, Problem
 from foretune.kernels.dtypes import DTYPES
 from foretune.kernels.errors import UsageError
-from foretune.kernels.ops import get_op
+from foretune.kernels.lookup import choose
+from foretune.kernels.ops import all_ops, get_op
 from support.gpu_calls import users_op
 from support.recording_driver import A100, H100, MI300X, recording
 
@@ -167,3 +171,49 @@ def test_candidates_compile_at_the_same_time_and_only_once(recorded, monkeypatch
     assert len(recorded.compiles) == 4  # Each again from the disk cache, to be loaded.
     assert BACKEND.screen(get_op("relu"), HALF, (99,), configs, GPU) == {}
     assert len(recorded.compiles) == 4
+
+
+def test_the_variants_that_the_checks_need_compile_in_the_parallel_step(recorded, monkeypatch):
+    op, config, shape = get_op("linear"), Config("register_copy", 64, 4, tile_m=16), (16, 32, 16)
+    template, probes = BACKEND.template(op), Verifier(op, HALF, shape, torch.device("cpu")).shapes
+    in_parallel, real = set(), compiler.compile_variant
+
+    def compile_and_note(variant, target):
+        if threading.current_thread() is not threading.main_thread():
+            in_parallel.add(variant)
+        return real(variant, target)
+
+    monkeypatch.setattr(compiler, "compile_variant", compile_and_note)
+    monkeypatch.setattr(template, "space", lambda *_: [config])
+    subject = get_target("linear").subject(Problem("linear", "float16", shape), H100, torch.device("cpu"))
+    subject.open()
+    assert subject.screen() == []
+    needed = {variant for each in (shape, *probes) for variant in template.variants_for(op, HALF, config, each)}
+    assert len(needed) > 1
+    assert in_parallel >= needed
+
+
+@pytest.mark.parametrize("op", all_ops(), ids=lambda op: op.name)
+def test_every_op_has_shapes_that_fill_a_gpu(op):
+    sizes = [max(map(math.prod, op.example(op.stored_shape(shape)).shapes)) for shape in BACKEND.filling_shapes(op)]
+    assert min(sizes) >= 2**26
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("shape", [(16384, 2, 4096), (4096, 50257, 1), (2**23, 4, 1), (1, 2**22, 16)], ids=str)
+def test_the_default_reduction_tile_fits_the_shape(recorded, shape, dtype):
+    op = get_op("sum")
+    template = BACKEND.template(op)
+    config = template.default(op, dtype, shape, H100)
+    columns = config.knobs["tile_columns"]
+    tile = (config.threads * config.elements_per_thread // columns, columns)
+    sizes = shape[:2] if shape[2] == 1 else shape[1:]
+    assert math.prod(size / (math.ceil(size / side) * side) for size, side in zip(sizes, tile, strict=True)) >= 0.5
+    assert template.trusts_default(op, dtype, shape, H100)
+
+
+@pytest.mark.parametrize(
+    ("shape", "uses_torch"), [((2**22, 4, 4), True), ((16384, 64, 64), True), ((2, 4, 4), False)], ids=str
+)
+def test_untuned_a_large_reduction_that_no_tile_fits_goes_to_torch(shape, uses_torch):
+    assert choose(get_op("sum"), torch.bfloat16, shape, H100).uses_torch == uses_torch

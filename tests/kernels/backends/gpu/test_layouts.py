@@ -81,7 +81,7 @@ def test_multiplying_divides_exactly(size, index):
         ("bias_add", [(300, 16), (16,)], ()),
         ("bias_add", [(3, 2, 1100), (3, 1, 1100)], ()),
         ("silu_and_mul", [(3, 3002)], ()),
-        ("sum", [(2000, 9)], (1, False)),
+        ("sum", [(6000, 9)], (1, False)),
         ("amax", [(9, 5, 200)], (1, False)),
         ("linear", [(600, 8), (70, 8), (70,)], ()),
     ],
@@ -107,6 +107,20 @@ def test_a_long_reduction_with_few_outputs_is_shared_out_and_folded_again(interp
     check("sum", (torch.rand(shape) / 2).half(), options=(1, False))
     first, second = interpreted.launches
     assert first.arguments["parts"] == second.arguments["reduced"] > 1
+
+
+@pytest.mark.parametrize("reduced", [1, 3, 7, 9, 15, 17, 4099])
+def test_each_element_of_a_ragged_row_is_counted_once(reduced):
+    x = torch.arange(19 * reduced).remainder(5).half().view(19, reduced) - 2
+    for columns in (4, 16, 4096):
+        config = Config("register_copy", 256, 16, tile_columns=columns)
+        assert torch.equal(run("sum", x, options=(1, False), config=config), x.sum(1))
+
+
+def test_misaligned_inputs_of_linear_are_copied_and_keep_their_vectors(interpreted):
+    x, weight = torch.randn(20, 64).half(), torch.randn(24, 64).half()
+    check("linear", shifted(x, 1), shifted(weight, 3))
+    assert "K_WIDTH=8" in interpreted.launches[0].source
 
 
 def test_a_long_half_precision_sum_accumulates_in_float32():

@@ -1,20 +1,23 @@
 """What the real compiler makes of the kernels, for GPUs that aren't here."""
 
 import re
+import subprocess
 
 import pytest
 import torch
 
 pytest.importorskip("triton")
 
+from triton.backends.nvidia.compiler import get_ptxas
+
 from foretune.kernels.backends.gpu.backend import BACKEND
 from foretune.kernels.config import Config
 from foretune.kernels.dtypes import DTYPES
 from foretune.kernels.expression import functions as fn
-from foretune.kernels.ops import get_op
+from foretune.kernels.ops import all_ops, get_op
 from foretune.kernels.ops.activations import ACTIVATIONS
 from foretune.kernels.ops.define import define
-from support.gpu_calls import ONE_OF_EACH, compiled
+from support.gpu_calls import ONE_OF_EACH, compiled, users_op
 from support.recording_driver import A100, B200, H100, MI300X
 
 pytestmark = pytest.mark.triton
@@ -121,3 +124,32 @@ def test_strategies_of_the_other_families_load_differently(name, model):
     codes = {strategy: compiled(name, HALF, shape, model, config)[0] for strategy, config in first.items()}
     assert codes["direct"].wide_loads == codes["explicit_parallel"].wide_loads == 0 < codes["register_copy"].wide_loads
     assert codes["direct"].loads < codes["explicit_parallel"].loads
+
+
+@both_vendors
+def test_rows_of_odd_length_are_summed_in_vectors(model):
+    code, used = compiled("sum", torch.bfloat16, (4096, 50257, 1), model)
+    assert (code.wide_loads >= 2, used.spilled) == (True, 0)
+
+
+@pytest.mark.parametrize("rows", [128, 256])
+def test_ptxas_finds_no_loss_of_performance_in_the_largest_tiles(rows, tmp_path):
+    config = Config("register_copy", 256, 128, tile_m=rows, tile_k=64, stages=3)
+    code, used = compiled("linear", HALF, (4096,) * 3, H100, config)
+    (tmp_path / "kernel.ptx").write_text(code.text)
+    command = [get_ptxas(90).path, "-v", "--gpu-name=sm_90a", "kernel.ptx"]
+    log = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True).stderr
+    assert (code.matching("^wgmma.mma_async") > 0, "registers" in log, used.spilled) == (True, True, 0)
+    assert not re.search(r"\(C\d+\)|warning", log), log
+
+
+@pytest.mark.parametrize("name", [op.name for op in all_ops() if re.search("_backward|_and_mul", op.name)])
+def test_built_in_gradients_and_gates_take_the_fast_division_in_half_types(name):
+    op = get_op(name)
+    code, used = compiled(op, torch.bfloat16, op.default_shapes[-1], H100, Config("direct", 256))
+    assert (code.matching(r"^div\.(rn|full)|^call"), used.spilled) == (0, 0)
+
+
+def test_float32_gradients_and_users_ops_keep_the_exact_division():
+    for op, dtype in ((get_op("mish_backward"), torch.float32), (users_op(lambda x: 1 / x), HALF)):
+        assert compiled(op, dtype, (4096,), H100, Config("direct", 256))[0].matching(r"^div\.rn") > 0

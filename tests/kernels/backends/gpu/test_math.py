@@ -55,6 +55,15 @@ def test_fused_or_backward_op_matches_torch(op):
         )
 
 
+@pytest.mark.parametrize("dtype", DTYPES[:2], ids=str)
+@pytest.mark.parametrize("op", [op for op in OTHERS if "_backward" in op.name], ids=lambda op: op.name)
+def test_half_precision_gradient_is_accurate_on_every_input(op, dtype):
+    x = every_value(dtype)
+    x = x[x.abs() < 6e4]
+    grad, up = ((torch.randn(x.shape, generator=torch.Generator().manual_seed(i)) * 3).to(dtype) for i in range(2))
+    check(op, *(grad, x, up)[: op.tensor_count], config=LARGE_BLOCKS)
+
+
 @pytest.mark.parametrize(
     ("name", "scalars"),
     [("elu", (1e3,)), ("leaky_relu", (-2,)), ("hardtanh", (-math.inf, 0.25)), ("softplus", (0.01, 5.0))],
