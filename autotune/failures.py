@@ -1,10 +1,14 @@
 """The kinds of failure that a candidate, or a whole command, can meet."""
 
+import re
 from typing import Literal, NamedTuple
 
+from foretune.kernels.backends.base import DeviceError
 from foretune.kernels.errors import CompileError, ForetuneError
 
-Kind = Literal["wrong", "dropped", "compile", "error", "out of memory", "illegal access", "crash", "hang"]
+Kind = Literal[
+    "wrong", "dropped", "compile", "error", "out of memory", "illegal access", "device error", "crash", "hang"
+]
 
 # Torch and Triton raise plain RuntimeErrors for these, so only the words tell them apart.
 _NO_MEMORY = ("out of memory", "can't allocate memory", "not enough memory", "std::bad_alloc")
@@ -15,6 +19,11 @@ _DEVICE_FAULTS = (
     "device-side assert",
     "launch failure",
     "memory access fault",
+)
+# How torch, Triton and the vendors' libraries pass on any other error of the driver's. Many of those are permanent.
+_DRIVER_ERROR = re.compile(
+    r"\b(cuda|hip)( driver| runtime)? ?error|error \[(cuda|hip)\]|\b(cu|hip|roc)[a-z]+_status_|\bcuda_error_"
+    r"|during (cuda graph )?capture|stream is capturing"
 )
 
 
@@ -30,7 +39,7 @@ class Failure(NamedTuple):
     @property
     def spoils_process(self) -> bool:
         """Whether the process in which it happened can no longer be trusted."""
-        return self.kind in ("out of memory", "illegal access", "crash", "hang")
+        return self.kind in ("out of memory", "illegal access", "device error", "crash", "hang")
 
 
 class WrongResultError(ForetuneError):
@@ -54,6 +63,8 @@ def failure_kind(error: BaseException) -> Kind:
         return "out of memory"
     if any(words in text for words in _DEVICE_FAULTS):
         return "illegal access"
+    if isinstance(error, DeviceError) or _DRIVER_ERROR.search(text):
+        return "device error"
     return "compile" if isinstance(error, CompileError) else "error"
 
 

@@ -15,6 +15,8 @@ from foretune.kernels.config import DeviceModel, Problem
 _DUEL_ROUNDS = 21
 _DISPATCH_MATTERS_US = 500
 _USED_ROUNDS, _USED_MARGIN = 7, 0.1
+_LEAST_HOST_WAIT_S = 0.005
+"""The host's rounds on a GPU take some tens of milliseconds in all."""
 
 
 class Bench:
@@ -35,7 +37,7 @@ class Bench:
             torch.cuda.empty_cache()
         self._subject.open()
         self._timer = self._subject.timer()
-        self._crowding = Crowding()
+        self._crowding, self._host_crowding = Crowding(), 0.0
 
     def screen(self) -> list[tuple[Knobs, str]]:
         return self._subject.screen()
@@ -68,8 +70,11 @@ class Bench:
             if sampler := self._timer.host_sampler(*timed):
                 on_host[name] = self._marking(name, sampler)
         if on_host:
+            watch = Crowding(_LEAST_HOST_WAIT_S)
+            host_times = interleave(on_host, _DUEL_ROUNDS)
+            self._host_crowding = watch.share()
             # Launches overlap with kernels, so a stream of calls goes at the pace of the slower side.
-            pairs = zip((ours, torchs), interleave(on_host, _DUEL_ROUNDS).values(), strict=True)
+            pairs = zip((ours, torchs), host_times.values(), strict=True)
             ours, torchs = (Timing(tuple(map(max, a.samples, b.samples))) for a, b in pairs)
         elif torchs.median < min(ours.median * CLEARLY_SLOWER, _DISPATCH_MATTERS_US):
             samplers = {name: self._sampler(name, timed) for name, timed in calls.items()}
@@ -82,8 +87,8 @@ class Bench:
         self._subject.confirm(config)
 
     def crowding(self) -> float:
-        """How much of this problem's time went in waiting for a core. A GPU's times don't depend on that."""
-        return self._crowding.share() if self._subject.model.backend == "cpu" else 0.0
+        """How much of the time went in waiting for a core. On a GPU only the timing of the host depends on that."""
+        return self._crowding.share() if self._subject.model.backend == "cpu" else self._host_crowding
 
     def _sound_on_used_memory(self, configs: list[Knobs], seed: int) -> list[Knobs]:
         """The configs that keep up with the default when the output needs no page faults.

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import math
 import os
 import socket
 import sys
@@ -87,10 +88,15 @@ def _stations(kind: str, imports: Sequence[str]) -> list["RayStation"]:
     if kind in _GPU_NAMES and not gpus:
         raise UsageError(f'device {quote(kind)} was asked for, but the cluster has no GPU; the CPU is "cpu"')
     if gpus and kind != "cpu":
-        return [RayStation(node, "cuda", {"num_gpus": 1, "num_cpus": 0}, imports) for node in gpus]
+        return [RayStation(node, "cuda", _gpu_claim(node["Resources"]), imports) for node in gpus]
     # Claiming every core keeps Ray's other work off the node while we time on it.
     cores = [(node, node["Resources"].get("CPU", 0)) for node in nodes]
     return [RayStation(node, "cpu", {"num_cpus": count}, imports) for node, count in cores if count]
+
+
+def _gpu_claim(resources: dict[str, float]) -> dict[str, float]:
+    """One GPU, and a core on which the host's time per call can be measured, as far as the node has one for each."""
+    return {"num_gpus": 1, "num_cpus": min(1, math.floor(100 * resources.get("CPU", 0) / resources["GPU"]) / 100)}
 
 
 def _starts(station: "RayStation") -> bool:

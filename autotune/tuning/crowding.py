@@ -8,9 +8,6 @@ import contextlib
 import time
 from pathlib import Path
 
-# Less than this is a passing hiccup, however short the work was.
-_LEAST_WAIT_S = 0.1
-
 
 def waited_s() -> float:
     """How long this process's threads have been ready to run, but had no core. Only Linux says."""
@@ -22,12 +19,13 @@ def waited_s() -> float:
 
 
 class Crowding:
-    """Watches from the moment that it is made."""
+    """Watches from the moment that it is made. A wait under `least_wait_s` is a passing hiccup."""
 
-    def __init__(self) -> None:
+    def __init__(self, least_wait_s: float = 0.1) -> None:
+        self._least_wait_s = least_wait_s
         self._started, self._waited_before = time.monotonic(), waited_s()
 
     def share(self) -> float:
         """The time spent waiting for a core, as a share of the time that has passed."""
         waited = waited_s() - self._waited_before
-        return min(waited / (time.monotonic() - self._started), 1.0) if waited > _LEAST_WAIT_S else 0.0
+        return min(waited / (time.monotonic() - self._started), 1.0) if waited > self._least_wait_s else 0.0

@@ -2,12 +2,12 @@
 
 import functools
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sized
 
 import torch
 from torch import Tensor
 
-from foretune.kernels.backends.base import Sampler, Timer
+from foretune.kernels.backends.base import DeviceError, Sampler, Timer
 from foretune.kernels.backends.gpu.launching import ceil_div
 from foretune.kernels.backends.gpu.targets import index_of
 from foretune.kernels.ops.geometry import Tensors
@@ -46,23 +46,43 @@ class GraphTimer(Timer):
 
     def sampler(self, call: Callable[..., object], tensors: Tensors) -> Sampler:
         with torch.cuda.device(self._index):
-            ballast, stream = self._ballast, self._capture_stream
-            torch.cuda.synchronize()
-            with torch.cuda.stream(stream):
-                # Compiles, and a library's set-up for this stream, can't happen during a capture.
-                result = call(*tensors)
-            torch.cuda.synchronize()
-            touched = {id(x): x.nbytes for x in (*tensors, result) if isinstance(x, Tensor)}
-            del result
-            rounds = [tensors, *(_copies(tensors) for _ in range(self._calls(sum(touched.values())) - 1))]
+            rounds, stream = self._rounds(call, tensors), self._capture_stream
             graph = torch.cuda.CUDAGraph()
             capture = torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local")
-            # A capture that fails doesn't restore the current stream by itself.
-            with torch.cuda.stream(stream), capture:
-                # Outputs are held, or the allocator would give every call the same one, warm in the cache.
-                calls = [(inputs, call(*inputs)) for inputs in rounds]
+            try:
+                # A capture that fails doesn't restore the current stream by itself.
+                with torch.cuda.stream(stream), capture:
+                    # Outputs are held, or the allocator would give every call the same one, warm in the cache.
+                    calls = [(inputs, call(*inputs)) for inputs in rounds]
+            except Exception as error:
+                # Torch's allocator and generator may be left in mid-capture, whatever the error was.
+                raise DeviceError(f"graph capture failed: {error}") from error
             graph.replay()  # The first replay also uploads the graph.
-            begin, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        return self._sampling(graph.replay, calls)
+
+    def alone_sampler(self, call: Callable[..., object], tensors: Tensors) -> Sampler:
+        """The quicker of a graph and eager calls. A graph turns `copy_` into a node of its own, which may be slower."""
+        with torch.cuda.device(self._index):
+            rounds = self._rounds(call, tensors)
+        eager = self._sampling(lambda: [call(*inputs) for inputs in rounds], rounds)
+        captured = self.sampler(call, tensors)
+        return lambda: min(eager(), captured())
+
+    def _rounds(self, call: Callable[..., object], tensors: Tensors) -> list[Tensors]:
+        """Make a first call, and give the inputs of each call in a sample."""
+        torch.cuda.synchronize()
+        with torch.cuda.stream(self._capture_stream):
+            # Compiles, and a library's set-up for this stream, can't happen during a capture.
+            result = call(*tensors)
+        torch.cuda.synchronize()
+        touched = {id(x): x.nbytes for x in (*tensors, result) if isinstance(x, Tensor)}
+        del result
+        return [tensors, *(_copies(tensors) for _ in range(self._calls(sum(touched.values())) - 1))]
+
+    def _sampling(self, queue: Callable[[], object], calls: Sized) -> Sampler:
+        """A sampler of the work that `queue` gives the device, which is that of `calls`."""
+        ballast = self._ballast
+        begin, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
 
         def sample() -> float:
             with torch.cuda.device(self._index):
@@ -71,7 +91,7 @@ class GraphTimer(Timer):
                     for _ in range(flushes):
                         ballast.sum()
                     begin.record()
-                    graph.replay()
+                    queue()
                     end.record()
                     # If the device is already past `begin`, it may have waited for the host inside the time.
                     host_was_late = begin.query()

@@ -9,6 +9,7 @@ import torch
 
 pytest.importorskip("triton")
 
+from foretune.autotune.failures import failure_of
 from foretune.kernels.backends.gpu import timer
 
 pytestmark = pytest.mark.triton
@@ -20,6 +21,8 @@ class Device:
     def __init__(self):
         self.device_us = self.host_us = 0.0
         self.captured, self.capturing, self.log = [], False, []
+        self.eager_us = 0.0
+        """How long the device takes over a call that isn't in a graph."""
         self.replay_us = 0.0
         """How long the host takes to queue a graph."""
 
@@ -28,6 +31,8 @@ class Device:
         self.host_us += LAUNCH_US
         if self.capturing:
             self.captured.append(([weakref.ref(x) for x in tensors], weakref.ref(out)))
+        else:
+            self.work("eager", self.eager_us)
         return out
 
     def work(self, name, microseconds):
@@ -112,3 +117,19 @@ def test_no_copies_are_made_where_memory_is_short(device, monkeypatch):
 
 def test_host_time_leaves_out_the_wait_for_the_device(device):
     assert device.timer.host_sampler(device.call, (torch.zeros(8),))() == pytest.approx(LAUNCH_US)
+
+
+@pytest.mark.parametrize(("eager_us", "expected"), [(KERNEL_US / 2, KERNEL_US / 2), (KERNEL_US * 2, KERNEL_US)])
+def test_a_copy_that_a_graph_slows_down_counts_with_its_eager_time(device, eager_us, expected):
+    device.eager_us = eager_us
+    assert device.timer.alone_sampler(device.call, (torch.zeros(8),))() == pytest.approx(expected)
+
+
+def test_any_error_during_a_capture_spoils_the_process(device):
+    def call(x):
+        if device.capturing:
+            raise ValueError("no such tile")
+
+    with pytest.raises(RuntimeError, match="no such tile") as raised:
+        device.timer.sampler(call, (torch.zeros(8),))
+    assert failure_of(raised.value).spoils_process

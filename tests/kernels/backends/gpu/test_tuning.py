@@ -6,6 +6,7 @@ import torch
 pytest.importorskip("triton")
 
 import foretune
+from foretune.autotune.tuning.bench import Bench
 from foretune.autotune.tuning.problem import Task, tune_problem
 from foretune.autotune.tuning.subject import Subject
 from foretune.autotune.tuning.targets import get_target
@@ -69,3 +70,23 @@ def test_the_tuners_winner_is_launched_unless_the_host_is_too_slow(config_dir, m
         x = torch.randn(PROBLEM.shape).half()
         assert torch.equal(foretune.relu(x), x.relu())
         assert [launch.warps for launch in gpu.launches] == ([16] if use == "kernel" else [])
+
+
+@pytest.mark.parametrize("stage", ["host", "device"])
+def test_a_crowded_host_counts_only_while_the_hosts_time_is_taken(monkeypatch, stage):
+    waited = [0.0]
+
+    class CrowdedTimer(Timer):
+        def sampler(self, call, tensors, own="device"):
+            return lambda: waited.append(waited[-1] + 100 * (own == stage)) or 5.0
+
+        def host_sampler(self, call, tensors):
+            return self.sampler(call, tensors, "host")
+
+    monkeypatch.setattr("foretune.autotune.tuning.crowding.waited_s", lambda: waited[-1])
+    monkeypatch.setattr(Subject, "timer", lambda subject: CrowdedTimer())
+    with recording(MODEL):
+        bench, config = Bench(lambda name: None), CANDIDATES[0].as_dict()
+        bench.open(PROBLEM, MODEL, torch.device("cpu"))
+        bench.per_call(config, *bench.finals([config], [], 0).values())
+    assert bench.crowding() == (stage == "host")
