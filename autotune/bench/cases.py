@@ -17,6 +17,8 @@ Plan = Mapping[str, Sequence[Shape]]
 
 TOKEN, PROMPT, WIDE_PROMPT = (1, 4096), (1024, 4096), (1024, 11008)
 MODEL_SHAPES = (TOKEN, PROMPT, WIDE_PROMPT)
+FILLS_A_GPU = 64 * 2**20
+"""Elements."""
 
 
 @dataclass(frozen=True)

@@ -87,7 +87,7 @@ def compare(
             calls["compiled", case] = rival, arena.inputs(case)
         if floor:
             calls["fill", case] = _fill(arena.out_shape(case)), arena.inputs(case)[:1]
-    timings = bench.time(calls)
+    timings = bench.time(calls, alone=[name for name in calls if name[0] in ("out", "copy")])
     rows = []
     for number, (contender, kernel) in enumerate(zip(contenders, kernels, strict=True)):
         case = contender.case
@@ -104,7 +104,7 @@ def compare(
 
 def beside_torch(bench: Bench, plan: Plan, floor: bool = False) -> Iterator[Row]:
     """The config in force for each case of `plan`, beside eager torch and `torch.compile`."""
-    for case in bench.cases(plan):
+    for case in bench.cases(bench.filling(plan)):
         yield from compare(bench, [Contender(case)], rivals=True, floor=floor)
 
 
@@ -112,8 +112,8 @@ def _figures(case: Case, timings: Mapping[str, Timing]) -> dict[str, float]:
     ours = timings["time"]
     figures = {f"{role}_us": timing.median for role, timing in timings.items()}
     figures["spread"] = ours.spread
-    figures["gb_per_s"] = case.traffic / ours.median / 1e3
-    figures["gflop_per_s"] = case.op.flops(case.stored) / ours.median / 1e3
+    figures["gb_per_s"] = case.traffic / timings["out"].median / 1e3
+    figures["gflop_per_s"] = case.op.flops(case.stored) / timings["out"].median / 1e3
     figures["of_copy"] = timings["copy"].over(timings["out"]).median
     figures["vs_torch"] = timings["torch"].over(ours).median
     if "compiled" in timings:

@@ -2,7 +2,7 @@
 
 import functools
 import sys
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TypeVar
 
@@ -12,13 +12,14 @@ from torch import Tensor
 from foretune.autotune.bench.cases import Case, Plan, Selection
 from foretune.autotune.timing import Timing, interleave
 from foretune.kernels.backends import require_backend
-from foretune.kernels.backends.base import Backend, Timer
+from foretune.kernels.backends.base import Backend, Sampler, Timer
 from foretune.kernels.config import Config, DeviceModel
 from foretune.kernels.dispatch import functional
 from foretune.kernels.dtypes import DTYPES
-from foretune.kernels.factory import Kernel, get_kernel, search_space
+from foretune.kernels.factory import Kernel, get_kernel, search_space, site_of
 from foretune.kernels.lookup import Choice, choose
 from foretune.kernels.modes import current_mode
+from foretune.kernels.ops import get_op
 from foretune.kernels.ops.geometry import Tensors
 
 Name = TypeVar("Name", bound=Hashable)
@@ -57,6 +58,10 @@ class Bench:
             self.note(f"left out, for want of kernels on {self.device.type}: {', '.join(missing)}")
         return [case for case in cases if case.op.name not in missing]
 
+    def filling(self, plan: Plan) -> Plan:
+        """`plan`, with the shapes that it takes to fill this device."""
+        return {name: (*shapes, *self.backend.filling_shapes(get_op(name))) for name, shapes in plan.items()}
+
     def choice(self, case: Case) -> Choice:
         """What lookup selects. Its config is our best kernel, even where calls go to torch."""
         return choose(case.op, case.dtype, case.stored, self.model)
@@ -76,24 +81,40 @@ class Bench:
         """The op's function in `foretune`, if it has one and that would run our kernel in force."""
         if self.choice(case).uses_torch or current_mode() != "tuned":
             return None
-        if case.op.name == "gelu_tanh":
-            return functools.partial(functional.gelu, approximate="tanh")
-        function = getattr(functional, case.op.name, None)
-        return function if getattr(function, "__module__", None) == functional.__name__ else None
+        return _exported(case.op.name)
+
+    def ordinary_function(self, case: Case) -> Callable[..., Tensor]:
+        """What a user calls, which follows the mode and so may go to torch."""
+        return _exported(case.op.name) or (lambda *arguments: site_of(case.op).call(*case.op.bind(*arguments)))
 
     def call(self, case: Case, config: Config | None = None) -> Callable[..., Tensor]:
         """A whole call of our own kernel, on the tensors alone, made as a user makes it where that is possible."""
         public = None if config else self.public_function(case)
         return case.on_tensors(public or self.kernel(case, config))
 
-    def time(self, calls: Mapping[Name, Timed], on_host: bool = False) -> dict[Name, Timing]:
-        """Warm the calls up, then time them in interleaved rounds. `on_host` asks for the host's time."""
-        samplers = {
-            name: (on_host and self.timer.host_sampler(*timed)) or self.timer.sampler(*timed)
-            for name, timed in calls.items()
-        }
+    def time(
+        self, calls: Mapping[Name, Timed], on_host: bool = False, alone: Collection[Name] = ()
+    ) -> dict[Name, Timing]:
+        """Warm the calls up, then time them in interleaved rounds, as a program uses them unless named in `alone`.
+
+        `on_host` asks for the host's time in each call instead.
+        """
+
+        def sampler(name: Name, timed: Timed) -> Sampler:
+            if on_host:
+                return self.timer.host_sampler(*timed) or self.timer.alone_sampler(*timed)
+            return self.timer.alone_sampler(*timed) if name in alone else self.timer.sampler(*timed)
+
+        samplers = {name: sampler(name, timed) for name, timed in calls.items()}
         interleave(samplers, self.warmup)
         return interleave(samplers, self.rounds, seed=1)
 
     def note(self, text: str) -> None:
         print(text, file=sys.stderr, flush=True)
+
+
+def _exported(name: str) -> Callable[..., Tensor] | None:
+    if name == "gelu_tanh":
+        return functools.partial(functional.gelu, approximate="tanh")
+    function = getattr(functional, name, None)
+    return function if getattr(function, "__module__", None) == functional.__name__ else None

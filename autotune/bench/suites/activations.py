@@ -2,17 +2,14 @@
 
 from collections.abc import Iterator, Sequence
 
-from foretune.autotune.bench.cases import MODEL_SHAPES, PROMPT, WIDE_PROMPT, elements
+from foretune.autotune.bench.cases import FILLS_A_GPU, MODEL_SHAPES, PROMPT, elements
 from foretune.autotune.bench.compare import beside_torch
 from foretune.autotune.bench.harness import Bench
 from foretune.autotune.bench.results import Chart, Finding, Row, average, lowest
 from foretune.autotune.bench.summaries import RIVALS
 from foretune.kernels.ops.activations import ACTIVATIONS
 
-APART = ("sigmoid", "tanh")
-"""Reported, but no part of the headline figures."""
-
-_MEMORY_BOUND = ("relu", "leaky_relu", "hardtanh")
+_COMMONEST = ("relu", "gelu", "silu")
 
 
 def measure(bench: Bench) -> Iterator[Row]:
@@ -21,20 +18,18 @@ def measure(bench: Bench) -> Iterator[Row]:
 
 def summarise(rows: Sequence[Row]) -> Iterator[Finding]:
     large = _from_size(rows, PROMPT[0] * PROMPT[1])
-    headline = [row for row in large if row.labels["op"] not in APART]
     for figure, rival in RIVALS.items():
-        yield from average(f"4M and up, over {rival}: geometric mean", headline, figure)
-        yield from lowest(f"4M and up, over {rival}: worst case", headline, figure)
+        yield from average(f"4M and up, over {rival}: geometric mean", large, figure)
+        yield from lowest(f"4M and up, over {rival}: worst case", large, figure)
     figure = _strongest(rows)
-    for op in APART:
-        own = [row for row in large if row.labels["op"] == op]
-        yield from average(f"{op} (not counted above), over {RIVALS[figure]}", own, figure)
-    small = [row for row in rows if row not in large and row.labels["op"] not in APART]
+    small = [row for row in rows if row not in large]
     yield from average(f"under 4M, over {RIVALS[figure]}: geometric mean", small, figure)
-    widest = _from_size(rows, WIDE_PROMPT[0] * WIDE_PROMPT[1])
-    for op in _MEMORY_BOUND:
-        own = [row for row in widest if row.labels["op"] == op]
-        yield from lowest(f"{op} at 11M and up, share of copy bandwidth: worst case", own, "of_copy", "share")
+    huge = _from_size(rows, FILLS_A_GPU)
+    yield from average("64M and up, over eager torch: geometric mean", huge, "vs_torch")
+    yield from lowest("64M and up, over eager torch: worst case", huge, "vs_torch")
+    for op in _COMMONEST:
+        own = [row for row in huge if row.labels["op"] == op]
+        yield from lowest(f"{op} at 64M and up, share of copy bandwidth: worst case", own, "of_copy", "share")
 
 
 def chart(rows: Sequence[Row]) -> Chart:

@@ -10,7 +10,6 @@ from foretune.autotune.bench.cases import Case
 from foretune.autotune.bench.compare import Arena
 from foretune.autotune.bench.harness import Bench, Timed
 from foretune.autotune.bench.results import Chart, Finding, Row, average, by_labels, highest, lowest
-from foretune.autotune.bench.suites.activations import APART
 from foretune.autotune.timing import Timing
 from foretune.kernels.factory import forget_plans
 from foretune.kernels.ops.activations import ACTIVATIONS, relu
@@ -55,10 +54,8 @@ def summarise(rows: Sequence[Row]) -> Iterator[Finding]:
     for dtype, group in by_labels(whole, "dtype").items():
         costs = [r.with_figures(cost=1 / r.figures["vs_torch"]) for r in group if r.labels["op"] == "relu"]
         yield from highest(f"{dtype} relu, time over F.relu's (lower is better)", costs, "cost")
-        counted = [row for row in group if row.labels["op"] not in APART]
-        subject = f"{dtype} whole calls over torch, without {' and '.join(APART)}"
-        yield from average(f"{subject}: geometric mean", counted, "vs_torch")
-        yield from lowest(f"{subject}: worst case", counted, "vs_torch")
+        yield from average(f"{dtype} whole calls over torch: geometric mean", group, "vs_torch")
+        yield from lowest(f"{dtype} whole calls over torch: worst case", group, "vs_torch")
 
 
 def chart(rows: Sequence[Row]) -> Chart:

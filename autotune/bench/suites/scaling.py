@@ -4,7 +4,7 @@ import functools
 import math
 from collections.abc import Iterator, Sequence
 
-from foretune.autotune.bench.cases import Case, elements
+from foretune.autotune.bench.cases import FILLS_A_GPU, Case, elements
 from foretune.autotune.bench.compare import Arena, Contender, compare
 from foretune.autotune.bench.harness import Bench
 from foretune.autotune.bench.memory import peak_bytes
@@ -51,7 +51,7 @@ def summarise(rows: Sequence[Row]) -> Iterator[Finding]:
                 labels = {name: group[0].labels[name] for name in ("op", "dtype")}
                 ranges.append(Row(labels, {figure: max(values) / min(values)}))
         yield from highest(f"{noun}, most over least of the sizes: worst case", ranges, figure)
-    huge = [row for row in rows if elements(row.labels["shape"]) >= 64 * 2**20]
+    huge = [row for row in rows if elements(row.labels["shape"]) >= FILLS_A_GPU]
     yield from lowest("64M and up, share of copy bandwidth: worst case", huge, "of_copy", "share")
     yield from lowest("over eager torch: worst case", rows, "vs_torch")
 

@@ -77,18 +77,42 @@ def test_our_kernel_is_timed_even_where_calls_go_to_torch(bench, timer, config_d
     assert bench(suite, *SMALL)["rows"][-1]["vs_torch"] == 6
 
 
-def test_headline_leaves_out_small_sizes_sigmoid_and_tanh():
+def test_headline_counts_every_activation_and_leaves_out_small_sizes():
     summary = summary_of(
         "activations",
         row("relu", "float16", "1024x4096", vs_best=2, of_copy=0.1),
-        row("relu", "float32", "1024x11008", vs_best=8, of_copy=0.9),
+        row("relu", "float32", "16384x4096", vs_best=8, of_copy=0.9),
         row("relu", "float16", "1x4096", vs_best=0.1),
-        row("tanh", "float16", "1024x4096", vs_best=0.2),
+        row("tanh", "float16", "1024x4096", vs_best=0.5),
     )
-    assert figure(summary, "up, over the faster of eager and torch.compile: geometric") == pytest.approx(4)
-    assert figure(summary, "up, over the faster of eager and torch.compile: worst") == 2
-    assert figure(summary, "tanh") == pytest.approx(0.2)
+    assert figure(summary, "up, over the faster of eager and torch.compile: geometric") == pytest.approx(2)
+    assert figure(summary, "up, over the faster of eager and torch.compile: worst") == 0.5
+    assert figure(summary, "under 4M") == pytest.approx(0.1)
     assert figure(summary, "share of copy") == 0.9
+
+
+def test_ratios_count_the_next_op_and_bandwidths_do_not(bench, timer):
+    timer.alone_sampler = lambda call, tensors: lambda: 6.0 if call is torch.Tensor.copy_ else 4.0
+    (found,) = bench("activations", *SMALL)["rows"]
+    expected = {"time_us": 10, "vs_torch": 3, "gb_per_s": 4096 * 4 / 4e3, "of_copy": 1.5}
+    assert {name: found[name] for name in expected} == pytest.approx(expected)
+
+
+def test_memory_bound_makes_ordinary_calls_and_credits_us_with_none_that_went_to_torch(bench, config_dir):
+    entry = Entry(Problem("relu", "float16", (4096,)), Config("direct", 1).as_dict(), "torch")
+    save_entries(config_dir, backend_named("cpu").identify(CPU), [entry])
+    result = bench("memory-bound", *SMALL)
+    found = [(r["mode"], r["ran"], r["vs_torch"]) for r in result["rows"]]
+    assert found == [("tuned", "torch", 1), ("default", "kernel", 3)]
+    assert figure(result["summary"], "tuned: cases that ran our kernel") == 0
+    assert figure(result["summary"], "geometric mean") == pytest.approx(3)
+
+
+def test_a_device_that_the_usual_shapes_leave_idle_gets_larger_ones_too(bench, monkeypatch):
+    monkeypatch.setattr("foretune.autotune.bench.suites.linear.SHAPE", (2, 3, 4))
+    monkeypatch.setattr(backend_named("cpu"), "filling_shapes", lambda op: ((9, 9, 9),))
+    assert [r["shape"] for r in bench("linear", "--dtype", "float32")["rows"]] == ["2x3x4", "9x9x9"]
+    assert [r["shape"] for r in bench("linear", "--dtype", "float32", "--m", "5")["rows"]] == ["5x3x4"]
 
 
 def test_each_op_and_each_kind_of_linear_has_a_mean_of_its_own():
@@ -210,7 +234,7 @@ def test_summary_of_no_rows_claims_nothing(name):
     "argv",
     [
         *([suite, *SMALL] for suite in ("activations", "strategies", "threads", "elements", "boundary")),
-        *([suite, *SMALL] for suite in ("scaling", "dispatch")),
+        *([suite, *SMALL] for suite in ("scaling", "dispatch", "memory-bound")),
         ["flat-ops", "--dtype", "float32", "--shape", "5x7x3"],
         ["fused", "--dtype", "float32", "--shape", "5x7"],
     ],
