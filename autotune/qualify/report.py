@@ -1,10 +1,10 @@
 """What a qualifying run has found so far, and the two files that say so."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -15,6 +15,7 @@ from foretune.autotune.selftest.run import HEADERS, Tally
 from foretune.autotune.tables import markdown_table, markdown_text
 from foretune.kernels.config import DeviceModel
 from foretune.kernels.errors import FileError
+from foretune.kernels.ops import Op
 from foretune.kernels.store import read_config_file
 
 
@@ -27,6 +28,15 @@ class Progress:
     rows: list[Row] = field(default_factory=list)
 
 
+class FamilyVerdict(NamedTuple):
+    """A family's ops share their kernels' templates, so one that passes every check speaks for the templates."""
+
+    family: str
+    verdict: str
+    ops_passed: int
+    ops: int
+
+
 @dataclass
 class Report:
     """`tuning` and `benchmarks` are by the name of the job."""
@@ -35,6 +45,7 @@ class Report:
     model: DeviceModel
     compiler: str
     budget: float
+    ops: Sequence[Op]
     selftest: Tally = field(default_factory=Tally)
     tuning: dict[str, Progress] = field(default_factory=dict)
     benchmarks: dict[str, Progress] = field(default_factory=dict)
@@ -47,6 +58,18 @@ class Report:
             return "failed"
         is_whole = self.selftest.passed and not self.selftest.unfinished and statuses == {"done"}
         return "passed" if is_whole else "incomplete"
+
+    @property
+    def families(self) -> list[FamilyVerdict]:
+        """For each: `failed` if any check did, `passed` if an op has been through them all, or else `incomplete`."""
+        failed = {outcome.op for outcome in self.selftest.failed}
+        passed = set(self.selftest.passed) - failed - {job.split()[0] for job in self.selftest.unfinished}
+        verdicts = []
+        for family in dict.fromkeys(op.family for op in self.ops):
+            names = {op.name for op in self.ops if op.family == family}
+            verdict = "failed" if names & failed else "passed" if names & passed else "incomplete"
+            verdicts.append(FamilyVerdict(family, verdict, len(names & passed), len(names)))
+        return verdicts
 
     def save(self, seconds: float) -> None:
         """Replace both files, each in one step, so that whenever the run is killed they are whole."""
@@ -75,6 +98,7 @@ class Report:
         return {
             "device": asdict(self.model),
             **facts,
+            "families": [verdict._asdict() for verdict in self.families],
             "selftest": self.selftest.as_json(),
             "tuning": {name: {"status": job.status, "cause": job.cause} for name, job in self.tuning.items()},
             "benchmarks": {
@@ -92,6 +116,7 @@ class Report:
         yield f"# {markdown_text(self.model)}"
         yield markdown_table(("fact", "value"), facts.items())
         yield f"## Selftest\n\n{self.selftest}."
+        yield markdown_table(("family", "verdict", "ops that passed every check", "ops"), self.families)
         if notable := self.selftest.failed + self.selftest.skipped:
             yield markdown_table(HEADERS, notable)
         if self.selftest.unfinished:

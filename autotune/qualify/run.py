@@ -9,13 +9,15 @@ import time
 from collections.abc import Generator, Sequence
 from pathlib import Path
 
+import torch
+
 from foretune.autotune import arguments
 from foretune.autotune.bench.child import child_environment
 from foretune.autotune.bench.results import Row
 from foretune.autotune.qualify.report import Progress, Report
-from foretune.autotune.qualify.stages import bench_jobs, by_importance, tuning_jobs
+from foretune.autotune.qualify.stages import bench_jobs, by_importance, compiling_jobs, tuning_jobs
 from foretune.autotune.selftest.jobs import Ended, Job, run_jobs
-from foretune.autotune.selftest.run import selftest
+from foretune.autotune.selftest.run import processes_for, selftest
 from foretune.autotune.tables import plain, print_line
 from foretune.kernels.backends import parse_device, require_backend
 from foretune.kernels.errors import ForetuneError, UsageError
@@ -25,7 +27,7 @@ from foretune.kernels.store.atomic import update_file
 from foretune.kernels.store.config_file import render_config_file
 
 # The share of the budget by which each stage must end. What one leaves over goes to the next.
-_SELFTEST_ENDS, _TUNING_ENDS = 0.3, 0.7
+_SELFTEST_ENDS, _COMPILING_ENDS, _TUNING_ENDS = 0.3, 0.45, 0.85
 # For stopping the last process, writing the report and leaving Python, on a busy machine too.
 _RESERVE_SECONDS = 5.0
 
@@ -53,6 +55,7 @@ def main(argv: Sequence[str] | None = None, started: float | None = None) -> int
         print(f"interrupted; what was finished is in {args.out}", file=sys.stderr)
         return 130
     print_line(f"{report.model}: {report.verdict}; {report.selftest}; see {args.out / 'report.md'}")
+    print_line("; ".join(f"{family}: {verdict}" for family, verdict, *_ in report.families))
     return 1 if report.verdict == "failed" or not report.selftest.passed else 0
 
 
@@ -63,14 +66,15 @@ def qualify(args: argparse.Namespace, started: float) -> Report:
     named, dtypes = arguments.parse_ops(args.op), arguments.parse_dtypes(args.dtype)
     device = parse_device(args.device)
     backend, ops = require_backend(device), by_importance(named or all_ops())
-    report = Report(folder, backend.identify(device), backend.compiler(), args.budget)
+    report = Report(folder, backend.identify(device), backend.compiler(), args.budget, ops)
     path = check_can_save(folder, report.model)
     update_file(path, lambda: None if path.exists() else render_config_file(ConfigFile(path, report.model)))
     # The benchmarks then find this run's entries first.
     os.environ.update(child_environment(FORETUNE_CONFIG_DIR=str(folder)))
 
-    options = ["--device", str(device), "--out", str(folder), *(f"--import={name}" for name in imports)]
-    tuning = tuning_jobs([op for op in ops if op.family in backend.templates], dtypes, options)
+    options = ["--out", str(folder), *(f"--import={name}" for name in imports)]
+    covered = [op for op in ops if op.family in backend.templates]
+    tuning = tuning_jobs(covered, dtypes, device, options)
     benchmarks = bench_jobs([op.name for op in named], dtypes if args.dtype else (), device, imports)
     report.tuning = {job.name: Progress() for job in tuning}
     report.benchmarks = {job.name: Progress() for job in benchmarks}
@@ -79,6 +83,7 @@ def qualify(args: argparse.Namespace, started: float) -> Report:
     span = started + args.budget - _RESERVE_SECONDS - now
     stages = {
         "selftest": selftest(report.selftest, ops, dtypes, device, imports, now + span * _SELFTEST_ENDS),
+        "compile": _compile(compiling_jobs(covered, dtypes, device), device, imports, now + span * _COMPILING_ENDS),
         "tune": _follow(tuning, report.tuning, imports, now + span * _TUNING_ENDS),
         "bench": _follow(benchmarks, report.benchmarks, imports, now + span),
     }
@@ -92,6 +97,15 @@ def qualify(args: argparse.Namespace, started: float) -> Report:
     finally:
         report.save(time.monotonic() - started)
     return report
+
+
+def _compile(
+    jobs: Sequence[Job], device: torch.device, imports: Sequence[str], deadline: float
+) -> Generator[str, None, None]:
+    # No part of the verdict: tuning compiles whatever is left, and reports whatever fails.
+    for job, finding in run_jobs(jobs, imports, processes_for(device), deadline) if jobs else ():
+        if isinstance(finding, Ended):
+            yield f"{job.name}: {finding.status}"
 
 
 def _follow(

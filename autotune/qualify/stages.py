@@ -12,46 +12,90 @@ from foretune.autotune.bench.harness import Bench
 from foretune.autotune.bench.results import Row
 from foretune.autotune.bench.suites import get_suite, suite_names
 from foretune.autotune.selftest.jobs import Job
+from foretune.autotune.verify import Verifier
 from foretune.kernels.backends import require_backend
+from foretune.kernels.backends.base import Backend
+from foretune.kernels.config import Shape
 from foretune.kernels.dtypes import dtype_name
 from foretune.kernels.errors import ForetuneError
 from foretune.kernels.ops import Op, get_op
 from foretune.kernels.ops.activations import ACTIVATIONS
 
-# The commonest activations, and an op of every other kind.
-_LEADING_OPS = ("relu", "gelu", "silu", "bias_add", "silu_and_mul", "sum", "amax", "linear", *ACTIVATIONS)
-_LEADING_SUITES = ("activations", "scaling", "dispatch", "flat-ops", "fused", "linear", "boundary")
+# An op of every family, then the commonest activations and an op of every other kind.
+_LEADING_OPS = ("relu", "sum", "linear", "gelu", "silu", "bias_add", "silu_and_mul", "amax")
+_LEADING_SUITES = ("scaling", "activations", "dispatch", "fused", "flat-ops", "linear", "boundary")
 # That of an activation on 4M elements, whose entry serves every larger size too.
 _TELLING_TRAFFIC = 2**23
 
 
 def by_importance(ops: Sequence[Op]) -> list[Op]:
-    return sorted(ops, key=lambda op: (*_LEADING_OPS, op.name).index(op.name))
+    return sorted(ops, key=lambda op: (*_LEADING_OPS, *ACTIVATIONS, op.name).index(op.name))
 
 
-def tuning_jobs(ops: Sequence[Op], dtypes: Sequence[torch.dtype], options: Sequence[str]) -> list[Job]:
-    """Each op at one telling shape, and only then each at all its shapes. `options` go to `foretune tune`."""
-    shared = ["--missing", "--dtype", ",".join(map(dtype_name, dtypes)), *options]
-    first, second = [], []
+def tuning_steps(ops: Sequence[Op], backend: Backend) -> list[tuple[list[Op], Shape]]:
+    """Which ops to tune at which shape, in order. Ops that share a step share the start of a worker.
+
+    The activations come first at a size that fills the device. The other leading ops follow at one such size, the
+    activations at their smaller sizes, and then all the rest. Products come last, as they take longest to compile.
+    """
+    steps: dict[tuple[int, int, Shape], list[Op]] = {}
     for op in ops:
-        shape = min(op.default_shapes, key=lambda s: abs(math.log(op.traffic(s) / _TELLING_TRAFFIC)))
-        text, command = "x".join(map(str, shape)), ["tune", "--op", op.name, *shared]
-        first.append(Job(f"{op.name} {text}", functools.partial(_command, [*command, "--shape", text])))
-        second.append(Job(f"{op.name} all shapes", functools.partial(_command, command)))
-    return first + second
+        usual = sorted(op.default_shapes, key=lambda shape: abs(math.log(op.traffic(shape) / _TELLING_TRAFFIC)))
+        for place, shape in enumerate((*backend.filling_shapes(op), *usual)):
+            if op.name in ACTIVATIONS:
+                turn = 2 if place else 0
+            else:
+                turn = 4 if op.family == "matmul" else 1 if op.name in _LEADING_OPS and not place else 3
+            steps.setdefault((turn, place, shape), []).append(op)
+    return [(steps[key], key[2]) for key in sorted(steps, key=lambda key: key[:2])]
+
+
+def compiling_jobs(ops: Sequence[Op], dtypes: Sequence[torch.dtype], device: torch.device) -> list[Job]:
+    """The candidates of the ops that are tuned first. One tuner's threads can't keep many cores busy compiling."""
+    leading = [op for op in ops if op.family != "matmul" and op.name in (*ACTIVATIONS, *_LEADING_OPS)]
+    return [
+        Job(f"{op.name} {dtype_name(dtype)}", functools.partial(_compile, op.name, dtype, shape, device))
+        for op in sorted(leading, key=lambda op: op.name not in ACTIVATIONS)
+        for shape in require_backend(device).filling_shapes(op)[:1]
+        for dtype in dtypes
+    ]
+
+
+def tuning_jobs(
+    ops: Sequence[Op], dtypes: Sequence[torch.dtype], device: torch.device, options: Sequence[str]
+) -> list[Job]:
+    """A job for each of the `tuning_steps`. `options` go to `foretune tune`."""
+    shared = ["--missing", "--dtype", ",".join(map(dtype_name, dtypes)), "--device", str(device), *options]
+    jobs = []
+    for group, shape in tuning_steps(ops, require_backend(device)):
+        names, text = [op.name for op in group], "x".join(map(str, shape))
+        command = ["tune", "--op", ",".join(names), "--shape", text, *shared]
+        more = f" and {len(names) - 1} more" if names[1:] else ""
+        jobs.append(Job(f"{names[0]}{more} at {text}", functools.partial(_command, command)))
+    return jobs
 
 
 def bench_jobs(
     ops: Sequence[str], dtypes: Sequence[torch.dtype], device: torch.device, imports: Sequence[str]
 ) -> list[Job]:
-    """Every suite beside eager torch, and last the slow comparison with `torch.compile`.
+    """The activations at a size that fills the device, every suite, and last the slow comparison with `torch.compile`.
 
     A job's name starts with its suite's. With `ops`, the activations suite alone measures those ops.
     """
     suites = ["activations"] if ops else list(dict.fromkeys([*_LEADING_SUITES, *suite_names()]))
     run = functools.partial(_suite, ops=ops, dtypes=dtypes, device=device, imports=imports)
-    jobs = [Job(name, functools.partial(run, name, rivals=False)) for name in suites]
+    jobs = [Job(name, functools.partial(run, name)) for name in suites]
+    if not ops and (shapes := require_backend(device).filling_shapes(ACTIVATIONS["relu"])):
+        jobs.insert(0, Job("activations that fill the device", functools.partial(run, "activations", shapes=shapes)))
     return [*jobs, Job("activations with torch.compile", functools.partial(run, "activations", rivals=True))]
+
+
+def _compile(name: str, dtype: torch.dtype, shape: Shape, device: torch.device) -> Iterator[object]:
+    op, backend = get_op(name), require_backend(device)
+    model = backend.identify(device)
+    probes = Verifier(op, dtype, shape, device, model.units).shapes
+    backend.screen(op, dtype, shape, backend.template(op).space(op, dtype, shape, model), device, probes)
+    return iter(())
 
 
 def _command(argv: list[str]) -> Iterator[object]:
@@ -62,11 +106,12 @@ def _command(argv: list[str]) -> Iterator[object]:
 
 def _suite(
     name: str,
-    rivals: bool,
     ops: Sequence[str],
     dtypes: Sequence[torch.dtype],
     device: torch.device,
     imports: Sequence[str],
+    rivals: bool = False,
+    shapes: Sequence[Shape] = (),
 ) -> Iterator[Row]:
-    selection, timer = Selection([get_op(op) for op in ops], dtypes), require_backend(device).timer(device)
+    selection, timer = Selection([get_op(op) for op in ops], dtypes, shapes), require_backend(device).timer(device)
     return get_suite(name).measure(Bench(device, timer, selection, rivals, imports=imports))

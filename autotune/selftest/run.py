@@ -66,7 +66,7 @@ def selftest(
             tally.add(Outcome(op.name, "", "", "all", "skipped", f"no {op.family} kernels on {device.type}"))
     jobs = _jobs(covered, dtypes, device)
     tally.unfinished = [job.name for job in jobs]
-    for job, finding in run_jobs(jobs, imports, _processes(device), deadline):
+    for job, finding in run_jobs(jobs, imports, processes_for(device), deadline):
         if isinstance(finding, Outcome):
             tally.add(finding)
         elif isinstance(finding, Ended) and finding.status != "out of time":
@@ -90,7 +90,7 @@ def _jobs(ops: Sequence[Op], dtypes: Sequence[torch.dtype], device: torch.device
     return jobs
 
 
-def _processes(device: torch.device) -> int:
+def processes_for(device: torch.device) -> int:
     """A GPU's checks wait on the compiler, so they share the host's cores. A CPU's use all cores already."""
     if device.type == "cpu":
         return 1

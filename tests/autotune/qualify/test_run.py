@@ -11,11 +11,13 @@ import torch
 from foretune.autotune.bench.results import Row
 from foretune.autotune.bench.suites import suite_names
 from foretune.autotune.qualify import run
-from foretune.autotune.qualify.stages import bench_jobs, by_importance, tuning_jobs
+from foretune.autotune.qualify.stages import bench_jobs, by_importance, compiling_jobs, tuning_jobs, tuning_steps
 from foretune.autotune.selftest import run as selftest_run
 from foretune.autotune.selftest.checks import Outcome
 from foretune.autotune.selftest.jobs import Ended
+from foretune.kernels.backends import backend_named
 from foretune.kernels.ops import all_ops
+from foretune.kernels.ops.activations import ACTIVATIONS
 from foretune.kernels.store import read_config_file
 
 SCRIPT = Path(__file__).parents[3] / "scripts" / "qualify_device.py"
@@ -59,7 +61,7 @@ def test_run_passes_when_everything_ran(qualify, tmp_path):
 def test_stages_end_in_turn_inside_the_budget(qualify, monkeypatch):
     monkeypatch.setattr(run, "time", mock.Mock(monotonic=lambda: 1000.0))
     _, _, deadlines = qualify(all_well, "--budget", "105")
-    assert deadlines == pytest.approx([1030, 1070, 1100])
+    assert deadlines == pytest.approx([1030, 1085, 1100])
 
 
 def test_rows_from_before_time_ran_out_are_reported_as_incomplete(qualify):
@@ -87,12 +89,40 @@ def test_interrupted_run_leaves_what_it_had(qualify):
     assert (status, report["verdict"], report["selftest"]["passed"]) == (130, "incomplete", {"relu": 3})
 
 
-def test_every_op_and_suite_has_a_job_and_every_family_comes_early():
-    ops = by_importance(all_ops())
-    jobs = [job.name.split()[0] for job in tuning_jobs(ops, [torch.float16], [])]
-    assert jobs == [op.name for op in ops] * 2
-    assert {op.family for op in ops[:8]} == {op.family for op in all_ops()}
-    assert {job.name for job in bench_jobs([], [], torch.device("cpu"), [])} >= set(suite_names())
+def test_each_family_gets_a_verdict_of_its_own(qualify, tmp_path):
+    def answers(stage, job):
+        if stage != "selftest":
+            return []
+        op = job.name.split()[0]
+        outcome = PASSED._replace(op=op, status="failed" if op == "amax" else "passed")
+        return [outcome, Ended("out of time" if op in ("linear", "gelu") else "done")]
+
+    _, report, _ = qualify(answers, "--op", "gelu,sum,amax,linear")
+    verdicts = [tuple(family.values()) for family in report["families"]]
+    assert verdicts == [("elementwise", "passed", 1, 2), ("reduction", "failed", 1, 2), ("matmul", "incomplete", 0, 1)]
+    assert "matmul" in (tmp_path / "report.md").read_text()
+
+
+@pytest.mark.parametrize("kind", ["cpu", "cuda"])
+def test_every_problem_and_suite_has_a_job_and_every_family_is_checked_first(kind):
+    pytest.importorskip("triton" if kind == "cuda" else "llvmlite")
+    ops, device, backend = by_importance(all_ops()), torch.device(kind), backend_named(kind)
+    assert {op.family for op in ops[:3]} == {op.family for op in all_ops()}
+    tuned = [(op.name, shape) for group, shape in tuning_steps(ops, backend) for op in group]
+    wanted = [(op.name, shape) for op in ops for shape in (*op.default_shapes, *backend.filling_shapes(op))]
+    assert sorted(tuned) == sorted(wanted)
+    names = [job.name for job in tuning_jobs(ops, [torch.float16], device, [])]
+    assert len(set(names)) == len(names)
+    assert {job.name for job in bench_jobs([], [], device, [])} >= set(suite_names())
+
+
+def test_on_a_gpu_every_activation_is_compiled_tuned_and_measured_first_at_a_size_that_fills_it():
+    pytest.importorskip("triton")
+    ops, device = by_importance(all_ops()), torch.device("cuda")
+    compiled = [job.name.split()[0] for job in compiling_jobs(ops, [torch.float16], device)]
+    group, shape = tuning_steps(ops, backend_named("cuda"))[0]
+    assert set(compiled[: len(ACTIVATIONS)]) == {op.name for op in group} == set(ACTIVATIONS)
+    assert bench_jobs([], [], device, [])[0].run.keywords["shapes"] == (shape,) == ((2**26,),)
 
 
 def test_script_with_no_time_at_all_leaves_its_files_and_claims_nothing(tmp_path):
