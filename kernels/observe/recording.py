@@ -29,12 +29,14 @@ class _Recorder:
 
     def __init__(self, path: str) -> None:
         self.path = path
-        self.users = 0
+        self.users: set[object] = set()
         self.start_afresh()
 
     def start_afresh(self) -> None:
         self._lock = threading.RLock()
+        self._save_lock = threading.RLock()
         self._unsaved: Counter[Problem] = Counter()
+        self._in_flight: Counter[Problem] = Counter()
         self._seen: set[Problem] = set()
         self._started_ns = self._saved_ns = hook.now()
         self._saving_ns = 0
@@ -50,27 +52,29 @@ class _Recorder:
     def _count(self, problem: Problem) -> bool:
         """Count a call, and say whether a save is due."""
         with self._lock:
+            self._unsaved[problem] += 1
             _save_when_worker_ends()
             is_new = problem not in self._seen
             self._seen.add(problem)
-            self._unsaved[problem] += 1
         now = hook.now()
         is_affordable = self._saving_ns < _FREE_SAVING_NS + _SAVING_SHARE * (now - self._started_ns)
         return is_affordable and (is_new or now - self._saved_ns > _SAVE_INTERVAL_NS)
 
     def save(self) -> None:
-        with self._lock:
-            counts, self._unsaved = self._unsaved, Counter()
+        """However this ends, Ctrl-C included, each call is either in the file or still here, and never both."""
+        with self._save_lock:
             started = self._saved_ns = hook.now()
-        try:
-            if counts:
-                add_to_workload(self.path, counts)
-        except FileError:
-            with self._lock:
-                self._unsaved.update(counts)
-            raise
-        finally:
-            self._saving_ns += hook.now() - started
+            try:
+                self._write()  # What an earlier save couldn't.
+                with self._lock:
+                    self._in_flight, self._unsaved = self._unsaved, Counter()
+                self._write()
+            finally:
+                self._saving_ns += hook.now() - started
+
+    def _write(self) -> None:
+        if self._in_flight:
+            add_to_workload(self.path, self._in_flight, self._in_flight.clear)
 
     def save_or_warn(self) -> None:
         try:
@@ -91,42 +95,62 @@ def record(path: str | os.PathLike[str]) -> Iterator[None]:
     It counts the calls of every thread, and of processes forked inside the block. A file that can't be written,
     or that holds something else, raises an error before the block starts.
     """
-    recorder = _join(path)
+    user, has_finished = object(), False
+    recorder = _join(path, user)
     try:
         yield
-    except BaseException:
-        _leave(recorder)
-        recorder.save_or_warn()
+        has_finished = True
+        _leave(recorder, user, recorder.save)
+    except BaseException as error:
+        # The block's own error, or an interrupt of the last save.
+        if not (has_finished and isinstance(error, FileError)):
+            _leave(recorder, user, recorder.save_or_warn)
         raise
-    _leave(recorder)
-    recorder.save()
 
 
-def _join(path: str | os.PathLike[str]) -> _Recorder:
+def _join(path: str | os.PathLike[str], user: object) -> _Recorder:
     name = os.fspath(path) if isinstance(path, str | os.PathLike) else None
     if not isinstance(name, str) or not name or "\0" in name:
         raise UsageError(f'record needs the path of a file, such as "workload.json", not {path!r:.60}')
     # Resolved now, since the program may change its folder.
-    file = os.path.realpath(os.path.expanduser(name))
+    try:
+        file = os.path.realpath(os.path.expanduser(name))
+    except FileNotFoundError:
+        raise FileError(f"{name}: can't be saved: the working folder is gone") from None
     add_to_workload(file, {})
     with _lock:
         recorder = _recorders.setdefault(file, _Recorder(file))
-        recorder.users += 1
+        recorder.users.add(user)
         hook.attach(recorder)
     return recorder
 
 
-def _leave(recorder: _Recorder) -> None:
+def _leave(recorder: _Recorder, user: object, save: Callable[[], None]) -> None:
+    """Safe to repeat. A recorder whose save is interrupted stays listed, so that it is saved again at exit."""
     with _lock:
-        recorder.users -= 1
+        recorder.users.discard(user)
         if not recorder.users:
             hook.detach(recorder)
+    try:
+        save()
+    except FileError:
+        _forget(recorder)
+        raise
+    _forget(recorder)
+
+
+def _forget(recorder: _Recorder) -> None:
+    with _lock:
+        if not recorder.users and _recorders.get(recorder.path) is recorder:
             del _recorders[recorder.path]
 
 
 def _save_all() -> None:
     for recorder in list(_recorders.values()):
-        recorder.save_or_warn()
+        try:
+            recorder.save_or_warn()
+        except KeyboardInterrupt:  # The process is ending anyway, and a second one does stop it.
+            recorder.save_or_warn()
 
 
 def _save_when_worker_ends() -> None:
@@ -148,7 +172,7 @@ def _after_fork() -> None:
 def _follow_environment() -> None:
     if path := os.environ.get("FORETUNE_RECORD"):
         try:
-            _join(path)
+            _join(path, "FORETUNE_RECORD")
         except FileError as error:
             warnings.warn(f"FORETUNE_RECORD: {error}; nothing is recorded", ForetuneWarning, stacklevel=2)
 

@@ -10,8 +10,8 @@ import os
 import shutil
 import sys
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 from foretune.kernels.errors import FileError
@@ -20,9 +20,14 @@ from foretune.kernels.store.text import located
 LOCK_TIMEOUT_S = 120.0
 _POLL_S = 0.005
 
+_Action = Callable[[], object]
 
-def update_file(path: Path, new_content: Callable[[], bytes | None]) -> None:
-    """Call `new_content` with the file locked, and replace the file with the result unless that is None."""
+
+def update_file(path: Path, new_content: Callable[[], bytes | None], saved: _Action = lambda: None) -> None:
+    """Call `new_content` with the file locked, and replace the file with the result unless that is None.
+
+    `saved` is called, perhaps twice, if and only if the file was replaced, even where Ctrl-C ends the update.
+    """
     try:
         # Renaming over a symlink would replace the link, not the file that it points to.
         target = Path(os.path.realpath(path))
@@ -33,18 +38,21 @@ def update_file(path: Path, new_content: Callable[[], bytes | None]) -> None:
         if target.exists() and not os.access(target, os.W_OK):
             raise OSError(errno.EACCES, "it is read-only")
         scratch = target.with_name(f".{target.name}.saving")
-        with _locked(scratch):
+
+        def update() -> None:
             draft = scratch / "draft"
             draft.unlink(missing_ok=True)
             content = new_content()
             if content is not None:
-                _replace(target, draft, content)
+                _replace(target, draft, content, saved)
+
+        _run_locked(scratch, update)
     except OSError as error:
         cause = "a file is in the place of its folder" if error.errno == errno.EEXIST else error.strerror
         raise FileError(located(path, 0, f"can't be saved: {cause or error}; nothing was changed")) from error
 
 
-def _replace(target: Path, draft: Path, content: bytes) -> None:
+def _replace(target: Path, draft: Path, content: bytes, saved: _Action) -> None:
     try:
         with draft.open("xb") as file:
             # Not every file system has modes, and only root may give a file away.
@@ -56,7 +64,14 @@ def _replace(target: Path, draft: Path, content: bytes) -> None:
             file.write(content)
             file.flush()
             os.fsync(file.fileno())
-        os.replace(draft, target)
+        try:
+            os.replace(draft, target)
+            saved()
+        except BaseException:
+            # An interrupt may come on either side of the rename, and only the draft tells which.
+            if not draft.exists():
+                saved()
+            raise
     finally:
         draft.unlink(missing_ok=True)
     # This makes the rename itself outlast a power cut, where the platform can sync a folder.
@@ -74,8 +89,7 @@ def _timed_out() -> OSError:
 
 if sys.platform == "win32":
 
-    @contextmanager
-    def _locked(scratch: Path) -> Iterator[None]:
+    def _run_locked(scratch: Path, action: _Action) -> None:
         import filelock
 
         # Windows can't remove a folder race-free while others wait in it, so there it stays.
@@ -83,34 +97,24 @@ if sys.platform == "win32":
         try:
             with filelock.FileLock(scratch / "lock", timeout=LOCK_TIMEOUT_S):
                 (scratch / ".gitignore").write_text("*\n")
-                yield
+                action()
         except filelock.Timeout:
             raise _timed_out() from None
 
 else:
     import fcntl
 
-    # Not filelock: its lock files can't be removed safely in every version that we support.
-    @contextmanager
-    def _locked(scratch: Path) -> Iterator[None]:
-        # The lock is taken on the very file that hides the folder from git.
-        lock = scratch / ".gitignore"
+    # Not filelock: its lock files can't be removed safely in every version that we support. Not a context manager:
+    # Ctrl-C on the way into one would leave the lock held, and the save that follows it would wait in vain.
+    def _run_locked(scratch: Path, action: _Action) -> None:
         deadline = time.monotonic() + LOCK_TIMEOUT_S
-        while (descriptor := _try_lock(lock)) is None:
+        # The lock is taken on the very file that hides the folder from git.
+        while not _try_locked(scratch / ".gitignore", action):
             if time.monotonic() > deadline:
                 raise _timed_out()
             time.sleep(_POLL_S)
-        try:
-            os.write(descriptor, b"*\n")
-            yield
-        finally:
-            with suppress(OSError):
-                lock.unlink()
-            os.close(descriptor)
-            with suppress(OSError):
-                scratch.rmdir()
 
-    def _try_lock(lock: Path) -> int | None:
+    def _try_locked(lock: Path, action: _Action) -> bool:
         scratch = lock.parent
         shared_mode = scratch.parent.stat().st_mode
         with suppress(FileExistsError):
@@ -121,15 +125,24 @@ else:
         try:
             descriptor = os.open(lock, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
         except FileNotFoundError:
-            return None
-        try:
+            return False
+        with open(descriptor, "wb", buffering=0) as file:
             with suppress(OSError):
                 os.fchmod(descriptor, shared_mode & 0o666)
-            with suppress(BlockingIOError, FileNotFoundError):
+            try:
                 fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 # The last holder may have removed this file since we opened it.
-                if os.path.samestat(os.fstat(descriptor), lock.stat()):
-                    return os.dup(descriptor)
-            return None
-        finally:
-            os.close(descriptor)
+                if not os.path.samestat(os.fstat(descriptor), lock.stat()):
+                    return False
+            except (BlockingIOError, FileNotFoundError):
+                return False
+            try:
+                os.write(descriptor, b"*\n")
+                action()
+            finally:
+                with suppress(OSError):
+                    lock.unlink()
+                file.close()
+                with suppress(OSError):
+                    scratch.rmdir()
+        return True

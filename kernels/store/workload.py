@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -55,8 +55,13 @@ def read_workload(path: str | os.PathLike[str]) -> dict[Problem, int]:
     return {problem: fields["calls"] for problem, fields in workload.problems.items()}
 
 
-def add_to_workload(path: str | os.PathLike[str], counts: Mapping[Problem, int]) -> None:
-    """Add `counts` to those in the file, which is made if need be. Several processes may do so at once."""
+def add_to_workload(
+    path: str | os.PathLike[str], counts: Mapping[Problem, int], saved: Callable[[], object] = lambda: None
+) -> None:
+    """Add `counts` to those in the file, which is made if need be. Several processes may do so at once.
+
+    `saved` is called once they are in the file, as in `update_file`.
+    """
     file = Path(path)
 
     def new_content() -> bytes | None:
@@ -69,4 +74,4 @@ def add_to_workload(path: str | os.PathLike[str], counts: Mapping[Problem, int])
             workload.add({**problem._asdict(), "calls": calls})
         return render_document(file, workload.extra, "problems", sorted_lines(workload.problems, workload.faults))
 
-    update_file(file, new_content)
+    update_file(file, new_content, saved)

@@ -169,3 +169,42 @@ def test_environment_records_a_program_that_never_imports_the_tuner_or_transform
         relus(2)
         subprocess.run([sys.executable, "-c", program], env={**os.environ, "FORETUNE_RECORD": str(path)}, check=True)
     assert read_workload(path) == {RELU: 5}
+
+
+@pytest.mark.parametrize("last_save", [False, True])
+@pytest.mark.parametrize(
+    ("step", "is_done"), [("fsync", False), ("replace", False), ("replace", True), ("open", False)]
+)
+def test_interrupt_anywhere_in_a_save_loses_no_call_and_counts_none_twice(path, monkeypatch, step, is_done, last_save):
+    real = getattr(os, step)
+
+    def interrupt(*args):
+        monkeypatch.setattr(os, step, real)
+        if is_done:
+            real(*args)
+        raise KeyboardInterrupt
+
+    def program():
+        relus(100)
+        monkeypatch.setattr(os, step, interrupt)
+        if not last_save:
+            foretune.relu(torch.ones(5))  # A new problem is saved at once.
+
+    with pytest.raises(KeyboardInterrupt), foretune.record(path):
+        program()
+    assert read_workload(path) == {RELU: 100} | ({} if last_save else {RELU._replace(shape=(5,)): 1})
+    assert not hook.active
+
+
+def test_calls_whose_last_save_is_interrupted_twice_are_saved_at_exit(path, monkeypatch):
+    def interrupt(*args):
+        raise KeyboardInterrupt
+
+    def program(patch):
+        relus(3)
+        patch.setattr(os, "fsync", interrupt)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt), foretune.record(path):
+        program(patch)
+    recording._save_all()
+    assert read_workload(path) == {RELU: 3}
