@@ -16,11 +16,12 @@ from foretune.autotune.failures import first_line
 from foretune.kernels.backends import parse_device
 from foretune.kernels.config import Shape
 from foretune.kernels.dtypes import DTYPES, parse_dtype
-from foretune.kernels.errors import UsageError, quote
+from foretune.kernels.errors import UsageError, quote, warn
 from foretune.kernels.ops import Op, all_ops, get_op
 
 _SIZE = re.compile(r"(\d{1,19}(?:\.\d{1,9})?)(?:([kmg])i?|e(\d{1,2})|(?:\^|\*\*)(\d{1,2}))?", re.ASCII)
 _BETWEEN_SIZES = re.compile(r"\s*(?:[x,\N{MULTIPLICATION SIGN}]|(?<!\*)\*(?!\*))\s*|\s+")
+_GROUPED_DIGITS = re.compile(r"\d{1,3}(?:[,\s]\d{3})+|\d{1,3}\.000")
 
 _OPTIONS: dict[str, dict[str, str]] = {
     "op": {"action": "append", "help": "an op; repeat it, use commas, or say all"},
@@ -88,13 +89,40 @@ def parse_shape(text: str) -> Shape:
         raise UsageError(f"commas part the axes of shape {quote(text)}; write {inner.replace(',', '')}")
     shape = tuple(_parse_size(part, text) for part in parts)
     if 0 in shape:
-        raise UsageError(f"shape {quote(text)} has no elements; every size must be 1 or more")
+        advice = f"; did you mean {_ungrouped(text)}?" if _grouped_numbers(text) else ""
+        raise UsageError(f"shape {quote(text)} has no elements; every size must be 1 or more{advice}")
     # Commas list ops and dtypes, so people list sizes with them too. As axes, these would make terabytes.
     if "," in inner and len(shape) > 1 and min(shape) >= 10**6:
         raise UsageError(f"commas part the axes of shape {quote(text)}; repeat --shape for several sizes")
     if math.prod(shape) >= 2**60:
         raise UsageError(f"shape {quote(text)} has more elements than any device holds")
     return shape
+
+
+def warn_of_grouped_digits(values: Iterable[str] | None, ops: Iterable[Op]) -> None:
+    """Warn of each `--shape` that is read as several axes, but looks like one number with its digits in groups.
+
+    An op of one axis multiplies the axes out, so nothing else would show the slip. For the others `64,768,768` is a
+    fine shape, and only a group that starts with 0 gives one away.
+    """
+    has_one_axis = any(len(op.axes) == 1 for op in ops)
+    for text in dict.fromkeys(values or ()):
+        if any(has_one_axis or re.search(r"\D0", number) for number in _grouped_numbers(text)):
+            shape = parse_shape(text)
+            meaning = f"{'x'.join(map(str, shape))}, which is {math.prod(shape)} elements"
+            warn(f"shape {quote(text)} is read as {meaning}; did you mean {_ungrouped(text)}?")
+
+
+def _grouped_numbers(text: str) -> list[str]:
+    # What is in brackets is a tuple, and never matches.
+    parts = re.split(r"[x*\N{MULTIPLICATION SIGN}]", text.lower())
+    return [part.strip() for part in parts if _GROUPED_DIGITS.fullmatch(part.strip())]
+
+
+def _ungrouped(text: str) -> str:
+    for number in _grouped_numbers(text):
+        text = text.replace(number, re.sub(r"\D", "", number))
+    return "".join(text.split())
 
 
 def _parse_size(part: str, text: str) -> int:

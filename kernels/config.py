@@ -1,5 +1,6 @@
 """What is tuned (a `Problem`), for what (a `DeviceModel`), and the answer (a `Config`)."""
 
+import functools
 import hashlib
 import re
 from collections.abc import Mapping
@@ -92,11 +93,15 @@ class DeviceModel:
     @property
     def file_name(self) -> str:
         """A name that is safe on every file system, and differs wherever two models do."""
-        model = f"{self.backend} {self.name} {self.arch} {self.units}"
-        slug = "-".join(re.findall(r"[a-z0-9]+", re.sub(r"\((r|tm)\)", "", model.lower())))
-        if len(slug) > 120 or not self.name.isascii():
-            slug = f"{slug[:110]}-{hashlib.sha256(ascii(model).encode()).hexdigest()[:8]}"
-        return f"{slug}.json"
+        return _file_name(f"{self.backend} {self.name} {self.arch} {self.units}", self.name.isascii())
 
     def __str__(self) -> str:
         return f"{self.name} ({self.arch}, {self.units} {'cores' if self.backend == 'cpu' else 'units'})"
+
+
+@functools.lru_cache(maxsize=64)
+def _file_name(model: str, is_ascii: bool) -> str:
+    slug = "-".join(re.findall(r"[a-z0-9]+", re.sub(r"\((r|tm)\)", "", model.lower())))
+    if len(slug) > 120 or not is_ascii:
+        slug = f"{slug[:110]}-{hashlib.sha256(ascii(model).encode()).hexdigest()[:8]}"
+    return f"{slug}.json"

@@ -1,5 +1,7 @@
 """The dtypes that our kernels cover, and the ways in which people spell them."""
 
+import functools
+
 import torch
 
 from foretune.kernels.errors import UsageError, unknown
@@ -13,16 +15,26 @@ _SPELLINGS = {
 }
 
 
+@functools.cache
 def dtype_name(dtype: torch.dtype) -> str:
     """The spelling used in files and tables: `float16`."""
     return str(dtype).removeprefix("torch.")
 
 
+def torch_dtype(spelling: str | torch.dtype) -> torch.dtype | None:
+    """The dtype that `spelling` names, if torch has one, whether or not our kernels cover it."""
+    name = str(spelling).strip().lower().removeprefix("torch.")
+    # Not `getattr`, which would import whichever lazy submodule of torch a file names.
+    dtype = _SPELLINGS.get(name) or vars(torch).get("float64" if name in ("fp64", "f64") else name)
+    return dtype if isinstance(dtype, torch.dtype) else None
+
+
 def parse_dtype(spelling: str | torch.dtype) -> torch.dtype:
     """The covered dtype that `spelling` names, or a `UsageError`."""
-    name = str(spelling).strip().lower().removeprefix("torch.")
-    if name in _SPELLINGS:
-        return _SPELLINGS[name]
-    if name in ("fp64", "f64") or isinstance(vars(torch).get(name), torch.dtype):
-        raise UsageError(f"there are no kernels for {name}; choose from {', '.join(map(dtype_name, DTYPES))}")
-    raise UsageError(unknown("dtype", str(spelling), _SPELLINGS))
+    dtype = torch_dtype(spelling)
+    if dtype is None:
+        raise UsageError(unknown("dtype", str(spelling), _SPELLINGS))
+    if dtype not in DTYPES:
+        covered = ", ".join(map(dtype_name, DTYPES))
+        raise UsageError(f"there are no kernels for {dtype_name(dtype)}; choose from {covered}")
+    return dtype

@@ -2,7 +2,9 @@
 
 import difflib
 import json
-from collections.abc import Iterable
+import re
+import warnings
+from collections.abc import Hashable, Iterable
 
 
 class ForetuneError(Exception):
@@ -38,9 +40,47 @@ def quote(text: str) -> str:
     return json.dumps(text if len(text) <= 80 else text[:77] + "...")
 
 
+def warn(message: str) -> None:
+    warnings.warn(message, ForetuneWarning, stacklevel=2)
+
+
+_warned: set[Hashable] = set()
+
+
+def warn_once(message: str, cause: Hashable = None) -> None:
+    """Warn once in this process of `cause`, or else of `message`, whatever the warning filters say."""
+    if (cause or message) not in _warned:
+        _warned.add(cause or message)
+        warnings.warn(message, ForetuneWarning, stacklevel=2)
+
+
 def unknown(kind: str, name: str, known: Iterable[str]) -> str:
     """Say that `name` is no `kind`, with the likeliest correction or else the choices."""
     choices = sorted(known)
-    close = difflib.get_close_matches(name[:80].lower(), choices, n=1)
-    advice = f"did you mean {quote(close[0])}?" if close else f"choose from {', '.join(choices)}"
-    return f"unknown {kind} {quote(name)}; {advice}"
+    return f"unknown {kind} {quote(name)}" + (suggestion(name, choices) or f"; choose from {', '.join(choices)}")
+
+
+def suggestion(name: str, known: Iterable[str]) -> str:
+    """The likeliest correction of `name` as the end of a message, or nothing if none of `known` is like it."""
+    choices = sorted(known)
+    close = misspelt(name, choices) or next(iter(difflib.get_close_matches(name[:80].lower(), choices, n=1)), None)
+    return f"; did you mean {quote(close)}?" if close else ""
+
+
+def misspelt(name: str, known: Iterable[str]) -> str | None:
+    """The one of `known` that `name` is all but surely a slip for. `my_relu` and `relu6` are no slips for `relu`."""
+
+    def letters(text: str) -> str:
+        return re.sub(r"[\W_]", "", text[:80].lower())
+
+    typed, choices = letters(name), {letters(choice): choice for choice in known}
+    if typed in choices:
+        return choices[typed]
+    # Letters that are swapped, doubled or dropped. A new letter more likely makes a new word, as in `celu`.
+    alike = [
+        choice
+        for choice in choices
+        if sorted(choice) == sorted(typed) or (abs(len(choice) - len(typed)) == 1 and set(typed) <= set(choice))
+    ]
+    close = difflib.get_close_matches(typed, alike, n=1, cutoff=0.75)
+    return choices[close[0]] if close else None

@@ -1,23 +1,79 @@
 """Where config files and caches live."""
 
+import contextlib
+import functools
 import os
 from pathlib import Path
 
 import platformdirs
 
+from foretune.kernels.errors import suggestion, warn_once
+
 # Resolved, so that in a checkout it is the folder that git tracks and not the link to it.
 SHIPPED = (Path(__file__).parent.parent / "tuned_configs").resolve()
 
 
+class _NamedFolder:
+    """A folder from the environment. A relative one stays where it was first found, wherever the program goes."""
+
+    def __init__(self, text: str) -> None:
+        # Unlike pathlib's, this expanduser doesn't raise where there is no home folder.
+        self._text = os.path.expanduser(text)
+        self._path = self._from_here()
+        self.is_settled = os.path.isabs(self._text) or os.path.isdir(self._text)
+
+    def path(self) -> Path:
+        if not self.is_settled:
+            if self._path.is_absolute() and os.path.isdir(self._path):
+                self.is_settled = True
+            elif os.path.isdir(self._text):  # The program has gone to the folder that the name was meant for.
+                self._path, self.is_settled = self._from_here(), True
+        return self._path
+
+    def _from_here(self) -> Path:
+        try:
+            return Path(os.path.abspath(self._text))
+        except OSError:  # The working folder is gone.
+            return Path(self._text)
+
+
+class _Search:
+    """The folders for one state of the environment. Lookup asks for them at every new shape."""
+
+    def __init__(self, named: str, shipped: Path) -> None:
+        self.named = [_NamedFolder(part) for part in named.split(os.pathsep) if part]
+        self._shipped = shipped
+        self._settled: list[Path] = []
+
+    def folders(self) -> list[Path]:
+        if self._settled:
+            return self._settled
+        folders = list(dict.fromkeys([*(folder.path() for folder in self.named), self._user, self._shipped]))
+        if all(folder.is_settled for folder in self.named):
+            self._settled = folders
+        return folders
+
+    @functools.cached_property
+    def _user(self) -> Path:
+        return user_folder()
+
+
 def config_folders() -> list[Path]:
-    """The folders that lookup searches, first match first."""
-    return list(dict.fromkeys([*_named_folders(), user_folder(), SHIPPED]))
+    """The folders that lookup searches, first match first. The list is shared, so don't change it."""
+    return _search().folders()
+
+
+def own_folders() -> list[Path]:
+    """The folders whose files are the user's doing, unlike those that came with an installed Foretune."""
+    return [folder for folder in config_folders() if folder != SHIPPED or folder == output_folder()]
 
 
 def output_folder() -> Path:
     """Where `tune` writes when it isn't told."""
+    if named := _search().named:
+        return named[0].path()
     in_checkout = (SHIPPED.parent / "pyproject.toml").is_file() and (SHIPPED.parent / "kernels").is_dir()
-    return next(iter(_named_folders()), SHIPPED if in_checkout else user_folder())
+    return SHIPPED if in_checkout else user_folder()
 
 
 def user_folder() -> Path:
@@ -28,13 +84,34 @@ def user_folder() -> Path:
 def cache_folder() -> Path:
     """Compiled code and tuning journals. It may be missing or read-only."""
     named = os.environ.get("FORETUNE_CACHE_DIR")
-    return _expand(named) if named else platformdirs.user_cache_path("foretune", appauthor=False)
+    return _named_cache(named).path() if named else platformdirs.user_cache_path("foretune", appauthor=False)
 
 
-def _named_folders() -> list[Path]:
-    return [_expand(part) for part in os.environ.get("FORETUNE_CONFIG_DIR", "").split(os.pathsep) if part]
+def warn_of_lost_folders() -> None:
+    """Warn, once each, of whatever `FORETUNE_CONFIG_DIR` names that is no folder to search."""
+    for folder in (named.path() for named in _search().named):
+        if os.path.isfile(folder):
+            advice = "FORETUNE_CONFIG_DIR names the folders that hold such files"
+            warn_once(f"{folder}: it is a file, and is ignored; {advice}")
+        elif not (os.path.isdir(folder) and os.access(folder, os.X_OK)):
+            cause, advice = "can't be entered" if os.path.isdir(folder) else "doesn't exist", ""
+            with contextlib.suppress(OSError):
+                advice = suggestion(folder.name, set(os.listdir(folder.parent)) - {folder.name})
+            warn_once(f"FORETUNE_CONFIG_DIR names {folder}, which {cause}, so it gives no entries{advice}", folder)
 
 
-def _expand(text: str) -> Path:
-    # Unlike pathlib's, this expanduser doesn't raise where there is no home folder.
-    return Path(os.path.abspath(os.path.expanduser(text)))
+def _search() -> _Search:
+    return _search_for(os.environ.get("FORETUNE_CONFIG_DIR", ""), os.environ.get("XDG_DATA_HOME"), SHIPPED)
+
+
+@functools.lru_cache(maxsize=1)
+def _search_for(named: str, data_home: str | None, shipped: Path) -> _Search:
+    # `data_home` is here only so that a change to it starts a new search.
+    return _Search(named, shipped)
+
+
+_named_cache = functools.lru_cache(maxsize=1)(_NamedFolder)
+
+# Relative names are placed now, since the program may change its folder before its first call.
+_search()
+_named_cache(os.environ.get("FORETUNE_CACHE_DIR", ""))

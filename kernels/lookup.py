@@ -2,11 +2,8 @@
 
 import functools
 import math
-import operator
-import os
-import warnings
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
@@ -15,16 +12,15 @@ import torch
 from foretune.kernels import backends
 from foretune.kernels.config import Config, DeviceModel, Problem, Shape
 from foretune.kernels.dtypes import dtype_name
-from foretune.kernels.errors import FileError, ForetuneWarning, NotTunedError, UsageError, quote
-from foretune.kernels.folders import config_folders
+from foretune.kernels.errors import NotTunedError, UsageError
+from foretune.kernels.in_force import Group, in_force
+from foretune.kernels.misses import warn_of_pinned_file
 from foretune.kernels.ops import Op, find_op
-from foretune.kernels.store import Entry, read_config_file
-from foretune.kernels.store.text import located
+from foretune.kernels.shape_index import NEAR_RATIO, ShapeIndex
+from foretune.kernels.store import Entry
 from foretune.kernels.validity import config_of
 
-NEAR_RATIO = 4
-LARGE_ELEMENTS = 4 * 2**20
-"""From here on a kernel is limited by memory, and one config serves every larger size."""
+NOTHING_NEAR = f"no valid entry is within {NEAR_RATIO}x of this size"
 _TIE = 1.01
 """Torch must be this many times faster to take a call, as in tuning."""
 
@@ -51,40 +47,59 @@ class Match:
     path: Path
     source: Literal["exact", "nearest"]
 
-
-@dataclass
-class _File:
-    path: Path
-    stamp: tuple[int, ...]
-    is_readable: bool = True
-    groups: dict[tuple[str, str], dict[Shape, Entry | None]] = field(default_factory=dict)
-    """By op and dtype. None stands for a bad entry, which hides those behind it in later folders."""
+    @property
+    def reason(self) -> str:
+        is_exact = self.source == "exact"
+        return "the entry is for this size" if is_exact else f"the nearest entry is {self.entry.problem}"
 
 
-_files: dict[tuple[Path, DeviceModel], _File] = {}
+def choose(
+    op: Op, dtype: torch.dtype, shape: Shape, model: DeviceModel, mode: str = "tuned", may_lag: bool = False
+) -> Choice:
+    """The choice for a problem whose `shape` is in the stored form.
 
-
-def choose(op: Op, dtype: torch.dtype, shape: Shape, model: DeviceModel, mode: str = "tuned") -> Choice:
-    """The choice for a problem whose `shape` is in the stored form."""
-    problem = Problem(op.name, dtype_name(dtype), shape)
-    reason = f"the mode is {mode}"
+    Seeing whether a file has changed costs more than the search. `may_lag` is for callers that needn't follow edits.
+    """
     if mode in ("tuned", "strict"):
-        match = find_entry(
-            problem, model, lambda entry: config_of(entry, model), functools.partial(_largest_tensor, op)
-        )
-        if match:
-            entry = match.entry
-            reason = (
-                "the entry is for this size" if match.source == "exact" else f"the nearest entry is {entry.problem}"
-            )
-            uses_torch = _goes_to_torch(entry, shape, model)
-            return Choice(config_of(entry, model), match.source, match.path, uses_torch, entry, reason)
-        reason = _why_unmatched(problem, model)
+        entries, name, elements = in_force(model, may_lag), dtype_name(dtype), _elements_of(op)
+        entries.misses.warn_of_typos(op.name)
+        reason = NOTHING_NEAR
+        if group := entries.groups.get((op.name, name)):
+            if choice := _from_entries(op, group, shape, model, elements):
+                return choice
+            if bad := group.by_shape.get(shape):
+                reason = f"the entry for this size in {bad.path} is bad"
+        entries.misses.explain(op.name, name, shape, elements)
         if mode == "strict":
-            raise not_tuned(problem, model)
+            raise not_tuned(Problem(op.name, name, shape), model)
+    else:
+        reason = f"the mode is {mode}"
     template = backends.backend_named(model.backend).template(op)
     uses_torch = mode == "torch" or not template.trusts_default(op, dtype, shape, model)
-    return Choice(template.default(op, dtype, shape, model), "default", uses_torch=uses_torch, reason=reason)
+    return Choice(template.default(op, dtype, shape, model), "default", None, uses_torch, None, reason)
+
+
+def _from_entries(
+    op: Op, group: Group, shape: Shape, model: DeviceModel, elements: Callable[[Shape], int]
+) -> Choice | None:
+    """All the sizes that an entry serves alike share one `Choice`, so its config is parsed and checked once."""
+    while (best := group.best(shape, elements)) is not None:
+        entry, path = group.by_shape[best]
+        if entry is None:  # Another thread has just dropped it.
+            break
+        uses_torch = _goes_to_torch(entry, shape, model)
+        key = op, best, best == shape, uses_torch
+        if key not in group.choices:
+            try:
+                config = config_of(entry, model)
+            except UsageError:
+                group.drop_bad(best, lambda entry: config_of(entry, model))
+                continue
+            match = _match(entry, path, shape, model)
+            group.choices[key] = Choice(config, match.source, path, uses_torch, entry, match.reason)
+        choice: Choice = group.choices[key]
+        return choice
+    return None
 
 
 def _goes_to_torch(entry: Entry, shape: Shape, model: DeviceModel) -> bool:
@@ -99,13 +114,6 @@ def _goes_to_torch(entry: Entry, shape: Shape, model: DeviceModel) -> bool:
     return entry.use == "torch"
 
 
-def _why_unmatched(problem: Problem, model: DeviceModel) -> str:
-    for file in _files_in_force(model):
-        if problem.shape in file.groups.get(problem[:2], {}):
-            return f"the entry for this size in {file.path} is bad"
-    return f"no valid entry is within {NEAR_RATIO}x of this size"
-
-
 def not_tuned(problem: Problem, model: DeviceModel) -> NotTunedError:
     shape = "x".join(map(str, problem.shape))
     command = f"foretune tune --op {problem.op} --dtype {problem.dtype} --shape {shape}"
@@ -113,130 +121,60 @@ def not_tuned(problem: Problem, model: DeviceModel) -> NotTunedError:
 
 
 def find_entry(
-    problem: Problem,
-    model: DeviceModel,
-    validate: Callable[[Entry], object],
-    elements: Callable[[Shape], int] = math.prod,
+    problem: Problem, model: DeviceModel, validate: Callable[[Entry], object] = lambda _: None
 ) -> Match | None:
-    """The exact or nearest entry. One for which `validate` raises a `UsageError` is warned of, once."""
-    found: dict[Shape, tuple[Entry | None, _File]] = {}
-    for file in _files_in_force(model):
-        group = file.groups.get(problem[:2], {})
-        if problem.shape in group:  # No other entry matters then.
-            found = {problem.shape: (group[problem.shape], file)}
-            break
-        for shape, entry in group.items():
-            found.setdefault(shape, (entry, file))
-    while True:
-        exact = problem.shape in found
-        best = problem.shape if exact else nearest(problem.shape, [s for s in found if found[s][0]], elements)
-        if best is None:
-            return None
-        entry, file = found[best]
+    """The exact or nearest entry. One for which `validate` raises a `UsageError` is dropped, with a warning."""
+    entries = in_force(model)
+    entries.misses.warn_of_typos(problem.op)
+    group = entries.groups.get(problem[:2])
+    while group and (best := group.best(problem.shape)) is not None:
+        entry, path = group.by_shape[best]
         if entry is None:
-            return None
+            break
         try:
             validate(entry)
-        except UsageError as error:
-            file.groups[problem[:2]][entry.problem.shape] = None
-            found[entry.problem.shape] = None, file
-            _warn(f"{located(file.path, entry.line, str(error))}; the entry is ignored")
+        except UsageError:
+            group.drop_bad(best, validate)
         else:
-            return Match(entry, file.path, "exact" if exact else "nearest")
+            return _match(entry, path, problem.shape, model)
+    entries.misses.explain(*problem)
+    return None
 
 
-def nearest(shape: Shape, shapes: Iterable[Shape], elements: Callable[[Shape], int] = math.prod) -> Shape | None:
-    """Which of the tuned `shapes` stands in for `shape`, if any does.
-
-    It must be within 4x, in all and along each axis. Failing that, a larger problem takes the largest entry, if
-    that has 4M `elements` or more and no axis over 4x too long.
-    """
-    size = math.prod(shape)
-    others = [other for other in shapes if len(other) == len(shape) and 0 not in other] if size else []
-
-    def ratios(other: Shape) -> list[float]:
-        return [max(a, b) / min(a, b) for a, b in zip(shape, other, strict=True)]
-
-    def is_near(other: Shape) -> bool:
-        pairs = [(size, math.prod(other)), *zip(shape, other, strict=True)]
-        return all(max(pair) <= NEAR_RATIO * min(pair) for pair in pairs)
-
-    if near := list(filter(is_near, others)):
-        return min(near, key=lambda other: (math.prod(ratios(other)), other))
-    if any(all(map(operator.le, shape, other)) for other in others):
-        return None
-    fitting = [other for other in others if all(b <= NEAR_RATIO * a for a, b in zip(shape, other, strict=True))]
-    largest = max(fitting, key=lambda other: (math.prod(other), other), default=None)
-    return largest if largest is not None and elements(largest) >= LARGE_ELEMENTS else None
+def runners_up(problem: Problem, model: DeviceModel, winner: Match) -> Iterator[Match]:
+    """What applies if `winner`'s config can't be used: the best entry of each other config, best first."""
+    group = in_force(model).groups.get(problem[:2], Group())
+    for shape in group.best_of_each_config(problem.shape):
+        entry, path = group.by_shape[shape]
+        if entry and entry.problem != winner.entry.problem:
+            yield _match(entry, path, problem.shape, model)
 
 
-def is_covered(problem: Problem, shapes: Iterable[Shape]) -> bool:
+def _match(entry: Entry, path: Path, shape: Shape, model: DeviceModel) -> Match:
+    warn_of_pinned_file(path, model)
+    return Match(entry, path, "exact" if entry.problem.shape == shape else "nearest")
+
+
+def nearest(
+    shape: Shape, shapes: ShapeIndex | Iterable[Shape], elements: Callable[[Shape], int] = math.prod
+) -> Shape | None:
+    """Which of the tuned `shapes` stands in for `shape`, if any does. To ask many times, index them once."""
+    return (shapes if isinstance(shapes, ShapeIndex) else ShapeIndex(shapes)).stand_in(shape, elements)
+
+
+def is_covered(problem: Problem, shapes: ShapeIndex) -> bool:
     """Whether an entry for one of the tuned `shapes` applies to `problem`."""
-    op, shapes = find_op(problem.op), list(shapes)
-    elements = functools.partial(_largest_tensor, op) if op and len(problem.shape) == len(op.axes) else math.prod
-    return problem.shape in shapes or nearest(problem.shape, shapes, elements) is not None
+    op = find_op(problem.op)
+    elements = _elements_of(op) if op and len(problem.shape) == len(op.axes) else math.prod
+    return nearest(problem.shape, shapes, elements) is not None
 
 
-def _largest_tensor(op: Op, shape: Shape) -> int:
-    """The elements in a problem's largest input."""
-    return max(map(math.prod, op.example(shape).shapes))
+@functools.lru_cache(maxsize=1024)
+def _elements_of(op: Op) -> Callable[[Shape], int]:
+    """Counts the elements in the largest input of a problem of `op`."""
+    return functools.lru_cache(maxsize=64)(lambda shape: max(map(math.prod, op.example(shape).shapes)))
 
 
 def entries_in_force(model: DeviceModel) -> list[tuple[Entry, Path]]:
     """Each problem's first entry, with its file. Configs are not checked."""
-    found: dict[tuple[str, str, Shape], tuple[Entry | None, Path]] = {}
-    for file in _files_in_force(model):
-        for (op, dtype), group in file.groups.items():
-            for shape, entry in group.items():
-                found.setdefault((op, dtype, shape), (entry, file.path))
-    return [(entry, path) for _, (entry, path) in sorted(found.items()) if entry]
-
-
-def _files_in_force(model: DeviceModel) -> list[_File]:
-    """The model's files in order, each read again only if it has changed.
-
-    An unreadable one ends the list: what it was meant to override is no safe guess, and `strict` should notice.
-    """
-    files, name = [], model.file_name
-    for folder in config_folders():
-        path = folder / name
-        try:
-            status = path.stat()
-        except OSError:
-            if os.path.isfile(folder):
-                _warn_of_file_as_folder(folder)
-            continue
-        stamp = (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
-        file = _files.get((path, model))
-        if file is None or file.stamp != stamp:
-            file, faults = _read(path, stamp, model)
-            _files[path, model] = file
-            if faults:
-                _warn(faults[0] + (f" (and {len(faults) - 1} more; run `foretune check`)" if faults[1:] else ""))
-        if not file.is_readable:
-            break
-        files.append(file)
-    return files
-
-
-def _read(path: Path, stamp: tuple[int, ...], model: DeviceModel) -> tuple[_File, list[str]]:
-    try:
-        content = read_config_file(path)
-        if content.device != model:
-            raise FileError(f"{path}: it is for {quote(str(content.device))}, and this device is {model}")
-    except FileError as error:
-        return _File(path, stamp, is_readable=False), [f"{error}; defaults are used"]
-    file = _File(path, stamp)
-    bad = {fault.problem: None for fault in content.faults if fault.problem}
-    for problem, entry in {**bad, **content.entries}.items():
-        file.groups.setdefault(problem[:2], {})[problem.shape] = entry
-    return file, [f"{fault}; the entry is ignored" for fault in content.faults]
-
-
-@functools.cache
-def _warn_of_file_as_folder(path: Path) -> None:
-    _warn(f"{path}: it is a file, and is ignored; FORETUNE_CONFIG_DIR names the folders that hold such files")
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, ForetuneWarning, stacklevel=2)
+    return sorted(in_force(model).entries(), key=lambda pair: pair[0].problem)

@@ -19,7 +19,7 @@ from foretune.kernels.lookup import entries_in_force
 from foretune.kernels.ops import Op, all_ops, find_op, get_op
 from foretune.kernels.store.text import located
 from foretune.kernels.tunable.definition import tunable_names
-from foretune.kernels.validity import config_of
+from foretune.kernels.validity import config_of, typo_in
 
 _Wanted = tuple[Op, torch.dtype, Config]
 
@@ -70,7 +70,9 @@ def _tuned(model: DeviceModel, warn_of_unknown: bool) -> Iterator[_Wanted]:
         op = find_op(entry.problem.op)
         if op is None:
             # A user's Triton kernel needs a launch's arguments to compile, so it has a `warmup` of its own.
-            if entry.problem.op not in tunable_names():
+            if typo := typo_in(entry.problem):
+                _warn(located(path, entry.line, f"the entry is ignored: {typo.cause}"))
+            elif entry.problem.op not in tunable_names():
                 unknown.append(quote(entry.problem.op))
         elif entry.use == "kernel":
             try:

@@ -12,7 +12,7 @@ from foretune.autotune.review.check import Checker
 from foretune.autotune.review.files import expand
 from foretune.autotune.tables import plain, print_line
 from foretune.kernels.errors import FileError
-from foretune.kernels.folders import SHIPPED, config_folders, output_folder
+from foretune.kernels.folders import own_folders, warn_of_lost_folders
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,7 +28,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     checker = Checker(imports=args.imports or ())
     import_modules(checker.imports)
-    places = args.paths or _own_folders()
+    if not args.paths:
+        warn_of_lost_folders()
+    places = args.paths or own_folders()
     paths = expand(places if args.paths else filter(os.path.isdir, places))
     if not paths:
         raise FileError(f"there is no file to check in {plain(', '.join(map(str, places)))}")
@@ -43,11 +45,6 @@ def run(args: argparse.Namespace) -> int:
     else:
         _print_findings(checker, paths)
     return 1 if checker.findings else 0
-
-
-def _own_folders() -> list[Path]:
-    # The files that came with an installed Foretune are not the user's to mend.
-    return [folder for folder in config_folders() if folder != SHIPPED or folder == output_folder()]
 
 
 def _print_findings(checker: Checker, paths: list[Path]) -> None:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from foretune.autotune.arguments import add_options, import_modules
 from foretune.autotune.review.figures import problem_cells, time_cell, time_in_force, winner_cell
-from foretune.autotune.review.files import expand, read_configs, warn_of
+from foretune.autotune.review.files import expand, read_configs, warn_of, warn_of_typos
 from foretune.autotune.review.merge import Merged, merge_into
 from foretune.autotune.tables import print_line, print_table
 from foretune.kernels.errors import UsageError
@@ -31,6 +31,7 @@ def run(args: argparse.Namespace) -> int:
     if not files:
         raise UsageError("there is no config file among the paths, so there is nothing to merge")
     merged = merge_into(args.out, files)
+    warn_of_typos(files)
     warn_of(merged.file.faults, "this line is kept as it is")
     if args.json:
         conflicts = [

@@ -10,11 +10,11 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from foretune.autotune.review.files import entries_by_device, expand, read_configs, warn_of
+from foretune.autotune.review.files import entries_by_device, expand, read_configs, warn_of, warn_of_typos
 from foretune.autotune.review.report import Report, render_report, speed_up, winning_strategy
 from foretune.autotune.tables import print_line, print_text
 from foretune.kernels.errors import FileError, UsageError
-from foretune.kernels.folders import config_folders
+from foretune.kernels.folders import config_folders, warn_of_lost_folders
 from foretune.kernels.store.text import located
 
 
@@ -33,7 +33,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    if not args.paths:
+        warn_of_lost_folders()
     files = read_configs(expand(args.paths or filter(os.path.isdir, config_folders())))
+    warn_of_typos(files)
     if not files:
         raise UsageError("there is no config file to report on; name one, or run `foretune tune` first")
     warn_of((fault for file in files for fault in file.faults), "this line is left out")

@@ -10,6 +10,7 @@ import torch
 
 from foretune.autotune.arguments import add_options, import_modules
 from foretune.autotune.review.figures import config_cell, time_cell
+from foretune.autotune.review.files import warn_of_typos_in
 from foretune.autotune.tables import print_line, print_table
 from foretune.autotune.tuning.cells import HEADERS, entry_cells
 from foretune.autotune.tuning.plan import Selection
@@ -19,6 +20,7 @@ from foretune.kernels.backends import parse_device, require_backend
 from foretune.kernels.config import DeviceModel, Problem
 from foretune.kernels.errors import NotTunedError
 from foretune.kernels.folders import config_folders
+from foretune.kernels.in_force import in_force
 from foretune.kernels.lookup import entries_in_force
 from foretune.kernels.modes import current_mode
 from foretune.kernels.store import Entry
@@ -48,11 +50,14 @@ def run(args: argparse.Namespace) -> int:
 
 def _state(entry: Entry, model: DeviceModel) -> dict[str, str]:
     kind, cause = standing_of(entry, model)
-    return {"state": kind, "cause": "its op isn't defined; see --import" if kind == "foreign" else cause}
+    return {"state": kind, "cause": cause}
 
 
 def _list_entries(selection: Selection, model: DeviceModel, quiet: bool) -> list[dict[str, Any]]:
-    found = [(entry, path) for entry, path in entries_in_force(model) if selection.admits(entry.problem)]
+    entries = entries_in_force(model)
+    warn_of_typos_in(entries)
+    in_force(model).misses.warn_of_unread_files()
+    found = [(entry, path) for entry, path in entries if selection.admits(entry.problem)]
     states = {entry.problem: _state(entry, model) for entry, _ in found}
     if not quiet:
         for path, group in groupby(sorted(found, key=lambda pair: pair[1]), lambda pair: pair[1]):

@@ -85,5 +85,5 @@ def _recorded(paths: list[Path], selection: Selection) -> list[Problem]:
     calls: Counter[Problem] = Counter()
     for path in paths:
         recorded = read_workload(path)
-        calls.update({problem: recorded[problem] for problem in tunable(filter(selection.admits, recorded), path)})
+        calls.update({problem: recorded[problem] for problem in tunable(recorded, path, selection)})
     return group_workload(calls)

@@ -7,15 +7,16 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from foretune.autotune.review.files import read_either
-from foretune.kernels.config import DeviceModel, Problem, Shape
+from foretune.kernels.config import DeviceModel, Problem
 from foretune.kernels.errors import FileError, UsageError, quote
 from foretune.kernels.lookup import is_covered
 from foretune.kernels.ops import find_op
+from foretune.kernels.shape_index import index_by_op_and_dtype
 from foretune.kernels.store import ConfigFile, Fault
 from foretune.kernels.store.text import CONFLICT, located
-from foretune.kernels.store.workload import read_workload_file
+from foretune.kernels.store.workload import WorkloadFile, read_workload_file
 from foretune.kernels.tunable.definition import tunable_names
-from foretune.kernels.validity import standing_of
+from foretune.kernels.validity import advice_on, standing_of, typo_in
 
 _EDIT_LINE = "correct or delete the line"
 # Only its name tells an unreadable config file from a workload.
@@ -41,7 +42,7 @@ class Checker:
     entries_checked: int = 0
     _workloads: set[Path] = field(default_factory=set)
     _folders: dict[DeviceModel, Path] = field(default_factory=dict)
-    _tuned: dict[tuple[DeviceModel, str, str], list[Shape]] = field(default_factory=lambda: defaultdict(list))
+    _tuned: dict[DeviceModel, set[Problem]] = field(default_factory=lambda: defaultdict(set))
 
     def check_file(self, path: Path, *, in_folder: bool) -> None:
         """Check a config file or a workload. Only one that was found in a folder must have lookup's name."""
@@ -51,7 +52,7 @@ class Checker:
             self._unreadable(path, error)
             return
         if not isinstance(file, ConfigFile):
-            self._workload_faults(path, file.faults)
+            self._workload_faults(path, file)
             return
         self._folders.setdefault(file.device, path.parent)
         if path.name != file.device.file_name:
@@ -74,24 +75,27 @@ class Checker:
         except FileError as error:
             self._unreadable(workload, error)
             return
-        self._workload_faults(workload, file.faults)
+        self._workload_faults(workload, file)
         if not self._folders:
             message = located(workload, 0, "there is no readable config file to cover it")
             mend = shlex.join(["foretune", "tune", "--workload", str(workload)])
             self.findings.append(Finding("uncovered", workload, message, mend))
         for device, folder in self._folders.items():
             mend = self._tune(device, folder, "--workload", str(workload), "--missing")
+            tuned = index_by_op_and_dtype(self._tuned[device])
             for problem in sorted(file.problems):
-                if not is_covered(problem, self._tuned[device, problem.op, problem.dtype]):
+                if not is_covered(problem, tuned[problem[:2]]):
+                    # `tune` skips a line with a typo, so it would mend nothing.
+                    way_out = _EDIT_LINE if typo_in(problem) else mend
                     message = located(workload, 0, f"{problem}: no entry applies on {device}")
-                    self.findings.append(Finding("uncovered", workload, message, mend, problem))
+                    self.findings.append(Finding("uncovered", workload, message, way_out, problem))
 
     def _check_entries(self, file: ConfigFile) -> None:
         foreign: Counter[str] = Counter()
         for problem, entry in file.entries.items():
             standing = standing_of(entry, file.device)
             if not standing.is_skipped:
-                self._tuned[file.device, problem.op, problem.dtype].append(problem.shape)
+                self._tuned[file.device].add(problem)
             if standing.kind == "foreign":
                 foreign[problem.op] += 1
                 continue
@@ -101,7 +105,7 @@ class Checker:
                 message = located(file.path, entry.line, f"{problem}: {standing.cause}")
                 self.findings.append(Finding(standing.kind, file.path, message, mend, problem))
         for op, count in foreign.items():
-            cause = f"op {quote(op)} is not defined, so its entries ({count}) are not checked; see --import"
+            cause = f"op {quote(op)} is not defined, so its entries ({count}) are not checked; {advice_on(op)}"
             self.notes.append(located(file.path, 0, cause))
 
     def _of_fault(self, file: ConfigFile, fault: Fault) -> Finding:
@@ -119,11 +123,12 @@ class Checker:
             mend = _unite_sides(path)
         self.findings.append(Finding("malformed", path, str(error), mend))
 
-    def _workload_faults(self, path: Path, faults: Sequence[Fault]) -> None:
+    def _workload_faults(self, path: Path, file: WorkloadFile) -> None:
         # A workload may be met twice: in a folder, and as the one to cover.
         if path.resolve() not in self._workloads:
             self._workloads.add(path.resolve())
-            self.findings += (Finding("malformed", path, str(fault), _EDIT_LINE, fault.problem) for fault in faults)
+            self.findings += (Finding("malformed", path, str(f), _EDIT_LINE, f.problem) for f in file.faults)
+            self.notes += (located(path, 0, f"{p}: {typo.cause}") for p in file.problems if (typo := typo_in(p)))
 
     def _renew(self, file: ConfigFile) -> str:
         """One command for all of a file's entries, since an upgrade leaves hundreds stale at once."""

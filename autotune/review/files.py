@@ -7,10 +7,11 @@ from contextlib import suppress
 from pathlib import Path
 
 from foretune.kernels.config import DeviceModel, Problem
-from foretune.kernels.errors import FileError, UsageError
+from foretune.kernels.errors import FileError, UsageError, warn
 from foretune.kernels.store import ConfigFile, Entry, Fault, read_config_file
 from foretune.kernels.store.text import located
 from foretune.kernels.store.workload import WorkloadFile, read_workload_file
+from foretune.kernels.validity import typo_in
 
 
 def files_in(folder: Path) -> list[Path]:
@@ -59,6 +60,16 @@ def read_configs(paths: Iterable[Path]) -> list[ConfigFile]:
 def warn_of(faults: Iterable[Fault], outcome: str) -> None:
     for fault in faults:
         print(f"warning: {fault}; {outcome}", file=sys.stderr)
+
+
+def warn_of_typos(files: Iterable[ConfigFile]) -> None:
+    warn_of_typos_in((entry, file.path) for file in files for entry in file.entries.values())
+
+
+def warn_of_typos_in(entries: Iterable[tuple[Entry, Path]]) -> None:
+    for entry, path in entries:
+        if typo := typo_in(entry.problem):
+            warn(located(path, entry.line, f"lookup ignores the entry: {typo.cause}"))
 
 
 def entries_by_device(files: Iterable[ConfigFile]) -> dict[DeviceModel, dict[Problem, Entry]]:

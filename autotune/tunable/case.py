@@ -8,16 +8,13 @@ from torch import Tensor
 
 from foretune.autotune.failures import WrongResultError, first_line
 from foretune.autotune.tunable.closeness import Expected, poison
-from foretune.autotune.tunable.memory import Memory, same_bits, tensors_in
+from foretune.autotune.tunable.memory import Memory, same_bits
 from foretune.autotune.tuning.subject import Timed
 from foretune.kernels.errors import CompileError, DefinitionError, ForetuneError
-from foretune.kernels.tunable.candidates import TritonConfig
-from foretune.kernels.tunable.definition import Tunable
-from foretune.kernels.tunable.keys import Arguments
+from foretune.kernels.tunable.definition import Output, Tunable
+from foretune.kernels.tunable.keys import Arguments, tensors_in
 from foretune.kernels.tunable.launcher import MAX_ATTEMPTS
-
-Output = tuple[str, int]
-"""An argument's name, and which of its tensors."""
+from foretune.kernels.tunable.pruning import TritonConfig
 
 
 class Case:
@@ -121,7 +118,8 @@ class Case:
         from foretune.kernels.backends.gpu.compiler import cause_of
 
         try:
-            self._tunable.kernel.run(**arguments, **config.all_kwargs())
+            # The arguments include the signature's defaults, which a config overrides.
+            self._tunable.kernel.run(**{**arguments, **config.all_kwargs()})
         except Exception as error:
             if self._tunable.post_hook:
                 self._tunable.post_hook({**arguments, **config.all_kwargs()}, exception=error)
@@ -138,7 +136,7 @@ class Case:
             self._prepare(config, arguments)
         try:
             with torch.no_grad():
-                return {(name, 0): value for name, value in self._tunable.expected(arguments).items()}
+                return self._tunable.expected(arguments)
         except ForetuneError:
             raise
         except Exception as error:

@@ -13,6 +13,7 @@ from foretune.autotune.failures import first_line
 from foretune.autotune.tunable.closeness import poison
 from foretune.kernels.config import Problem
 from foretune.kernels.errors import DefinitionError, unknown
+from foretune.kernels.tunable.candidates import ConfigList
 from foretune.kernels.tunable.definition import Tunable
 
 _UNINITIALISED = (
@@ -36,14 +37,19 @@ def build_arguments(tunable: Tunable, problem: Problem, device: torch.device) ->
     what = f"the inputs of {tunable.name}"
     if not isinstance(given, Mapping) or "grid" not in given:
         raise DefinitionError(f'{what} must be a dict of its arguments by name, with its grid under "grid"')
-    for name in given:
-        if name in tunable.candidates.values:
-            raise DefinitionError(f"{what} include {name}, which its configs set")
+    knobs = set(tunable.candidates.values)
     arguments = tunable.named((), {**given, "warmup": False})
     for layer in _heuristics_above(tunable):
         for name, heuristic in layer.values.items():
             arguments[name] = heuristic(dict(arguments))
-    if missing := [name for name in tunable.layout.parameters if name not in arguments]:
+    missing = [name for name in tunable.layout.parameters if name not in arguments and name not in knobs]
+    if missing and isinstance(tunable.candidates, ConfigList):
+        # The pruning rule may supply them. If it fails, that is most likely for want of them.
+        with contextlib.suppress(Exception):
+            knobs |= tunable.candidates.set_by_all(arguments)
+    if clashes := [name for name in given if name in knobs]:
+        raise DefinitionError(f"{what} include {clashes[0]}, which its configs set")
+    if missing := [name for name in missing if name not in knobs]:
         strays = [name for name in given if name != "grid" and name not in tunable.kernel.arg_names]
         hint = f"; {unknown('argument', str(strays[0]), missing)}" if strays else ""
         raise DefinitionError(f"{what} lack {', '.join(missing)}{hint}")
@@ -53,9 +59,9 @@ def build_arguments(tunable: Tunable, problem: Problem, device: torch.device) ->
 def arguments_of(tunable: Tunable, problem: Problem, device: torch.device) -> dict[str, Any]:
     """Like `build_arguments`, but an error unless a launch with them would look up `problem`."""
     arguments = build_arguments(tunable, problem, device)
-    if (built := tunable.layout.problem_of(arguments)) != problem:
+    if problem not in (built := tunable.layout.problems_of(arguments)):
         raise DefinitionError(
-            f"asked for {problem}, inputs= built {built}; it must follow every item of `key`, and `dtype`"
+            f"asked for {problem}, inputs= built {built[0]}; it must follow every item of `key`, and `dtype`"
         )
     return arguments
 

@@ -1,7 +1,7 @@
 """Copies of a launch's tensors, so that no candidate ever touches the ones that the user's function returned."""
 
 import copy
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -59,15 +59,6 @@ class Memory:
             return typed.as_strided(place.shape, place.strides, place.offset)
 
         return {name: _replace(value, _Place, view) for name, value in self._template.items()}
-
-
-def tensors_in(value: Any) -> Iterator[Tensor]:
-    """The tensors that an argument is, wraps or lists."""
-    if isinstance(value, tuple | list):
-        for item in value:
-            yield from tensors_in(item)
-    elif isinstance(tensor := getattr(value, "base", value), Tensor):
-        yield tensor
 
 
 def same_bits(a: Tensor, b: Tensor) -> bool:

@@ -17,10 +17,11 @@ from foretune.autotune.tuning.subject import Chosen, Knobs, Subject, Target, Tim
 from foretune.kernels.config import DeviceModel, Problem, Shape
 from foretune.kernels.dtypes import DTYPES, dtype_name
 from foretune.kernels.errors import CompileError, DefinitionError, UsageError
-from foretune.kernels.tunable.candidates import ConfigList, KnobSpace, TritonConfig, describe
+from foretune.kernels.tunable.candidates import ConfigList, KnobSpace, describe
 from foretune.kernels.tunable.choosing import options_for
 from foretune.kernels.tunable.definition import Tunable, find_tunable, tunable_names
 from foretune.kernels.tunable.launcher import refusals
+from foretune.kernels.tunable.pruning import TritonConfig
 from foretune.kernels.tunable.spelling import spell
 
 # An axis this short is seldom tiled, and one less would change too much else.
@@ -64,13 +65,21 @@ class TunableTarget(Target):
                 problems.append(_as_launched(tunable, asked, bool(dtypes or tunable.dtypes)))
         return list(dict.fromkeys(problems))
 
+    def is_launched_as(self, problem: Problem) -> bool:
+        """Whether a launch with the problem's inputs would look it up, if only by its older name."""
+        with contextlib.suppress(Exception):
+            without_the_device(lambda device: arguments_of(self._tunable, problem, device))
+            return True
+        return False
+
     def subject(self, problem: Problem, model: DeviceModel, device: torch.device) -> Subject:
         return TunableSubject(problem, model, device, self._tunable)
 
     def choice(self, problem: Problem, model: DeviceModel, mode: str) -> Chosen:
         tunable = self._tunable
         arguments = _sketch(tunable, problem)
-        option = next(options_for(tunable, problem, arguments, model, mode))
+        problems = tunable.layout.problems_of(arguments)
+        option = next(options_for(tunable, problems, arguments, model, mode))
         knobs = tunable.candidates.knobs_of(option.config)
         to_reference = mode == "torch" and tunable.reference is not None
         return Chosen(knobs, option.source, option.reason, option.entry, option.path, to_reference)

@@ -8,13 +8,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from foretune.autotune.tuning.journal import Journal, digest
-from foretune.autotune.tuning.plan import NEAR, Selection, distance, tunable
+from foretune.autotune.tuning.plan import Selection, near_shape, tunable
 from foretune.autotune.tuning.problem import Outcome, Task
 from foretune.autotune.tuning.station import Station
 from foretune.autotune.tuning.subject import Knobs
 from foretune.kernels.config import DeviceModel, Problem
 from foretune.kernels.errors import FileError
 from foretune.kernels.folders import config_folders
+from foretune.kernels.shape_index import ShapeIndex, index_by_op_and_dtype
 from foretune.kernels.store import ConfigFile, Entry, check_can_save, read_config_file, save_entries
 
 _NEIGHBOURS, _OTHER_DEVICES = 3, 4
@@ -39,6 +40,30 @@ class Request:
         return digest(self)
 
 
+class _Winners:
+    """One model's entries for one op."""
+
+    def __init__(self) -> None:
+        self.entries: dict[Problem, Entry] = {}
+        self._shapes: dict[str, ShapeIndex] | None = None
+
+    def add(self, entry: Entry) -> None:
+        if self._shapes is not None and entry.problem not in self.entries:
+            self._shapes.setdefault(entry.problem.dtype, ShapeIndex()).add(entry.problem.shape)
+        self.entries[entry.problem] = entry
+
+    def nearest(self, problem: Problem, count: int) -> list[tuple[float, Problem, Entry]]:
+        """The entries most like `problem`, each after how far off it is. Another dtype counts as twice as far."""
+        if self._shapes is None:
+            self._shapes = {dtype: index for (_, dtype), index in index_by_op_and_dtype(self.entries).items()}
+        found = sorted(
+            (gap * (1 + (dtype != problem.dtype)), Problem(problem.op, dtype, shape))
+            for dtype, index in self._shapes.items()
+            for gap, shape in index.closest(problem.shape, count)
+        )
+        return [(gap, other, self.entries[other]) for gap, other in found[:count]]
+
+
 class Ledger:
     """Shared by the stations of one model. `gap` says why its plan is empty, if that is a failure."""
 
@@ -51,12 +76,12 @@ class Ledger:
         self._finished = Journal(self._run, model)
         self._read()
         # Winners by op: this model's, and then those of each other model.
-        self._known: dict[DeviceModel, dict[str, dict[Problem, Entry]]] = {model: defaultdict(dict)}
+        self._known: dict[DeviceModel, dict[str, _Winners]] = {model: defaultdict(_Winners)}
         for file in _readable_files([request.folder, *config_folders()]):
             if file.device.backend == model.backend or "cpu" not in (file.device.backend, model.backend):
-                by_op = self._known.setdefault(file.device, defaultdict(dict))
+                by_op = self._known.setdefault(file.device, defaultdict(_Winners))
                 for problem, entry in file.entries.items():
-                    by_op[problem.op].setdefault(problem, entry)
+                    by_op[problem.op].entries.setdefault(problem, entry)
 
     def _read(self) -> None:
         file = read_config_file(self.path) if self.path.exists() else ConfigFile(self.path, self.model)
@@ -71,7 +96,7 @@ class Ledger:
             if not self.path.exists():
                 self.gap = f"there is no {self.path} to renew; check --out, or name a --workload or an --op"
             on_file = sorted(self._on_file.keys() | self._faulty)
-            asked = tunable(filter(request.selection.admits, on_file), self.path)
+            asked = tunable(on_file, self.path, request.selection)
         ops = {problem.op for problem in asked}
         wanted = [
             entry
@@ -84,29 +109,24 @@ class Ledger:
             Outcome(problem, "resumed", self._on_file[problem], **self._finished.details[str(problem)])
             for problem in finished
         ]
-        todo = [problem for problem in asked if problem not in current or not (request.missing or problem in finished)]
+        done = current if request.missing else set(finished)
+        todo = [problem for problem in asked if problem not in done]
         if request.missing and request.from_workload:
-            todo = [problem for problem in todo if problem in self._on_file or not _has_near(problem, current)]
+            tuned = index_by_op_and_dtype(current)
+            todo = [p for p in todo if p in self._on_file or near_shape(p.shape, tuned[p[:2]]) is None]
         return todo, resumed
 
     def task(self, problem: Problem) -> Task:
         request = self._request
         with self._lock:
-            incumbent = self._known[self.model][problem.op].get(problem)
+            incumbent = self._known[self.model][problem.op].entries.get(problem)
             return Task(problem, self._run, request.trials, request.seed, incumbent, self._starts(problem))
 
     def _starts(self, problem: Problem) -> tuple[Knobs, ...]:
         """This model's winners for the nearest problems, stale or not, and then other models' winners."""
-
-        def nearest(entries: Iterable[Entry]) -> list[Entry]:
-            def remoteness(entry: Entry) -> float:
-                return distance(entry.problem.shape, problem.shape) * (1 + (entry.problem.dtype != problem.dtype))
-
-            return sorted(entries, key=remoteness)
-
-        own, *others = (nearest(by_op[problem.op].values()) for by_op in self._known.values())
-        foreign = nearest(entries[0] for entries in others if entries)
-        return tuple(entry.config for entry in own[:_NEIGHBOURS] + foreign[:_OTHER_DEVICES])
+        own, *others = (by_op[problem.op] for by_op in self._known.values())
+        foreign = sorted((best for winners in others for best in winners.nearest(problem, 1)), key=lambda best: best[0])
+        return tuple(entry.config for *_, entry in own.nearest(problem, _NEIGHBOURS) + foreign[:_OTHER_DEVICES])
 
     def settle(self, outcome: Outcome) -> Outcome:
         """Save the winner, unless the file holds it already."""
@@ -120,14 +140,11 @@ class Ledger:
                 entry = self._on_file[problem]
             if outcome.status != "kept" or problem in self._faulty:
                 save_entries(self._request.folder, self.model, [entry])
-            self._on_file[problem] = self._known[self.model][problem.op][problem] = entry
+            self._on_file[problem] = entry
+            self._known[self.model][problem.op].add(entry)
             detail = {"trials": outcome.trials, "bytes_moved": outcome.bytes_moved, "remark": outcome.remark}
             self._finished.record(str(problem), entry.time_us or 0.0, detail)
         return outcome
-
-
-def _has_near(problem: Problem, tuned: Iterable[Problem]) -> bool:
-    return any(other[:2] == problem[:2] and distance(other.shape, problem.shape) <= NEAR for other in tuned)
 
 
 def _readable_files(folders: Iterable[Path]) -> list[ConfigFile]:

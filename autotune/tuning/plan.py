@@ -1,28 +1,25 @@
 """Which problems a command asks for, and in what order."""
 
-import math
 import warnings
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import product
 
-from foretune.autotune.arguments import parse_dtypes, parse_shapes, split_names
+from foretune.autotune.arguments import parse_dtypes, parse_shapes, split_names, warn_of_grouped_digits
+from foretune.autotune.tunable.subject import TunableTarget
 from foretune.autotune.tuning.op_subject import OpTarget
 from foretune.autotune.tuning.subject import Target
 from foretune.autotune.tuning.targets import all_targets, find_target, get_target
 from foretune.kernels.config import Problem, Shape
 from foretune.kernels.dtypes import dtype_name
-from foretune.kernels.errors import ForetuneWarning, UsageError, quote
+from foretune.kernels.errors import ForetuneWarning, UsageError, quote, warn
+from foretune.kernels.shape_index import ShapeIndex
+from foretune.kernels.validity import typo_in, why_undefined
 
 NEAR = 1.5
 """Shapes within this ratio of each other share a winner, so a workload tunes only the costliest of them."""
-
-
-def distance(shape: Shape, other: Shape) -> float:
-    """The product of the ratios along each axis: 1 for equal shapes, and more for others."""
-    if len(shape) != len(other):
-        return math.inf
-    return math.prod(max(a, b, 1) / max(min(a, b), 1) for a, b in zip(shape, other, strict=True))
+_MOST_TYPOS_TOLD = 5
 
 
 @dataclass(frozen=True)
@@ -40,7 +37,9 @@ class Selection:
         targets = all_targets() if not names or "all" in names else [*map(get_target, names)]
         only_ops = all(isinstance(target, OpTarget) for target in targets)
         stored = [name for typed in split_names(dtypes, "dtype") for name in _dtype_names(typed, only_ops)]
-        return cls(names, list(dict.fromkeys(stored)), parse_shapes(shapes))
+        selection = cls(names, list(dict.fromkeys(stored)), parse_shapes(shapes))
+        warn_of_grouped_digits(shapes, [target.op for target in targets if isinstance(target, OpTarget)])
+        return selection
 
     def problems(self) -> list[Problem]:
         """Every problem of the named ops. Under `all`, an op takes only the shapes that fit it."""
@@ -75,7 +74,7 @@ class Selection:
             return False
         target = find_target(problem.op)
         if self.shapes and target:
-            return problem in replace(self, dtypes=[problem.dtype])._fitting(target)
+            return problem.shape in {other.shape for other in replace(self, dtypes=[problem.dtype])._fitting(target)}
         return not self.shapes or problem.shape in self.shapes
 
 
@@ -88,20 +87,40 @@ def _dtype_names(typed: str, only_ops: bool) -> list[str]:
         return [typed]  # A user's kernel may take any dtype, and its target will judge this one.
 
 
-def tunable(problems: Iterable[Problem], source: object) -> list[Problem]:
-    """Those of a file's problems that can be tuned here. The rest get one warning."""
-    kept, skipped = [], []
+def tunable(problems: Iterable[Problem], source: object, selection: Selection) -> list[Problem]:
+    """Those of a file's problems that are selected and can be tuned here. The rest get one warning."""
+    kept: list[Problem] = []
+    typos: list[tuple[Problem, str]] = []
+    others: list[tuple[Problem, str]] = []
     for problem in problems:
-        target = find_target(problem.op)
-        if target and problem in _problems_or_none(target, [problem.dtype], [problem.shape]):
-            kept.append(problem)
-        else:
-            cause = "no kernel covers it" if target else "its op isn't defined; name its module with --import"
-            skipped.append(f"{quote(str(problem))} is skipped: {cause}")
-    if skipped:
-        more = f" (and {len(skipped) - 1} more)" if len(skipped) > 1 else ""
-        warnings.warn(f"{source}: {skipped[0]}{more}", ForetuneWarning, stacklevel=1)
+        if typo := typo_in(problem):
+            # Only the op can filter it, since the typo may be in what the other options look at.
+            if not selection.ops or {"all", typo.op}.intersection(selection.ops):
+                typos.append((problem, typo.cause))
+        elif selection.admits(problem):
+            if cause := _why_untunable(problem):
+                others.append((problem, cause))
+            else:
+                kept.append(problem)
+    if skipped := typos + others:
+        # Each typo has its own mend, so none may hide behind another.
+        told = list({cause: problem for problem, cause in typos or others[:1]}.items())[:_MOST_TYPOS_TOLD]
+        causes = "; ".join(f"{quote(str(problem))} is skipped: {cause}" for cause, problem in told)
+        warn(f"{source}: {causes}" + (f" (and {len(skipped) - len(told)} more)" if skipped[len(told) :] else ""))
     return kept
+
+
+def _why_untunable(problem: Problem) -> str | None:
+    target = find_target(problem.op)
+    if target is None:
+        return why_undefined(problem.op)
+    try:
+        spellings = target.problems([problem.dtype], [problem.shape])
+    except UsageError as error:
+        return str(error)
+    if problem in spellings or (isinstance(target, TunableTarget) and target.is_launched_as(problem)):
+        return None
+    return f"no call has this problem; did you mean {quote(str(spellings[0]))}?"
 
 
 def _problems_or_none(target: Target, dtypes: Sequence[str], shapes: Sequence[Shape]) -> list[Problem]:
@@ -111,15 +130,19 @@ def _problems_or_none(target: Target, dtypes: Sequence[str], shapes: Sequence[Sh
         return []
 
 
+def near_shape(shape: Shape, shapes: ShapeIndex) -> Shape | None:
+    """The nearest of `shapes`, if it is near enough to share its winner with `shape`."""
+    return next((other for gap, other in shapes.closest(shape, 1, NEAR) if gap <= NEAR), None)
+
+
 def group_workload(calls: Mapping[Problem, int]) -> list[Problem]:
     """One problem for each group of near sizes, starting with the group that costs the most time."""
     costs = {problem: count * get_target(problem.op).cost(problem) for problem, count in calls.items()}
-    groups: dict[tuple[str, str], dict[Problem, float]] = {}
+    heads: dict[tuple[str, str], ShapeIndex] = defaultdict(ShapeIndex)
+    totals: dict[Problem, float] = defaultdict(float)
     for problem in sorted(costs, key=lambda problem: (-costs[problem], problem)):
-        heads = groups.setdefault((problem.op, problem.dtype), {})
-        head = min(heads, key=lambda head: distance(head.shape, problem.shape), default=problem)
-        if distance(head.shape, problem.shape) > NEAR:
-            head = problem
-        heads[head] = heads.get(head, 0) + costs[problem]
-    totals = {head: cost for heads in groups.values() for head, cost in heads.items()}
+        shape = near_shape(problem.shape, heads[problem[:2]])
+        if shape is None:
+            heads[problem[:2]].add(shape := problem.shape)
+        totals[problem._replace(shape=shape)] += costs[problem]
     return sorted(totals, key=lambda head: (-totals[head], head))

@@ -1,12 +1,14 @@
 """A station is one device that tunes problems, one at a time."""
 
 import contextlib
+import os
 import re
 import sys
 import tempfile
 import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Protocol
 
@@ -20,10 +22,13 @@ from foretune.autotune.tuning.subject import Subject
 from foretune.autotune.tuning.targets import get_target
 from foretune.autotune.tuning.worker import Stopped, Worker
 from foretune.kernels.backends import require_backend
+from foretune.kernels.backends.cpu.host import physical_cores
+from foretune.kernels.backends.cpu.runtime import threads_available
 from foretune.kernels.config import DeviceModel, Problem
 from foretune.kernels.errors import ForetuneError, ForetuneWarning
 from foretune.kernels.store import Entry
 
+_THREAD_LIMITS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OMP_THREAD_LIMIT")
 _LOCK_POLL_S = 0.2
 # Not TMPDIR, which schedulers such as Slurm set anew for each job.
 _LOCK_FOLDER = tempfile.gettempdir() if sys.platform == "win32" else "/tmp"
@@ -50,15 +55,16 @@ class Station(Protocol):
 
 
 class LocalStation:
-    """A device of this machine. `say` tells the user why nothing is happening."""
+    """A device of this machine. `say` tells the user what is going on, if they are here to be told."""
 
     def __init__(
-        self, device: torch.device, imports: Sequence[str] = (), say: Callable[[str], None] = lambda _: None
+        self, device: torch.device, imports: Sequence[str] = (), say: Callable[[str], None] | None = None
     ) -> None:
         self.model = require_backend(device).identify(device)
         self._device, self._say = device, say
         self._worker = Worker(imports)
         self._closed = threading.Event()
+        self._handicap = _missing_threads(self.model) if device.type == "cpu" else ""
         forget_old_runs()
 
     def _subject(self, problem: Problem) -> Subject:
@@ -73,6 +79,14 @@ class LocalStation:
         return found
 
     def tune(self, task: Task) -> Outcome:
+        if self._handicap and self._say:
+            self._say(f"warning: {self._handicap}")
+            self._handicap = ""
+        outcome = self._tune(task)
+        # From another machine, only a remark reaches the user.
+        return replace(outcome, remark=outcome.remark or self._handicap)
+
+    def _tune(self, task: Task) -> Outcome:
         with self._device_to_ourselves():
             try:
                 return tune_problem(task, self._subject(task.problem), self._worker)
@@ -92,7 +106,8 @@ class LocalStation:
         lock = filelock.FileLock(lock_path(self._device), mode=0o666)
         try:
             if not _acquire(lock, 0):
-                self._say(f"waiting for another tuner that is using {self._device}")
+                if self._say:
+                    self._say(f"waiting for another tuner that is using {self._device}")
                 while not _acquire(lock, _LOCK_POLL_S):
                     if self._closed.is_set():
                         raise Stopped
@@ -103,6 +118,19 @@ class LocalStation:
             yield
         finally:
             lock.release()
+
+
+def _missing_threads(model: DeviceModel) -> str:
+    """A warning, if timings here would have fewer threads than calls on this CPU usually have."""
+    threads = threads_available()
+    limits = [f"{name}={os.environ[name]}" for name in _THREAD_LIMITS if os.environ.get(name)]
+    # Left alone, torch starts a thread for each physical core, which is no handicap.
+    if threads >= (model.units if limits else physical_cores()):
+        return ""
+    return (
+        f"the timings have only {threads} thread{'s' * (threads > 1)} ({', '.join(limits) or 'all that torch has'}), "
+        f"but the file is for {model.units} cores; unless programs run under the same limit, tune again without it"
+    )
 
 
 def lock_path(device: torch.device) -> Path:

@@ -15,6 +15,7 @@ from typing import Any
 from foretune.autotune.failures import Failure
 from foretune.autotune.tuning.subject import Subject
 from foretune.autotune.tuning.worker_main import listen, send
+from foretune.kernels.backends.cpu.host import unpinned
 
 # Not multiprocessing, which would run the user's main script a second time.
 _LAUNCH = (
@@ -106,12 +107,13 @@ class _Process:
         self._marks = os.fdopen(descriptor, "rb", buffering=0)
         path = json.dumps([os.path.abspath(folder) for folder in sys.path])
         # A session of its own keeps Ctrl-C away from it, and lets us end the compilers that it starts.
-        self._popen = subprocess.Popen(
-            [sys.executable, "-c", _LAUNCH, path, str(os.getpid()), self._marks_path],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            start_new_session=True,
-        )
+        with unpinned():
+            self._popen = subprocess.Popen(
+                [sys.executable, "-c", _LAUNCH, path, str(os.getpid()), self._marks_path],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                start_new_session=True,
+            )
         assert self._popen.stdin is not None
         assert self._popen.stdout is not None
         self._requests, self._answers = self._popen.stdin, listen(self._popen.stdout)

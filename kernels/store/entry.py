@@ -6,11 +6,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-import torch
-
 from foretune.kernels.config import Knob, Problem
-from foretune.kernels.dtypes import _SPELLINGS, dtype_name
-from foretune.kernels.errors import UsageError, quote
+from foretune.kernels.dtypes import dtype_name, torch_dtype
+from foretune.kernels.errors import UsageError, misspelt, quote
 from foretune.kernels.store.document import Item, dump, one_line, shown
 from foretune.kernels.store.text import located
 
@@ -71,7 +69,9 @@ def take(fields: Mapping[str, Any], name: str, wanted: str, fits: Callable[[Any]
     if default and fields.get(name) is None:
         return default[0]
     if name not in fields:
-        raise UsageError(f"{quote(name)} is missing")
+        slip = next((other for other in fields if misspelt(other, [name])), None)
+        advice = f"; did you mean it by {quote(slip)}?" if slip else ""
+        raise UsageError(f"{quote(name)} is missing{advice}")
     if not fits(fields[name]):
         raise UsageError(f"{quote(name)} must be {wanted}, not {shown(fields[name])}")
     return fields[name]
@@ -99,10 +99,8 @@ def _is_time(value: object) -> bool:
 
 @functools.lru_cache(maxsize=256)
 def _stored_dtype(spelling: str) -> str:
-    name = spelling.strip().lower().removeprefix("torch.")
-    # `getattr`, as in `parse_dtype`, would import whichever lazy submodule of torch the file names.
-    dtype = _SPELLINGS.get(name) or vars(torch).get("float64" if name in ("fp64", "f64") else name)
-    return dtype_name(dtype) if isinstance(dtype, torch.dtype) else spelling
+    dtype = torch_dtype(spelling)
+    return spelling if dtype is None else dtype_name(dtype)
 
 
 def parse_problem(fields: object) -> Problem:

@@ -1,18 +1,16 @@
 """The configs that a user's kernel may run with: a list of `triton.Config`, or a space of knob values."""
 
-import copy
 import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence, Set
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence, Set
 from typing import Any
 
 from foretune.kernels.config import Knob
 from foretune.kernels.errors import DefinitionError, UsageError, quote, unknown
 from foretune.kernels.tunable.keys import Arguments
+from foretune.kernels.tunable.pruning import Pruning, TritonConfig
 from foretune.kernels.tunable.spelling import as_knob
 
-TritonConfig = Any
 Knobs = Mapping[str, Knob]
 """A config as it stands in a file."""
 
@@ -24,17 +22,23 @@ Rule = Callable[[dict[str, Any]], object]
 
 # What `triton.Config` takes beside its dict. With no value for the stages, Triton picks one for the device.
 _OPTIONS = {"num_warps": 4, "num_stages": None, "num_ctas": 1, "maxnreg": None}
-_PRUNERS = ("early_config_prune", "perf_model", "top_k")
+# Options that stand in a config's dict, beside the kernel's own arguments.
+_AMD_OPTIONS = ("waves_per_eu", "matrix_instr_nonkdim", "kpack")
 
 
 class Candidates(ABC):
-    """`values` has every value of each knob."""
-
-    values: Mapping[str, Sequence[Any]]
+    """`configs` is the list that the program sees and may edit. A space has neither a list nor pruning."""
 
     def __init__(self, rule: Rule | None) -> None:
         self.rule = rule
         self.default: Knobs | None = None
+        self.configs: list[TritonConfig] = []
+        self.pruning = Pruning()
+
+    @property
+    @abstractmethod
+    def values(self) -> Mapping[str, Sequence[Any]]:
+        """Every value of each knob."""
 
     def set_default(self, default: Any) -> None:
         is_config = hasattr(default, "all_kwargs")
@@ -50,9 +54,13 @@ class Candidates(ABC):
     def obeys_rule(self, config: TritonConfig, arguments: Arguments) -> bool:
         return self.rule is None or bool(self.rule({**arguments, **config.all_kwargs()}))
 
+    def prunes(self, config: TritonConfig, arguments: Arguments) -> bool:
+        """Whether `config` is one of the list that the pruning rule drops for `arguments`."""
+        return config in self.configs and config not in self.pruning.allowed(self.configs, arguments)
+
     @abstractmethod
-    def validate(self, knobs: Knobs) -> None:
-        """Raise a `UsageError` if no launch could have this config."""
+    def validate(self, knobs: Knobs, parameters: Collection[str] = ()) -> None:
+        """Raise a `UsageError` if no launch of a kernel with these `parameters` could have this config."""
 
     @abstractmethod
     def knobs_of(self, config: TritonConfig) -> dict[str, Knob]:
@@ -81,76 +89,57 @@ class Candidates(ABC):
         yield from (config for config in self._in_order(arguments) if named is None or config != named)
 
 
-@dataclass(frozen=True)
-class Pruning:
-    """Triton's `prune_configs_by`."""
-
-    early_config_prune: Callable[..., Iterable[TritonConfig]] | None = None
-    perf_model: Callable[..., float] | None = None
-    top_k: int | float = 1.0
-
-    @classmethod
-    def parse(cls, fields: Mapping[str, Any] | None) -> "Pruning":
-        for name in fields or ():
-            if name not in _PRUNERS:
-                raise DefinitionError(unknown("field of prune_configs_by", name, _PRUNERS))
-        pruning = cls(**{name: value for name, value in (fields or {}).items() if value is not None})
-        top_k = pruning.top_k
-        is_count, is_share = (
-            isinstance(top_k, int) and top_k >= 1,
-            isinstance(top_k, float) and 0 < top_k <= 1,
-        )
-        if pruning.perf_model and not (is_count or is_share):
-            raise DefinitionError(f"top_k must be a count of 1 or more or a share up to 1.0, not {top_k!r}")
-        return pruning
-
-
 class ConfigList(Candidates):
     def __init__(self, configs: Iterable[TritonConfig], pruning: Pruning, rule: Rule | None) -> None:
         import triton
 
         super().__init__(rule)
-        self.configs, self._pruning = list(configs) or [triton.Config({})], pruning
-        values: dict[str, list[Any]] = {}
+        self.configs, self.pruning = list(configs) or [triton.Config({})], pruning
         for config in self.configs:
             if not hasattr(config, "all_kwargs"):
                 raise DefinitionError(f"configs must hold triton.Config objects, not {quote(repr(config))}")
+
+    @property
+    def values(self) -> Mapping[str, Sequence[Any]]:
+        values: dict[str, list[Any]] = {}
+        for config in self.configs:
             for name, value in config.all_kwargs().items():
                 values.setdefault(name, []).append(value)
-        self.values = values
+        return values
 
-    def validate(self, knobs: Knobs) -> None:
+    def validate(self, knobs: Knobs, parameters: Collection[str] = ()) -> None:
         # A pruning function may return configs of its own making, so only a launch can tell.
-        if self._pruning.early_config_prune and knobs and knobs.keys() <= self.values.keys() | _OPTIONS.keys():
-            return
+        if self.pruning.early_config_prune and knobs:
+            possible = {*self.values, *parameters, *_OPTIONS, *_AMD_OPTIONS}
+            if knobs.keys() <= possible:
+                return
         if identity(knobs) not in self._index(self.configs):
             raise UsageError(f"{describe(knobs)} is not among the kernel's configs")
+
+    def set_by_all(self, arguments: Arguments) -> set[str]:
+        """The names that every config sets, once the pruning rule has made or edited them."""
+        names = [set(config.all_kwargs()) for config in self.pruning.allowed(self.configs, arguments)]
+        return set.intersection(*names) if names else set()
 
     def knobs_of(self, config: TritonConfig) -> dict[str, Knob]:
         return {name: as_knob(value) for name, value in config.all_kwargs().items() if value is not None}
 
     def finder_before_rule(self, arguments: Arguments) -> Finder:
-        index = self._index(self._pruned(arguments))
+        index = self._index(self.pruning.allowed(self.configs, arguments))
         return lambda knobs: index.get(identity(knobs))
 
     def worth_timing(self, arguments: Arguments) -> list[TritonConfig]:
         """The valid configs, cut to the performance model's `top_k`."""
-        configs, top_k = self._in_order(arguments), self._pruning.top_k
-        if self._pruning.perf_model is None:
+        configs, top_k = self._in_order(arguments), self.pruning.top_k
+        if self.pruning.perf_model is None:
             return configs
         return configs[: top_k if isinstance(top_k, int) else max(1, int(len(configs) * top_k))]
 
-    def _pruned(self, arguments: Arguments) -> list[TritonConfig]:
-        configs, prune = self.configs, self._pruning.early_config_prune
-        if prune and len(configs) > 1:
-            # Copies, because some pruning functions edit what they are given. Every argument goes in both places:
-            # Triton splits them by how the caller passed them, which the tuner can't know.
-            configs = list(prune(list(map(_copy, configs)), dict(arguments), **arguments) or ())
-        return configs
-
     def _in_order(self, arguments: Arguments) -> list[TritonConfig]:
-        configs = [config for config in self._pruned(arguments) if self.obeys_rule(config, arguments)]
-        model = self._pruning.perf_model
+        configs = [
+            config for config in self.pruning.allowed(self.configs, arguments) if self.obeys_rule(config, arguments)
+        ]
+        model = self.pruning.perf_model
         if model is None or len(configs) < 2:
             return configs
         return sorted(configs, key=lambda config: model(**{**arguments, **config.all_kwargs()}))
@@ -169,17 +158,21 @@ class KnobSpace(Candidates):
         super().__init__(rule)
         if not isinstance(space, Mapping) or not space:
             raise DefinitionError('space must be a dict of each knob\'s values, such as {"BLOCK": [64, 128]}')
-        self.values = {name: _values_of(name, values) for name, values in space.items()}
+        self._values = {name: _values_of(name, values) for name, values in space.items()}
         self._by_stored = {
             name: {_typed(as_knob(value)): value for value in values} for name, values in self.values.items()
         }
+
+    @property
+    def values(self) -> Mapping[str, Sequence[Any]]:
+        return self._values
 
     @property
     def stored_space(self) -> dict[str, list[Knob]]:
         """Each knob's values as they stand in a file."""
         return {name: list(map(as_knob, values)) for name, values in self.values.items()}
 
-    def validate(self, knobs: Knobs) -> None:
+    def validate(self, knobs: Knobs, parameters: Collection[str] = ()) -> None:
         for name in knobs:
             if name not in self.values:
                 raise UsageError(unknown("knob", name, self.values))
@@ -242,10 +235,3 @@ def _config(settings: dict[str, Any]) -> TritonConfig:
 
     options = {name: settings.pop(name, default) for name, default in _OPTIONS.items()}
     return triton.Config(settings, **options)
-
-
-def _copy(config: TritonConfig) -> TritonConfig:
-    # Not `copy.copy`: Triton's `__setstate__` drops any field that it doesn't know.
-    other = object.__new__(type(config))
-    vars(other).update(vars(config), kwargs=copy.copy(config.kwargs))
-    return other

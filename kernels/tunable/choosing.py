@@ -1,18 +1,18 @@
 """Which config a launch of a user's kernel gets: the exact entry's, else the nearest valid one's, else the default."""
 
-import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from foretune.kernels.config import DeviceModel, Problem
-from foretune.kernels.errors import ForetuneWarning, NotTunedError, UsageError
-from foretune.kernels.lookup import NEAR_RATIO, Source, entries_in_force, find_entry, nearest
+from foretune.kernels.errors import NotTunedError, UsageError, warn_once
+from foretune.kernels.lookup import NOTHING_NEAR, Match, Source, find_entry, runners_up
 from foretune.kernels.store import Entry
 from foretune.kernels.store.text import located
-from foretune.kernels.tunable.candidates import TritonConfig, describe
+from foretune.kernels.tunable.candidates import describe
 from foretune.kernels.tunable.definition import Tunable, has_namesake
 from foretune.kernels.tunable.keys import Arguments
+from foretune.kernels.tunable.pruning import TritonConfig
 
 
 @dataclass(frozen=True)
@@ -29,18 +29,30 @@ class Option:
 
 
 def options_for(
-    tunable: Tunable, problem: Problem, arguments: Arguments, model: DeviceModel | None, mode: str
+    tunable: Tunable,
+    problems: list[Problem],
+    arguments: Arguments,
+    model: DeviceModel | None,
+    mode: str,
+    pinned: TritonConfig | None = None,
 ) -> Iterator[Option]:
     """The configs that are valid for `arguments`, best first. A launch takes the first that the device can run.
 
-    `model` is None on a device that has no config file.
+    `problems` are the launch's, as `problems_of` gives them. `model` is None on a device that has no config file.
+    `pinned` is a config that the program has chosen itself.
     """
-    reason = f"the mode is {mode}"
+    problem, reason = problems[0], f"the mode is {mode}"
     ruled_out: list[TritonConfig] = []
+    if pinned is not None and not tunable.candidates.prunes(pinned, arguments):
+        if tunable.candidates.obeys_rule(pinned, arguments):
+            yield Option(pinned, "explicit", "the program put it in the kernel's cache")
+        else:
+            ruled_out.append(pinned)
     if mode in ("tuned", "strict"):
         if model is not None:
-            yield from _from_entries(tunable, problem, arguments, model, ruled_out)
-        reason = f"no valid entry is within {NEAR_RATIO}x of this size"
+            for spelling in problems:
+                yield from _from_entries(tunable, spelling, arguments, model, ruled_out)
+        reason = NOTHING_NEAR
         if mode == "strict":
             where = f"{problem} on {model or 'this device'}"
             command = tunable.tune_command(problem)
@@ -61,36 +73,41 @@ def _from_entries(
     ruled_out: list[TritonConfig],
 ) -> Iterator[Option]:
     """The configs that `valid` excludes are added to `ruled_out`."""
-    shared = has_namesake(tunable)
-
-    def validate(entry: Entry) -> None:
-        # An entry that fails is dropped for good, and it may be the namesake's.
-        if not shared:
-            tunable.validate(entry)
-
-    match = find_entry(problem, model, validate)
-    if match is None:
+    best = find_entry(problem, model)
+    if best is None:
         return
-    find = tunable.candidates.finder_before_rule(arguments)
-    shapes = {entry.problem.shape for entry, _ in entries_in_force(model) if entry.problem[:2] == problem[:2]}
-    while match is not None:
+    shared, find = has_namesake(tunable), tunable.candidates.finder_before_rule(arguments)
+    for match in _matches(problem, model, best):
         entry = match.entry
-        is_exact = entry.problem == problem
-        if not shared or entry.kernel_hash == tunable.kernel_hash:
-            config = find(entry.config)
-            if config is not None and tunable.candidates.obeys_rule(config, arguments):
-                reason = "the entry is for this size" if is_exact else f"the nearest entry is {entry.problem}"
-                source: Source = "exact" if is_exact else "nearest"
-                yield Option(config, source, reason, entry, match.path, tuple(ruled_out))
-            else:
-                if config is not None:
-                    ruled_out.append(config)
-                if is_exact:
-                    cause = f"{describe(entry.config)} is not valid for this launch of {problem}"
-                    way_out = "tune it again, with all that its rules read in the key"
-                    warnings.warn(f"{located(match.path, entry.line, cause)}; {way_out}", ForetuneWarning, 2)
-        shapes.discard(entry.problem.shape)
-        match = None
-        while match is None and (shape := nearest(problem.shape, shapes)) is not None:
-            shapes.discard(shape)
-            match = find_entry(problem._replace(shape=shape), model, validate)
+        if shared and entry.kernel_hash != tunable.kernel_hash:
+            continue
+        config = find(entry.config)
+        if config is not None and tunable.candidates.obeys_rule(config, arguments):
+            yield Option(config, match.source, match.reason, entry, match.path, tuple(ruled_out))
+            continue
+        if config is not None:
+            ruled_out.append(config)
+        elif _warn_if_no_candidate(tunable, match):
+            if match.source == "exact":  # As for any bad entry, nothing stands in, so that `strict` notices.
+                return
+            continue
+        if match.source == "exact":
+            cause = f"{describe(entry.config)} is not valid for this launch of {problem}"
+            way_out = "tune it again, with all that its rules read in the key"
+            warn_once(f"{located(match.path, entry.line, cause)}; {way_out}")
+
+
+def _matches(problem: Problem, model: DeviceModel, best: Match) -> Iterator[Match]:
+    yield best
+    yield from runners_up(problem, model, best)
+
+
+def _warn_if_no_candidate(tunable: Tunable, match: Match) -> bool:
+    """Such an entry is not dropped for good, since the program may change the kernel's configs."""
+    try:
+        tunable.validate_config(match.entry.config)
+    except UsageError as error:
+        message = f"{located(match.path, match.entry.line, str(error))}; the entry is ignored"
+        warn_once(message, (match.path, tunable.name, str(error)))
+        return True
+    return False

@@ -7,10 +7,11 @@ from typing import Any
 
 from foretune.kernels.errors import DefinitionError, UsageError, quote, unknown
 from foretune.kernels.ops import find_op
-from foretune.kernels.tunable.candidates import Candidates, ConfigList, KnobSpace, Pruning, Rule
-from foretune.kernels.tunable.definition import Inputs, Reference, Tunable, register
+from foretune.kernels.tunable.candidates import Candidates, ConfigList, KnobSpace, Rule
+from foretune.kernels.tunable.definition import Inputs, Reference, Tunable, argument_names, as_list, register
 from foretune.kernels.tunable.keys import KeyLayout
 from foretune.kernels.tunable.launcher import TunableKernel
+from foretune.kernels.tunable.pruning import Pruning
 from foretune.kernels.tunable.source import python_function
 from foretune.kernels.tunable.spelling import plain_value, spell
 
@@ -69,7 +70,7 @@ def tunable(
     if default is not None:
         candidates.set_default(default)
     sizes = tuple(size if isinstance(size, tuple) else (size,) for size in map(plain_value, shapes))
-    spellings = tuple(dtype if isinstance(dtype, str) else spell(dtype) for dtype in _as_list(dtypes))
+    spellings = tuple(dtype if isinstance(dtype, str) else spell(dtype) for dtype in as_list(dtypes))
 
     def decorate(kernel: Any) -> TunableKernel:
         layout = _layout(kernel, name, key, candidates)
@@ -78,8 +79,8 @@ def tunable(
             kernel=kernel,
             layout=layout,
             candidates=candidates,
-            reset_to_zero=_argument_names("reset_to_zero", reset_to_zero, kernel),
-            restore_value=_argument_names("restore_value", restore_value, kernel),
+            reset_to_zero=argument_names("reset_to_zero", reset_to_zero, kernel),
+            restore_value=argument_names("restore_value", restore_value, kernel),
             pre_hook=pre_hook,
             post_hook=post_hook,
             inputs=inputs,
@@ -133,19 +134,7 @@ def _layout(kernel: Any, name: str | None, key: Sequence[str], candidates: Candi
     return KeyLayout(
         op,
         # What a config or a heuristic below sets is unknown when the config is chosen, so Triton leaves it out too.
-        key=tuple(name for name in _argument_names("key", key, kernel) if name not in supplied),
+        key=tuple(name for name in argument_names("key", key, kernel) if name not in supplied),
         parameters=tuple(name for name in parameters if name not in supplied),
         constexprs=frozenset(name for name in parameters if "constexpr" in str(parameters[name].annotation)),
     )
-
-
-def _argument_names(option: str, names: Sequence[str] | None, kernel: Any) -> tuple[str, ...]:
-    listed = _as_list(names or ())
-    for name in listed:
-        if name not in kernel.arg_names:
-            raise DefinitionError(f"{option}: {unknown('argument', str(name), kernel.arg_names)}")
-    return tuple(dict.fromkeys(listed))
-
-
-def _as_list(values: Any) -> list[Any]:
-    return [values] if isinstance(values, str) or not isinstance(values, Iterable) else list(values)

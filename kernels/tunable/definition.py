@@ -5,7 +5,7 @@ import inspect
 import os
 import shlex
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,9 +13,9 @@ from torch import Tensor
 
 from foretune.kernels.config import Problem, Shape
 from foretune.kernels.errors import DefinitionError, ForetuneWarning, UsageError, quote, unknown
-from foretune.kernels.store import Entry
-from foretune.kernels.tunable.candidates import Candidates, TritonConfig
-from foretune.kernels.tunable.keys import Arguments, KeyLayout, tensor_of
+from foretune.kernels.tunable.candidates import Candidates, Knobs
+from foretune.kernels.tunable.keys import Arguments, KeyLayout, flattened, tensors_in
+from foretune.kernels.tunable.pruning import TritonConfig
 from foretune.kernels.tunable.source import python_function, source_hash
 
 Inputs = Callable[[dict[str, Any], Any, Any], Mapping[str, Any]]
@@ -23,6 +23,9 @@ Inputs = Callable[[dict[str, Any], Any, Any], Mapping[str, Any]]
 
 Reference = Callable[[dict[str, Any]], Mapping[str, Any]]
 """`reference(arguments)` gives the value of each output by name."""
+
+Output = tuple[str, int]
+"""An argument's name, and which of its tensors."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,35 +79,54 @@ class Tunable:
         """A launch's arguments by name, with the defaults of those that it leaves out."""
         return {**self.parameter_defaults, **dict(zip(self.kernel.arg_names, args, strict=False)), **kwargs}
 
-    def validate(self, entry: Entry) -> None:
-        """Raise a `UsageError` if no launch could use `entry`."""
-        self.layout.parse(entry.problem.dtype, entry.problem.shape)
-        self.candidates.validate(entry.config)
+    def validate_config(self, knobs: Knobs) -> None:
+        """Raise a `UsageError` if no launch could have this config."""
+        self.candidates.validate(knobs, self.kernel.arg_names)
 
     def run_config_hook(self, config: TritonConfig, arguments: Arguments) -> None:
         if config.pre_hook is not None:
             config.pre_hook({**arguments, **config.all_kwargs()})
 
-    def expected(self, arguments: Arguments) -> dict[str, Tensor]:
+    def expected(self, arguments: Arguments) -> dict[Output, Tensor]:
         """What the reference says that each output must hold after a launch."""
         assert self.reference is not None
         results = self.reference(dict(arguments))
         what = f"the reference of {self.name}"
         if not isinstance(results, Mapping) or not results:
             raise DefinitionError(f'{what} must return each output by name, as in {{"out": a @ b}}')
-        tensors = {name: tensor_of(value) for name, value in arguments.items() if tensor_of(value) is not None}
+        tensors = {name: found for name, value in arguments.items() if (found := tensors_in(value))}
+        expected = {}
         for name, result in results.items():
             if name not in tensors:
                 raise DefinitionError(f"{what}: {unknown('tensor argument', str(name), tensors)}")
-            if not isinstance(result, Tensor) or result.shape != tensors[name].shape:
-                found = list(result.shape) if isinstance(result, Tensor) else type(result).__name__
-                raise DefinitionError(f"{what} must give {name} the shape {list(tensors[name].shape)}, not {found}")
-        return dict(results)
+            # An argument that is a tuple of tensors gets a tuple of values.
+            values = [value for value in flattened([result]) if value is not None] or [None]
+            if len(values) != len(tensors[name]):
+                raise DefinitionError(f"{what} must give {name} {len(tensors[name])} tensors, not {len(values)}")
+            for index, (value, tensor) in enumerate(zip(values, tensors[name], strict=True)):
+                if not isinstance(value, Tensor) or value.shape != tensor.shape:
+                    given = list(value.shape) if isinstance(value, Tensor) else type(value).__name__
+                    raise DefinitionError(f"{what} must give {name} the shape {list(tensor.shape)}, not {given}")
+                expected[name, index] = value
+        return expected
 
     def tune_command(self, problem: Problem) -> str:
         module = self.function.__module__
         source = self.function.__code__.co_filename if module == "__main__" else module
         return shlex.join(["foretune", "tune", "--import", source, *selecting_words(problem)])
+
+
+def argument_names(option: str, names: Sequence[str] | None, kernel: Any) -> tuple[str, ...]:
+    """The distinct `names`, which `option` gave and which must be the kernel's arguments."""
+    listed = as_list(names or ())
+    for name in listed:
+        if name not in kernel.arg_names:
+            raise DefinitionError(f"{option}: {unknown('argument', str(name), kernel.arg_names)}")
+    return tuple(dict.fromkeys(listed))
+
+
+def as_list(values: Any) -> list[Any]:
+    return [values] if isinstance(values, str) or not isinstance(values, Iterable) else list(values)
 
 
 def selecting_words(problem: Problem) -> list[str]:
@@ -119,8 +141,9 @@ _TUNABLES: dict[str, dict[str, Tunable]] = {}
 
 def register(tunable: Tunable) -> None:
     namesakes = _TUNABLES.setdefault(tunable.name, {})
+    is_new = tunable.origin not in namesakes
     namesakes[tunable.origin] = tunable
-    if len(namesakes) > 1:
+    if is_new and len(namesakes) > 1:
         # Not an error: they may be in two libraries, and both must go on running.
         warnings.warn(_clash(tunable.name), ForetuneWarning, stacklevel=3)
 

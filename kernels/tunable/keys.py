@@ -2,10 +2,11 @@
 
 The shape holds the key's sizes, which are its whole numbers of 1 or more. The dtype field holds all that must match
 exactly: the first floating-point tensor's dtype, then `name=value` for each tensor of another dtype, each pointer
-that is None, and each key value that is no size, as in `float16:bias=None:CAUSAL=True`.
+that is None, and each key value that is no size, as in `float16:bias=None:CAUSAL=True`. A tuple of tensors is
+always named, with its one dtype or with all of them: `float16:xs=float16:pair=float16+int32`.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -32,18 +33,43 @@ class KeyLayout:
     parameters: tuple[str, ...]
     constexprs: frozenset[str]
 
+    def problems_of(self, arguments: Arguments) -> list[Problem]:
+        """A launch's problem, and then what version 0.1.0 called it if that differs, whose entries still apply.
+
+        That version didn't look inside tuples.
+        """
+        problem, tuples = self.problem_of(arguments), self._tuples(arguments)
+        return [problem, self._problem(arguments, {})] if tuples else [problem]
+
     def problem_of(self, arguments: Arguments) -> Problem:
         """The problem of a launch. `arguments` includes the defaults."""
+        return self._problem(arguments, self._tuples(arguments))
+
+    def _tuples(self, arguments: Arguments) -> dict[str, list[Any]]:
+        """The dtypes in each tuple of tensors, with None for a missing one. A tuple in the key is spelt in full."""
+        tuples = {}
+        for name in self.parameters:
+            if isinstance(value := arguments.get(name), tuple | list) and name not in self.key:
+                dtypes = [dtype_of(item) for item in flattened(value) if item is None or dtype_of(item) is not None]
+                if any(dtype is not None for dtype in dtypes):
+                    tuples[name] = dtypes
+        return tuples
+
+    def _problem(self, arguments: Arguments, tuples: Mapping[str, list[Any]]) -> Problem:
         sizes: dict[str, int] = {}
         dtypes = {n: dtype for n in self.parameters if (dtype := dtype_of(arguments.get(n))) is not None}
-        floats = [dtype for dtype in dtypes.values() if getattr(dtype, "is_floating_point", True)]
-        first = next(map(spell, floats or dtypes.values()), _NO_TENSORS)
+        present = [*dtypes.values(), *(dtype for inner in tuples.values() for dtype in inner if dtype is not None)]
+        floats = [dtype for dtype in present if getattr(dtype, "is_floating_point", True)]
+        first = next(map(spell, floats or present), _NO_TENSORS)
         settings = []
         for name in self.parameters:
             value = arguments.get(name)
             if name in dtypes:
                 if spell(dtypes[name]) != first or name in self.key:
                     settings.append(f"{name}={spell(dtypes[name])}")
+            elif name in tuples:
+                words = list(map(spell, tuples[name]))
+                settings.append(f"{name}={'+'.join(words) if len(set(words)) > 1 else words[0]}")
             elif name in self.key and _is_size(plain_value(value)):
                 sizes[name] = plain_value(value)
             elif name in self.key or (value is None and name not in self.constexprs):
@@ -78,7 +104,9 @@ class KeyLayout:
                 raise UsageError(f"malformed dtype {quote(dtype)}; write it like float16:NAME=VALUE")
             if name not in self.parameters:
                 raise UsageError(unknown(f"argument of {self.op}", name, self.parameters))
-            settings[name] = read(value)
+            # Outside the key, a value with a plus can only be a tuple's dtypes.
+            is_tuple = "+" in value and name not in self.key
+            settings[name] = tuple(map(read, value.split("+"))) if is_tuple else read(value)
         return first, settings
 
 
@@ -95,6 +123,20 @@ def tensor_of(value: Any) -> Any:
     return value if hasattr(value, "data_ptr") and hasattr(value, "dtype") else None
 
 
+def flattened(values: Iterable[Any]) -> Iterator[Any]:
+    """`values`, with the items of each tuple or list in its place."""
+    for value in values:
+        if isinstance(value, tuple | list):
+            yield from flattened(value)
+        else:
+            yield value
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    """The tensors that an argument is, wraps or lists."""
+    return [tensor for item in flattened([value]) if isinstance(tensor := tensor_of(item), Tensor)]
+
+
 def device_of(values: Iterable[Any]) -> torch.device | None:
     """The device of the first tensor that is not in the host's memory, else of any."""
     device = None
@@ -103,6 +145,10 @@ def device_of(values: Iterable[Any]) -> torch.device | None:
         if isinstance(tensor, Tensor):
             device = tensor.device
             if not tensor.is_cpu:
+                break
+        elif isinstance(value, (tuple, list)):
+            device = device_of(value) or device
+            if device is not None and device.type != "cpu":
                 break
     return device
 

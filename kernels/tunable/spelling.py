@@ -13,6 +13,8 @@ import torch
 from foretune.kernels.config import Knob
 from foretune.kernels.dtypes import dtype_name
 
+SCALARS = frozenset((int, float, bool, str, type(None)))
+
 
 def plain_value(value: Any) -> Any:
     """`value` without a `tl.constexpr` around it, and with numpy's scalars as Python's."""

@@ -1,5 +1,7 @@
 """What this machine's processor is, and how much of it we may use."""
 
+import contextlib
+import ctypes
 import functools
 import math
 import os
@@ -8,9 +10,15 @@ import subprocess
 import sys
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
+
+import torch
 
 from foretune.kernels.backends.cpu.compiler import host_target
 from foretune.kernels.config import DeviceModel
+
+# OpenMP's policies that don't spread threads: one pins none, and the other pins them all to the first place.
+_BIND_FALSE, _BIND_PRIMARY = 0, 2
 
 
 @functools.cache
@@ -36,8 +44,70 @@ def has_half_matrix_instructions(arch: str) -> bool:
 @functools.cache
 def usable_cores() -> int:
     """The cores that this process may run on, or its container's quota if that is less."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min([cores, *cpu_quotas()])
+    return min([len(_usable_cpus()), *cpu_quotas()])
+
+
+def cores_of_first_thread() -> int:
+    """The cores of the place to which OpenMP pins the first thread, or all the usable ones if it pins none."""
+    return min(len(_places()[0]), usable_cores()) if _places() else usable_cores()
+
+
+def physical_cores() -> int:
+    """The usable cores without their hyperthreads, which is how many threads torch starts. 1 if nobody says."""
+    folders = (Path(f"/sys/devices/system/cpu/cpu{cpu}/topology") for cpu in _usable_cpus())
+    return min(len({_read(folder / "thread_siblings_list") for folder in folders}), usable_cores())
+
+
+@contextlib.contextmanager
+def unpinned() -> Iterator[None]:
+    """Start processes inside this block. A child inherits its parent thread's cores, and OpenMP may have left one."""
+    if not _places():
+        yield
+        return
+    before = os.sched_getaffinity(0)
+    with contextlib.suppress(OSError):
+        os.sched_setaffinity(0, _usable_cpus())
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, before)
+
+
+@functools.cache
+def openmp_functions(*names: str) -> dict[str, Any]:
+    """These functions of the OpenMP runtime that torch has loaded, or nothing if it lacks one."""
+    try:
+        # A library's handle also finds the symbols of what it is linked to.
+        library = ctypes.CDLL(torch._C.__file__, mode=getattr(os, "RTLD_NOLOAD", 0))
+        return {name: library[name] for name in names}
+    except (OSError, AttributeError):
+        return {}
+
+
+def _usable_cpus() -> list[int]:
+    if places := _places():
+        # GOMP_CPU_AFFINITY may list more than the process was started with, and OpenMP remembers how many that was.
+        count = openmp_functions("omp_get_num_procs")["omp_get_num_procs"]()
+        return sorted(set().union(*places))[:count]
+    return sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else list(range(os.cpu_count() or 1))
+
+
+@functools.cache
+def _places() -> list[set[int]]:
+    """The sets of CPUs over which OpenMP spreads its threads, if it pins them.
+
+    It pins the thread that loads torch to the first, so that thread's affinity no longer describes the process.
+    """
+    names = ("omp_get_proc_bind", "omp_get_num_places", "omp_get_place_num_procs", "omp_get_place_proc_ids")
+    if not (hasattr(os, "sched_getaffinity") and openmp_functions(*names)):
+        return []
+    policy, count, size_of, read_ids = openmp_functions(*names).values()
+    places = []
+    for place in range(0 if policy() in (_BIND_FALSE, _BIND_PRIMARY) else count()):
+        ids = (ctypes.c_int * size_of(place))()
+        read_ids(place, ids)
+        places.append(set(ids))
+    return places
 
 
 def cpu_quotas(root: Path = Path("/")) -> Iterator[int]:

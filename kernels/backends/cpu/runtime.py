@@ -6,7 +6,6 @@ launch is a built-in function whose body is generated too, which costs a fifth o
 
 import ctypes
 import functools
-import os
 import struct
 from collections.abc import Sequence
 from typing import Any, NoReturn
@@ -16,7 +15,7 @@ import torch
 from foretune.kernels.backends import forks
 from foretune.kernels.backends.base import Launch
 from foretune.kernels.backends.cpu import compiler
-from foretune.kernels.backends.cpu.host import usable_cores
+from foretune.kernels.backends.cpu.host import openmp_functions, usable_cores
 from foretune.kernels.backends.cpu.ir import Function, Module, Reg
 from foretune.kernels.errors import UsageError
 from foretune.kernels.ops.define import MAX_ARGUMENTS
@@ -74,6 +73,12 @@ def warm() -> None:
     compiler.object_code(_entry_source(bool(_openmp())))
 
 
+def threads_available() -> int:
+    """The most threads that a call from this thread can have."""
+    limits = [limit() for limit in openmp_functions("omp_get_thread_limit").values()]
+    return min(usable_cores(), _thread_limit(), *limits) if _openmp() else 1
+
+
 def _thread_limit() -> int:
     # OpenMP's threads don't survive a fork, and it would wait for them for ever.
     return 1 if forks.in_child else torch.get_num_threads()
@@ -107,18 +112,12 @@ def _method() -> _MethodDef:
     return method
 
 
-@functools.cache
 def _openmp() -> dict[str, Any]:
     """The functions of the OpenMP runtime that torch has loaded, or nothing, and then one thread does it all.
 
     A pool of our own would compete with torch's, whose idle threads spin.
     """
-    try:
-        # A library's handle also finds the symbols of what it is linked to.
-        library = ctypes.CDLL(torch._C.__file__, mode=getattr(os, "RTLD_NOLOAD", 0))
-        return {name: library[name] for name in ("GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads")}
-    except (OSError, AttributeError):
-        return {}
+    return openmp_functions("GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads")
 
 
 # All in Python's stable ABI.
