@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from foretune.autotune.failures import failure_kind, first_line
+from foretune.autotune.streams import guarded_streams
 from foretune.autotune.tables import plain
 from foretune.kernels.errors import ForetuneError, ForetuneWarning, UsageError, unknown
 
@@ -30,10 +31,18 @@ class _Parser(argparse.ArgumentParser):
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run `foretune` with the arguments `argv`, and return its exit status."""
+    with guarded_streams():
+        try:
+            return _run(list(sys.argv[1:] if argv is None else argv))
+        except BrokenPipeError:
+            return _PIPE_CLOSED
+
+
+def _run(argv: list[str]) -> int:
     try:
         with warnings.catch_warnings():
             _show_our_warnings_plainly()
-            status = _dispatch(list(sys.argv[1:] if argv is None else argv))
+            status = _dispatch(argv)
         sys.stdout.flush()
         return status
     except ForetuneError as error:
@@ -42,13 +51,21 @@ def main(argv: Sequence[str] | None = None) -> int:
         print("interrupted", file=sys.stderr)
         return _INTERRUPTED
     except BrokenPipeError:
-        # Python flushes stdout again as it exits.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return _PIPE_CLOSED
+        raise
+    except OSError as error:
+        return _fail(_cause_of(error), 1)
     except (MemoryError, RuntimeError) as error:
         if failure_kind(error) != "out of memory":
             raise
         return _fail(f"out of memory ({first_line(error)}); choose a smaller shape, or free some memory", 1)
+
+
+def _cause_of(error: OSError) -> str:
+    try:
+        os.getcwd()
+    except FileNotFoundError:
+        return f"the working folder is gone, so change to another ({first_line(error)})"
+    return first_line(error)
 
 
 def _fail(cause: object, status: int) -> int:
