@@ -1,6 +1,6 @@
 """Offline tuning. Nothing here is imported while serving."""
 
-from foretune.autotune.searching.result import SearchResult
-from foretune.autotune.searching.run import search
+from foretune.autotune.sampler.result import SearchResult
+from foretune.autotune.sampler.search import search
 
 __all__ = ["SearchResult", "search"]

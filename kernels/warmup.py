@@ -12,14 +12,14 @@ import torch
 from foretune.kernels import backends
 from foretune.kernels.backends.base import Backend
 from foretune.kernels.config import Config, DeviceModel, Shape
+from foretune.kernels.configs.lookup import entries_in_force
+from foretune.kernels.configs.text import located
+from foretune.kernels.configs.validity import config_of, typo_in
 from foretune.kernels.dtypes import DTYPES, parse_dtype
 from foretune.kernels.errors import CompileError, FileError, ForetuneWarning, UsageError, quote
 from foretune.kernels.folders import cache_folder
-from foretune.kernels.lookup import entries_in_force
 from foretune.kernels.ops import Op, all_ops, find_op, get_op
-from foretune.kernels.store.text import located
-from foretune.kernels.tunable.definition import tunable_names
-from foretune.kernels.validity import config_of, typo_in
+from foretune.kernels.triton_kernels.definition import tunable_names
 
 _Wanted = tuple[Op, torch.dtype, Config]
 

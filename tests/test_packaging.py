@@ -32,7 +32,8 @@ def test_an_installed_wheel_finds_its_shipped_files_and_leaves_kernels_alone(clo
         wheel.extractall(tmp_path / "site")
     code = """
         import foretune.autotune.cli
-        from foretune.kernels import folders, lookup, store
+        from foretune.kernels import folders, store
+        from foretune.kernels.configs import lookup
         for path in sorted(folders.SHIPPED.glob("*.json")):
             print({str(found) for _, found in lookup.entries_in_force(store.read_config_file(path).device)})
         print(folders.output_folder() == folders.user_folder())

@@ -9,8 +9,8 @@ import torch
 import torch.nn.functional as F
 
 import foretune
+from foretune.kernels.configs.workload import read_workload
 from foretune.kernels.ops import registry
-from foretune.kernels.store import read_workload
 from support import release
 
 FROZEN = Path(__file__).parent / "samples" / "release-0.1.0"

@@ -9,11 +9,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from foretune.autotune import arguments
-from foretune.autotune.bench.cases import Selection
-from foretune.autotune.bench.harness import ROUNDS, WARMUP_ROUNDS, Bench
-from foretune.autotune.bench.printing import heading, row_table, suite_json, summary_table
-from foretune.autotune.bench.results import Row
-from foretune.autotune.bench.suites import get_suite, linear, suite_names
+from foretune.autotune.benchmarks.cases import Selection
+from foretune.autotune.benchmarks.harness import ROUNDS, WARMUP_ROUNDS, Bench
+from foretune.autotune.benchmarks.printing import heading, row_table, suite_json, summary_table
+from foretune.autotune.benchmarks.results import Row
+from foretune.autotune.benchmarks.suites import get_suite, linear, suite_names
 from foretune.autotune.tables import print_line, print_table
 from foretune.kernels.backends import parse_device, require_backend
 from foretune.kernels.config import Shape
@@ -66,7 +66,7 @@ def run(args: argparse.Namespace) -> int:
             print_line("")
             print_table(*summary_table(findings))
     if picture:
-        from foretune.autotune.bench.plot import draw
+        from foretune.autotune.benchmarks.plot import draw
 
         _save(picture, draw(suite.chart(rows), rows, heading(args.suite, bench)))
     return 0

@@ -13,8 +13,8 @@ from foretune.autotune.review.diff import Change, DeviceDiff, diff_paths
 from foretune.autotune.review.figures import problem_cells, time_cell, time_in_force, winner_cell
 from foretune.autotune.review.files import warn_of
 from foretune.autotune.tables import markdown_table, markdown_text, plain, print_line, print_table, print_text
+from foretune.kernels.configs.entry import entry_fields
 from foretune.kernels.errors import UsageError, quote
-from foretune.kernels.store.entry import entry_fields
 
 _HEADERS = ("op", "dtype", "shape", "change", "old winner", "new winner", "old us", "new us", "time")
 _COUNTED = {

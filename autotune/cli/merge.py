@@ -9,8 +9,8 @@ from foretune.autotune.review.figures import problem_cells, time_cell, time_in_f
 from foretune.autotune.review.files import expand, read_configs, warn_of, warn_of_typos
 from foretune.autotune.review.merge import Merged, merge_into
 from foretune.autotune.tables import print_line, print_table
+from foretune.kernels.configs.entry import entry_fields
 from foretune.kernels.errors import UsageError
-from foretune.kernels.store.entry import entry_fields
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -13,9 +13,9 @@ from typing import Any
 from foretune.autotune.review.files import entries_by_device, expand, read_configs, warn_of, warn_of_typos
 from foretune.autotune.review.report import Report, render_report, speed_up, winning_strategy
 from foretune.autotune.tables import print_line, print_text
+from foretune.kernels.configs.text import located
 from foretune.kernels.errors import FileError, UsageError
 from foretune.kernels.folders import config_folders, warn_of_lost_folders
-from foretune.kernels.store.text import located
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -11,21 +11,20 @@ import torch
 from foretune.autotune.arguments import add_options, import_modules
 from foretune.autotune.review.figures import config_cell, time_cell
 from foretune.autotune.review.files import warn_of_typos_in
+from foretune.autotune.run.cells import HEADERS, entry_cells
+from foretune.autotune.run.plan import Selection
 from foretune.autotune.tables import print_line, print_table
-from foretune.autotune.tuning.cells import HEADERS, entry_cells
-from foretune.autotune.tuning.plan import Selection
-from foretune.autotune.tuning.subject import Chosen
-from foretune.autotune.tuning.targets import find_target, get_target
+from foretune.autotune.targets.base import Chosen
+from foretune.autotune.targets.registry import find_target, get_target
 from foretune.kernels.backends import parse_device, require_backend
 from foretune.kernels.config import DeviceModel, Problem
+from foretune.kernels.configs.entry import Entry, entry_fields
+from foretune.kernels.configs.in_force import in_force
+from foretune.kernels.configs.lookup import entries_in_force
+from foretune.kernels.configs.validity import standing_of
 from foretune.kernels.errors import NotTunedError
 from foretune.kernels.folders import config_folders
-from foretune.kernels.in_force import in_force
-from foretune.kernels.lookup import entries_in_force
 from foretune.kernels.modes import current_mode
-from foretune.kernels.store import Entry
-from foretune.kernels.store.entry import entry_fields
-from foretune.kernels.validity import standing_of
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -9,15 +9,15 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from foretune.autotune.arguments import add_options, import_modules, parse_devices, whole_number
-from foretune.autotune.tuning.fleet import Run
-from foretune.autotune.tuning.ledger import Request
-from foretune.autotune.tuning.plan import Selection, group_workload, tunable
-from foretune.autotune.tuning.station import LocalStation, Station
-from foretune.autotune.tuning.summary import progress, report, say
+from foretune.autotune.run.fleet import Run
+from foretune.autotune.run.ledger import Request
+from foretune.autotune.run.plan import Selection, group_workload, tunable
+from foretune.autotune.run.station import LocalStation, Station
+from foretune.autotune.run.summary import progress, report, say
 from foretune.kernels.config import Problem
+from foretune.kernels.configs.workload import read_workload
 from foretune.kernels.errors import UsageError
 from foretune.kernels.folders import output_folder
-from foretune.kernels.store import read_workload
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -45,7 +45,7 @@ def run(args: argparse.Namespace) -> int:
         if args.ray is None:
             stations = [LocalStation(device, imports, say) for device in parse_devices(args.device)]
         else:
-            from foretune.autotune.tuning.cluster import cluster_stations
+            from foretune.autotune.run.cluster import cluster_stations
 
             stations, gaps = stack.enter_context(cluster_stations(args.ray, args.device, imports))
         tuning = Run(request, stations)

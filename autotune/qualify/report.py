@@ -8,15 +8,15 @@ from typing import Any, NamedTuple
 
 import torch
 
-from foretune.autotune.bench.printing import row_json, row_table, summary_table
-from foretune.autotune.bench.results import Finding, Row
-from foretune.autotune.bench.suites import get_suite
+from foretune.autotune.benchmarks.printing import row_json, row_table, summary_table
+from foretune.autotune.benchmarks.results import Finding, Row
+from foretune.autotune.benchmarks.suites import get_suite
 from foretune.autotune.selftest.run import HEADERS, Tally
 from foretune.autotune.tables import markdown_table, markdown_text
 from foretune.kernels.config import DeviceModel
+from foretune.kernels.configs.config_file import read_config_file
 from foretune.kernels.errors import FileError
 from foretune.kernels.ops import Op
-from foretune.kernels.store import read_config_file
 
 
 @dataclass

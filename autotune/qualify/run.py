@@ -12,19 +12,18 @@ from pathlib import Path
 import torch
 
 from foretune.autotune import arguments
-from foretune.autotune.bench.child import child_environment
-from foretune.autotune.bench.results import Row
+from foretune.autotune.benchmarks.child import child_environment
+from foretune.autotune.benchmarks.results import Row
 from foretune.autotune.qualify.report import Progress, Report
 from foretune.autotune.qualify.stages import bench_jobs, by_importance, compiling_jobs, tuning_jobs
 from foretune.autotune.selftest.jobs import Ended, Job, run_jobs
 from foretune.autotune.selftest.run import processes_for, selftest
 from foretune.autotune.tables import plain, print_line
 from foretune.kernels.backends import parse_device, require_backend
+from foretune.kernels.configs.atomic import update_file
+from foretune.kernels.configs.config_file import ConfigFile, check_can_save, render_config_file
 from foretune.kernels.errors import ForetuneError, UsageError
 from foretune.kernels.ops import all_ops
-from foretune.kernels.store import ConfigFile, check_can_save
-from foretune.kernels.store.atomic import update_file
-from foretune.kernels.store.config_file import render_config_file
 
 # The share of the budget by which each stage must end. What one leaves over goes to the next.
 _SELFTEST_ENDS, _COMPILING_ENDS, _TUNING_ENDS = 0.3, 0.45, 0.85

@@ -7,12 +7,12 @@ from collections.abc import Iterator, Sequence
 import torch
 
 from foretune.autotune import cli
-from foretune.autotune.bench.cases import Selection
-from foretune.autotune.bench.harness import Bench
-from foretune.autotune.bench.results import Row
-from foretune.autotune.bench.suites import get_suite, suite_names
+from foretune.autotune.benchmarks.cases import Selection
+from foretune.autotune.benchmarks.harness import Bench
+from foretune.autotune.benchmarks.results import Row
+from foretune.autotune.benchmarks.suites import get_suite, suite_names
 from foretune.autotune.selftest.jobs import Job
-from foretune.autotune.verify import Verifier
+from foretune.autotune.verify.verifier import Verifier
 from foretune.kernels.backends import require_backend
 from foretune.kernels.backends.base import Backend
 from foretune.kernels.config import Shape

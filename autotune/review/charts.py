@@ -14,8 +14,8 @@ from matplotlib.ticker import EngFormatter, MaxNLocator, NullLocator
 
 from foretune.autotune.review.report import Report, speed_up
 from foretune.kernels.config import STRATEGIES
+from foretune.kernels.configs.entry import Entry
 from foretune.kernels.dtypes import DTYPES, dtype_name
-from foretune.kernels.store import Entry
 
 T = TypeVar("T")
 

@@ -8,15 +8,16 @@ from pathlib import Path
 
 from foretune.autotune.review.files import read_either
 from foretune.kernels.config import DeviceModel, Problem
+from foretune.kernels.configs.config_file import ConfigFile
+from foretune.kernels.configs.entry import Fault
+from foretune.kernels.configs.lookup import is_covered
+from foretune.kernels.configs.shape_index import index_by_op_and_dtype
+from foretune.kernels.configs.text import CONFLICT, located
+from foretune.kernels.configs.validity import advice_on, standing_of, typo_in
+from foretune.kernels.configs.workload import WorkloadFile, read_workload_file
 from foretune.kernels.errors import FileError, UsageError, quote
-from foretune.kernels.lookup import is_covered
 from foretune.kernels.ops import find_op
-from foretune.kernels.shape_index import index_by_op_and_dtype
-from foretune.kernels.store import ConfigFile, Fault
-from foretune.kernels.store.text import CONFLICT, located
-from foretune.kernels.store.workload import WorkloadFile, read_workload_file
-from foretune.kernels.tunable.definition import tunable_names
-from foretune.kernels.validity import advice_on, standing_of, typo_in
+from foretune.kernels.triton_kernels.definition import tunable_names
 
 _EDIT_LINE = "correct or delete the line"
 # Only its name tells an unreadable config file from a workload.

@@ -7,8 +7,9 @@ from typing import Literal
 from foretune.autotune.review.figures import ratio, time_in_force
 from foretune.autotune.review.files import files_in, is_folder, read_configs
 from foretune.kernels.config import DeviceModel, Problem
+from foretune.kernels.configs.config_file import ConfigFile, read_config_file
+from foretune.kernels.configs.entry import Entry, Fault
 from foretune.kernels.errors import UsageError, quote
-from foretune.kernels.store import ConfigFile, Entry, Fault, read_config_file
 
 
 @dataclass(frozen=True)

@@ -3,8 +3,7 @@
 import math
 
 from foretune.kernels.config import Problem
-from foretune.kernels.store import Entry
-from foretune.kernels.store.entry import ordered_config
+from foretune.kernels.configs.entry import Entry, ordered_config
 
 
 def time_in_force(entry: Entry) -> float | None:

@@ -7,11 +7,12 @@ from contextlib import suppress
 from pathlib import Path
 
 from foretune.kernels.config import DeviceModel, Problem
+from foretune.kernels.configs.config_file import ConfigFile, read_config_file
+from foretune.kernels.configs.entry import Entry, Fault
+from foretune.kernels.configs.text import located
+from foretune.kernels.configs.validity import typo_in
+from foretune.kernels.configs.workload import WorkloadFile, read_workload_file
 from foretune.kernels.errors import FileError, UsageError, warn
-from foretune.kernels.store import ConfigFile, Entry, Fault, read_config_file
-from foretune.kernels.store.text import located
-from foretune.kernels.store.workload import WorkloadFile, read_workload_file
-from foretune.kernels.validity import typo_in
 
 
 def files_in(folder: Path) -> list[Path]:

@@ -9,13 +9,12 @@ from typing import Any
 
 from foretune.autotune.review.figures import time_in_force
 from foretune.kernels.config import DeviceModel, Problem
+from foretune.kernels.configs.config_file import ConfigFile, update_config_file
+from foretune.kernels.configs.document import dump
+from foretune.kernels.configs.entry import Entry, entry_fields
+from foretune.kernels.configs.text import located
+from foretune.kernels.configs.validity import Standing, standing_of
 from foretune.kernels.errors import FileError, UsageError, quote
-from foretune.kernels.store import ConfigFile, Entry
-from foretune.kernels.store.config_file import update_config_file
-from foretune.kernels.store.document import dump
-from foretune.kernels.store.entry import entry_fields
-from foretune.kernels.store.text import located
-from foretune.kernels.validity import Standing, standing_of
 
 
 @dataclass(frozen=True)

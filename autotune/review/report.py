@@ -8,9 +8,9 @@ from statistics import geometric_mean
 from foretune.autotune.review.figures import problem_cells, ratio, time_cell, winner_cell
 from foretune.autotune.tables import markdown_table, markdown_text
 from foretune.kernels.config import DeviceModel, Problem
+from foretune.kernels.configs.entry import Entry
 from foretune.kernels.dtypes import DTYPES, dtype_name
 from foretune.kernels.ops import all_ops
-from foretune.kernels.store import Entry
 
 
 def speed_up(entry: Entry) -> float | None:

@@ -7,17 +7,17 @@ from typing import Literal, NamedTuple
 
 import torch
 
-from foretune.autotune.bench.sweep import nearest_first
+from foretune.autotune.benchmarks.sweep import nearest_first
 from foretune.autotune.failures import CandidateError, failure_of
 from foretune.autotune.selftest import layouts
 from foretune.autotune.selftest.jobs import Doing
 from foretune.autotune.selftest.layouts import KernelCall, Way
-from foretune.autotune.verify import Case, Verifier, make_case
+from foretune.autotune.verify.verifier import Case, Verifier, make_case
 from foretune.kernels.backends import require_backend
 from foretune.kernels.config import Config, Shape
+from foretune.kernels.configs.lookup import choose, entries_in_force
 from foretune.kernels.dtypes import dtype_name
 from foretune.kernels.factory import get_kernel
-from foretune.kernels.lookup import choose, entries_in_force
 from foretune.kernels.ops import Op, get_op
 
 Check = Callable[[KernelCall], object]

@@ -20,10 +20,10 @@ from torch.autograd.graph import increment_version
 from torch.compiler import is_dynamo_compiling
 
 from foretune.kernels.config import DeviceModel, Shape
+from foretune.kernels.configs.lookup import Choice, choose
 from foretune.kernels.errors import UsageError
 from foretune.kernels.factory import autograd
 from foretune.kernels.factory.plan import Chooser, Plan, make_plan
-from foretune.kernels.lookup import Choice, choose
 from foretune.kernels.modes import chosen_mode, current_mode
 from foretune.kernels.observe import hook
 from foretune.kernels.ops import Op, Options, Scalars

@@ -11,10 +11,10 @@ from torch import Tensor
 
 from foretune.kernels import backends
 from foretune.kernels.config import Config, DeviceModel, Shape
+from foretune.kernels.configs.lookup import Choice, Source, choose
 from foretune.kernels.dtypes import DTYPES, parse_dtype
 from foretune.kernels.errors import UsageError
 from foretune.kernels.factory.call_site import CallSite
-from foretune.kernels.lookup import Choice, Source, choose
 from foretune.kernels.modes import current_mode
 from foretune.kernels.ops import Op, get_op
 

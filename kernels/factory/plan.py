@@ -11,9 +11,9 @@ from torch import Tensor
 from foretune.kernels import backends, torch_internals
 from foretune.kernels.backends.base import Backend, Launch
 from foretune.kernels.config import DeviceModel, Problem, Shape
+from foretune.kernels.configs.lookup import Choice
 from foretune.kernels.dtypes import DTYPES, dtype_name
 from foretune.kernels.errors import CompileError, ForetuneWarning
-from foretune.kernels.lookup import Choice
 from foretune.kernels.modes import chosen_mode
 from foretune.kernels.observe import hook
 from foretune.kernels.ops import Op, Options, Scalars

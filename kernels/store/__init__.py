@@ -1,8 +1,8 @@
-"""Config files and workload files: reading them, and saving to them without losing anything."""
+"""The released names for reading and saving files from Python. The code is in `configs`."""
 
-from foretune.kernels.store.config_file import ConfigFile, check_can_save, read_config_file, save_entries
-from foretune.kernels.store.entry import Entry, Fault
-from foretune.kernels.store.workload import add_to_workload, read_workload
+from foretune.kernels.configs.config_file import ConfigFile, check_can_save, read_config_file, save_entries
+from foretune.kernels.configs.entry import Entry, Fault
+from foretune.kernels.configs.workload import add_to_workload, read_workload
 
 __all__ = [
     "ConfigFile",

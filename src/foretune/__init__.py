@@ -30,7 +30,7 @@ from foretune.kernels.factory import Kernel, get_kernel, search_space
 from foretune.kernels.modes import mode
 from foretune.kernels.nn.patching import patch, unpatch
 from foretune.kernels.observe.recording import record
-from foretune.kernels.tunable.decorator import tunable
+from foretune.kernels.triton_kernels.decorator import tunable
 from foretune.kernels.warmup import warmup
 
 __all__ = [

@@ -8,8 +8,9 @@ import torch
 from foretune.autotune.cli import main
 from foretune.kernels.backends import backend_named
 from foretune.kernels.config import Config, Problem
+from foretune.kernels.configs.config_file import save_entries
+from foretune.kernels.configs.entry import Entry
 from foretune.kernels.errors import CompileError, FileError, ForetuneWarning
-from foretune.kernels.store import Entry, save_entries
 from foretune.kernels.warmup import warmup
 
 TUNED = Config("explicit_parallel", 2, 4)

@@ -6,7 +6,7 @@ import mmap
 import torch
 
 import foretune
-from foretune.autotune.accuracy import expect
+from foretune.autotune.verify.accuracy import expect
 from foretune.kernels.backends.cpu import runtime
 from foretune.kernels.backends.cpu.compiler import Target
 from foretune.kernels.ops import Call, get_op

@@ -4,7 +4,7 @@ import re
 
 import torch
 
-from foretune.autotune.accuracy import expect
+from foretune.autotune.verify.accuracy import expect
 from foretune.kernels.backends.gpu import compiler
 from foretune.kernels.backends.gpu.backend import BACKEND
 from foretune.kernels.backends.gpu.targets import target_of

@@ -13,9 +13,9 @@ import threading
 from pathlib import Path
 
 from foretune.autotune.failures import WrongResultError
-from foretune.autotune.tuning import station
-from foretune.autotune.tuning.subject import KnobSpace, Subject, Target, Timed
-from foretune.autotune.tuning.targets import SOURCES
+from foretune.autotune.run import station
+from foretune.autotune.targets.base import KnobSpace, Subject, Target, Timed
+from foretune.autotune.targets.registry import SOURCES
 from foretune.kernels.backends.base import Timer
 from foretune.kernels.config import Problem
 

@@ -7,9 +7,9 @@ import time
 from pathlib import Path
 
 from foretune.autotune.failures import failure_of
-from foretune.autotune.tuning.bench import Bench
-from foretune.autotune.tuning.worker import ProblemFailed, StepFailed
-from foretune.kernels.store import read_config_file
+from foretune.autotune.run.bench import Bench
+from foretune.autotune.run.worker import ProblemFailed, StepFailed
+from foretune.kernels.configs.config_file import read_config_file
 
 TUNE_SCRIPTED = ("tune", "--device", "cpu", "--import", "support.scripted", "--op", "scripted")
 

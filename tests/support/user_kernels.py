@@ -9,11 +9,12 @@ import triton
 import triton.language as tl
 
 import foretune
-from foretune.autotune.tuning.subject import Subject
+from foretune.autotune.targets.base import Subject
 from foretune.kernels.backends.base import Timer
+from foretune.kernels.configs.config_file import save_entries
+from foretune.kernels.configs.entry import Entry
 from foretune.kernels.factory import forget_plans
-from foretune.kernels.store import Entry, save_entries
-from foretune.kernels.tunable import definition
+from foretune.kernels.triton_kernels import definition
 from support.recording_driver import H100, interpreting
 
 HONEST, IDLE, OFF_BY_ONE, OVERRUNS, EDITS_INPUT, SKIPS_TAIL = range(6)

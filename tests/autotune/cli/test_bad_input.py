@@ -8,7 +8,9 @@ import pytest
 from foretune.autotune.cli import main
 from foretune.kernels.backends.cpu.host import host_model
 from foretune.kernels.config import Config, Problem
-from foretune.kernels.store import Entry, add_to_workload, save_entries
+from foretune.kernels.configs.config_file import save_entries
+from foretune.kernels.configs.entry import Entry
+from foretune.kernels.configs.workload import add_to_workload
 from support.tuning import spawn
 
 RELU = Problem("relu", "float32", (4096,))

@@ -8,17 +8,17 @@ from unittest import mock
 import pytest
 import torch
 
-from foretune.autotune.bench.results import Row
-from foretune.autotune.bench.suites import suite_names
+from foretune.autotune.benchmarks.results import Row
+from foretune.autotune.benchmarks.suites import suite_names
 from foretune.autotune.qualify import run
 from foretune.autotune.qualify.stages import bench_jobs, by_importance, compiling_jobs, tuning_jobs, tuning_steps
 from foretune.autotune.selftest import run as selftest_run
 from foretune.autotune.selftest.checks import Outcome
 from foretune.autotune.selftest.jobs import Ended
 from foretune.kernels.backends import backend_named
+from foretune.kernels.configs.config_file import read_config_file
 from foretune.kernels.ops import all_ops
 from foretune.kernels.ops.activations import ACTIVATIONS
-from foretune.kernels.store import read_config_file
 
 SCRIPT = Path(__file__).parents[3] / "scripts" / "qualify_device.py"
 PASSED = Outcome("relu", "float16", "", "ragged", "passed")
@@ -139,7 +139,7 @@ def test_script_with_no_time_at_all_leaves_its_files_and_claims_nothing(tmp_path
 def test_gpu_run_imports_no_llvmlite():
     modules = "foretune.autotune.qualify.run, foretune.autotune.cli.tune, foretune.kernels.backends.gpu.backend"
     code = f"""import sys; sys.modules["llvmlite"] = None; import {modules}
-from foretune.autotune.bench.suites import get_suite, suite_names
+from foretune.autotune.benchmarks.suites import get_suite, suite_names
 list(map(get_suite, suite_names()))"""
     pytest.importorskip("triton")
     child = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)

@@ -3,7 +3,7 @@ from dataclasses import replace
 
 import pytest
 
-from foretune.kernels.store import save_entries
+from foretune.kernels.configs.config_file import save_entries
 from support.sample_files import CONFIG_SAMPLE, DEVICE, WORKLOAD_SAMPLE, edited_copy, made_up_entry
 
 

@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from foretune.autotune.review.merge import unite
-from foretune.kernels.store import ConfigFile, Fault, read_config_file, save_entries
-from foretune.kernels.store.config_file import render_config_file
+from foretune.kernels.configs.config_file import ConfigFile, read_config_file, render_config_file, save_entries
+from foretune.kernels.configs.entry import Fault
 from support.sample_files import CONFIG_SAMPLE, CURRENT, DEVICE, edited_copy, made_up_entry, seeded
 
 notes = st.dictionaries(st.sampled_from("ab"), st.sampled_from([1, 1.0, True, "x"]))

@@ -6,8 +6,9 @@ from dataclasses import replace
 import pytest
 
 from foretune.kernels.config import Problem
+from foretune.kernels.configs.config_file import save_entries
+from foretune.kernels.configs.entry import Entry
 from foretune.kernels.ops import get_op
-from foretune.kernels.store import Entry, save_entries
 from support.sample_files import CONFIG_SAMPLE, DEVICE, made_up_entry
 
 

@@ -8,8 +8,9 @@ from foretune.autotune.cli import main
 from foretune.autotune.selftest.checks import Outcome, check_huge, check_op
 from foretune.kernels.backends import backend_named
 from foretune.kernels.config import STRATEGIES, Config, Problem
+from foretune.kernels.configs.config_file import save_entries
+from foretune.kernels.configs.entry import Entry
 from foretune.kernels.ops import get_op
-from foretune.kernels.store import Entry, save_entries
 
 CPU = torch.device("cpu")
 

@@ -12,13 +12,13 @@ import torch
 
 import foretune
 from foretune import math as fm
-from foretune.autotune.verify import make_case
+from foretune.autotune.verify.verifier import make_case
 from foretune.kernels import backends
 from foretune.kernels.config import Problem
+from foretune.kernels.configs.entry import Entry
+from foretune.kernels.configs.validity import staleness
 from foretune.kernels.errors import DefinitionError
 from foretune.kernels.ops import find_op, get_op, registry
-from foretune.kernels.store import Entry
-from foretune.kernels.validity import staleness
 
 CPU = torch.device("cpu")
 

@@ -5,11 +5,11 @@ import torch
 
 import foretune
 from foretune import math as fm
+from foretune.kernels.configs.lookup import Choice
 from foretune.kernels.errors import DefinitionError
 from foretune.kernels.expression import trace
 from foretune.kernels.expression.in_torch import evaluate_in_torch
 from foretune.kernels.factory import CallSite
-from foretune.kernels.lookup import Choice
 from foretune.kernels.ops.define import define
 
 UNARY = ["abs", "erf", "exp", "expm1", "log", "log1p", "rsqrt", "sigmoid", "sqrt", "tanh"]

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import foretune
-from foretune.kernels.store import read_workload
+from foretune.kernels.configs.workload import read_workload
 
 transformers = pytest.importorskip("transformers")
 activations = pytest.importorskip("transformers.activations")

@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 import foretune
-from foretune.kernels.store import read_workload
+from foretune.kernels.configs.workload import read_workload
 
 # A module with arguments that aren't the defaults, and the op that it must reach.
 CASES = [

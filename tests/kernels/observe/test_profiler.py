@@ -10,8 +10,9 @@ import foretune
 from foretune import profile
 from foretune.kernels import backends
 from foretune.kernels.config import Problem
+from foretune.kernels.configs.config_file import save_entries
+from foretune.kernels.configs.entry import Entry
 from foretune.kernels.observe import hook, profiler
-from foretune.kernels.store import Entry, save_entries
 
 X = torch.ones(4, 8)
 PROBLEM = Problem("mine", "float32", (32,))

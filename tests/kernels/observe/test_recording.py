@@ -10,9 +10,9 @@ import torch
 
 import foretune
 from foretune.kernels.config import Problem
+from foretune.kernels.configs.workload import read_workload
 from foretune.kernels.errors import FileError, UsageError
 from foretune.kernels.observe import hook, recording
-from foretune.kernels.store import read_workload
 
 X = torch.ones(4, 8)
 RELU = Problem("relu", "float32", (32,))

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import foretune
-from foretune.autotune.verify import make_case
+from foretune.autotune.verify.verifier import make_case
 from foretune.kernels.ops import all_ops, get_op
 from foretune.kernels.ops.activations import ACTIVATIONS
 from foretune.kernels.ops.backward import BACKWARDS

@@ -14,12 +14,13 @@ from foretune.kernels.backends.cpu import compiler
 from foretune.kernels.backends.cpu.backend import BACKEND
 from foretune.kernels.backends.cpu.host import host_model
 from foretune.kernels.config import DeviceModel, Problem
+from foretune.kernels.configs.config_file import save_entries
+from foretune.kernels.configs.entry import Entry
+from foretune.kernels.configs.lookup import choose
 from foretune.kernels.errors import UsageError
 from foretune.kernels.factory.plan import make_plan
-from foretune.kernels.lookup import choose
 from foretune.kernels.ops import get_op
 from foretune.kernels.ops.geometry import Product
-from foretune.kernels.store import Entry, save_entries
 from support.fenced import OTHER_TARGETS, assert_right_within_bounds, run_by_team, scrambled
 from support.values import DTYPES
 

@@ -12,15 +12,15 @@ pytest.importorskip("triton")
 
 import triton
 
-from foretune.autotune.tuning.targets import get_target
-from foretune.autotune.verify import Verifier
+from foretune.autotune.targets.registry import get_target
+from foretune.autotune.verify.verifier import Verifier
 from foretune.kernels.backends.gpu import compiler
 from foretune.kernels.backends.gpu.backend import BACKEND
 from foretune.kernels.backends.gpu.targets import target_of
 from foretune.kernels.config import STRATEGIES, Config, DeviceModel, Problem
+from foretune.kernels.configs.lookup import choose
 from foretune.kernels.dtypes import DTYPES
 from foretune.kernels.errors import UsageError
-from foretune.kernels.lookup import choose
 from foretune.kernels.ops import all_ops, get_op
 from support.gpu_calls import users_op
 from support.recording_driver import A100, H100, MI300X, recording

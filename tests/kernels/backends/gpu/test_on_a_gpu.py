@@ -6,7 +6,7 @@ import torch
 pytest.importorskip("triton")
 
 import foretune
-from foretune.autotune.verify import make_case
+from foretune.autotune.verify.verifier import make_case
 from foretune.kernels.backends.gpu.backend import BACKEND
 from foretune.kernels.dtypes import DTYPES
 from foretune.kernels.ops import all_ops

@@ -6,15 +6,15 @@ import torch
 pytest.importorskip("triton")
 
 import foretune
-from foretune.autotune.tuning.bench import Bench
-from foretune.autotune.tuning.problem import Task, tune_problem
-from foretune.autotune.tuning.subject import Subject
-from foretune.autotune.tuning.targets import get_target
+from foretune.autotune.run.bench import Bench
+from foretune.autotune.run.problem import Task, tune_problem
+from foretune.autotune.targets.base import Subject
+from foretune.autotune.targets.registry import get_target
 from foretune.kernels.backends.base import Timer
 from foretune.kernels.backends.gpu.backend import BACKEND
 from foretune.kernels.config import Config, DeviceModel, Problem
+from foretune.kernels.configs.config_file import save_entries
 from foretune.kernels.factory import forget_plans
-from foretune.kernels.store import save_entries
 from support.recording_driver import recording
 from support.tuning import InProcessWorker
 
@@ -50,7 +50,7 @@ def test_the_tuners_winner_is_launched_unless_the_host_is_too_slow(config_dir, m
     cannot_launch = Config("direct", 2048)
     monkeypatch.setattr(BACKEND.templates["elementwise"], "space", lambda *_: [*CANDIDATES, cannot_launch])
     # The interpreter would take seconds over the usual probe, in blocks this small.
-    monkeypatch.setattr("foretune.autotune.verify._TRAFFIC_PER_UNIT", 2**14)
+    monkeypatch.setattr("foretune.autotune.verify.verifier._TRAFFIC_PER_UNIT", 2**14)
     with recording(MODEL, run=True) as gpu:
         monkeypatch.setattr(Subject, "timer", lambda subject: ScriptedTimer(gpu, our_host_us))
         subject = get_target("relu").subject(PROBLEM, MODEL, torch.device("cpu"))
@@ -83,7 +83,7 @@ def test_a_crowded_host_counts_only_while_the_hosts_time_is_taken(monkeypatch, s
         def host_sampler(self, call, tensors):
             return self.sampler(call, tensors, "host")
 
-    monkeypatch.setattr("foretune.autotune.tuning.crowding.waited_s", lambda: waited[-1])
+    monkeypatch.setattr("foretune.autotune.measure.crowding.waited_s", lambda: waited[-1])
     monkeypatch.setattr(Subject, "timer", lambda subject: CrowdedTimer())
     with recording(MODEL):
         bench, config = Bench(lambda name: None), CANDIDATES[0].as_dict()

@@ -6,9 +6,10 @@ import torch
 pytest.importorskip("triton")
 
 from foretune.kernels.config import Config, Problem
-from foretune.kernels.lookup import choose
+from foretune.kernels.configs.config_file import save_entries
+from foretune.kernels.configs.entry import Entry
+from foretune.kernels.configs.lookup import choose
 from foretune.kernels.ops import get_op
-from foretune.kernels.store import Entry, save_entries
 from support.recording_driver import H100
 
 TUNED = 2**22

@@ -1,0 +1,1 @@
+"""Timing candidates on a noisy machine, and deciding which is faster."""

@@ -1,0 +1,123 @@
+"""The work that touches the device. It runs in the worker, where a candidate can take nothing else down."""
+
+from collections.abc import Callable, Collection
+
+import torch
+
+from foretune.autotune.measure.crowding import Crowding
+from foretune.autotune.measure.race import CLEARLY_SLOWER, TORCH, Leader, first_look, race
+from foretune.autotune.measure.timing import Timing, interleave
+from foretune.autotune.targets.base import Knobs, Subject, Timed, knobs_key
+from foretune.autotune.targets.registry import get_target
+from foretune.kernels.backends.base import Sampler
+from foretune.kernels.config import DeviceModel, Problem
+
+_DUEL_ROUNDS = 21
+_DISPATCH_MATTERS_US = 500
+_USED_ROUNDS, _USED_MARGIN = 7, 0.1
+_LEAST_HOST_WAIT_S = 0.005
+"""The host's rounds on a GPU take some tens of milliseconds in all."""
+
+
+class Bench:
+    """Holds one open problem. `mark(name)` is called before each step, so that a death can be blamed."""
+
+    _subject: Subject
+
+    def __init__(self, mark: Callable[[str], None]) -> None:
+        self._mark = mark
+        self._samplers: dict[str, Sampler] = {}
+
+    def open(self, problem: Problem, model: DeviceModel, device: torch.device) -> None:
+        # The last problem's tensors go first, or they would count against the free memory.
+        self._samplers = {}
+        self._subject = get_target(problem.op).subject(problem, model, device)
+        if device.type == "cuda":
+            torch.cuda.set_device(device)
+            torch.cuda.empty_cache()
+        self._subject.open()
+        self._timer = self._subject.timer()
+        self._crowding, self._host_crowding = Crowding(), 0.0
+
+    def screen(self) -> list[tuple[Knobs, str]]:
+        return self._subject.screen()
+
+    def measure(self, config: Knobs, leader: tuple[Knobs, float] | None) -> float:
+        """Verify a candidate, and take a first look at its time."""
+        self._mark(knobs_key(config))
+        self._subject.verify(config)
+        # A sampler may hold copies of the tensors, so only the two in use are kept.
+        self._keep_samplers([config, leader[0]] if leader else [config])
+        ahead = Leader(self._samplers[knobs_key(leader[0])], leader[1]) if leader else None
+        return first_look(self._samplers[knobs_key(config)], ahead)
+
+    def finals(self, configs: list[Knobs], holders: Collection[str], seed: int) -> dict[str, Timing]:
+        """Race verified configs, and torch."""
+        self._keep_samplers(self._sound_on_used_memory(configs, seed))
+        samplers = dict(self._samplers)
+        if baseline := self._subject.baseline():
+            samplers[TORCH] = self._sampler(TORCH, baseline)
+        return race(samplers, holders, seed)
+
+    def per_call(self, config: Knobs, ours: Timing, torchs: Timing) -> tuple[Timing, Timing]:
+        """What a caller pays with `config`, and with an entry that says torch, given their finals."""
+        detour = self._subject.detour()
+        assert detour is not None
+        calls = {knobs_key(config): self._subject.timed(config), TORCH: detour}
+        on_host = {}
+        for name, timed in calls.items():
+            self._mark(name)
+            if sampler := self._timer.host_sampler(*timed):
+                on_host[name] = self._marking(name, sampler)
+        if on_host:
+            watch = Crowding(_LEAST_HOST_WAIT_S)
+            host_times = interleave(on_host, _DUEL_ROUNDS)
+            self._host_crowding = watch.share()
+            # Launches overlap with kernels, so a stream of calls goes at the pace of the slower side.
+            pairs = zip((ours, torchs), host_times.values(), strict=True)
+            ours, torchs = (Timing(tuple(map(max, a.samples, b.samples))) for a, b in pairs)
+        elif torchs.median < min(ours.median * CLEARLY_SLOWER, _DISPATCH_MATTERS_US):
+            samplers = {name: self._sampler(name, timed) for name, timed in calls.items()}
+            ours, torchs = interleave(samplers, _DUEL_ROUNDS).values()
+        return ours, torchs
+
+    def confirm(self, config: Knobs) -> None:
+        self._samplers = {}
+        self._mark(knobs_key(config))
+        self._subject.confirm(config)
+
+    def crowding(self) -> float:
+        """How much of the time went in waiting for a core. On a GPU only the timing of the host depends on that."""
+        return self._crowding.share() if self._subject.model.backend == "cpu" else self._host_crowding
+
+    def _sound_on_used_memory(self, configs: list[Knobs], seed: int) -> list[Knobs]:
+        """The configs that keep up with the default when the output needs no page faults.
+
+        The faults hide a slow kernel, which shows with `out=`, or under an allocator that reuses large blocks.
+        """
+        self._mark(knobs_key(configs[0]))
+        calls = self._subject.on_used_memory(configs)
+        # The default is asked for last, since a user's kernel builds another set of inputs to find it.
+        if not calls or (default := knobs_key(self._subject.default())) not in calls:
+            return configs
+        timings = interleave({name: self._sampler(name, timed) for name, timed in calls.items()}, _USED_ROUNDS, seed)
+        return [c for c in configs if not timings[default].beats(timings[knobs_key(c)], _USED_MARGIN)]
+
+    def _keep_samplers(self, configs: list[Knobs]) -> None:
+        wanted = {knobs_key(config): config for config in configs}
+        self._samplers = {name: kept for name, kept in self._samplers.items() if name in wanted}
+        for name, config in wanted.items():
+            if name not in self._samplers:
+                self._mark(name)
+                self._samplers[name] = self._sampler(name, self._subject.timed(config))
+
+    def _sampler(self, name: str, timed: Timed) -> Sampler:
+        self._mark(name)
+        return self._marking(name, self._timer.sampler(*timed))
+
+    def _marking(self, name: str, sampler: Sampler) -> Sampler:
+        def sample() -> float:
+            self._mark(name)
+            return sampler()
+
+        return sample

@@ -1,0 +1,196 @@
+"""The devices of a Ray cluster as stations. Each is an actor that wraps a `LocalStation`."""
+
+import contextlib
+import logging
+import math
+import os
+import socket
+import sys
+import threading
+import warnings
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from foretune.autotune.arguments import import_modules
+from foretune.autotune.failures import first_line
+from foretune.autotune.run.problem import Outcome, Task
+from foretune.autotune.run.station import LocalStation, StationLostError
+from foretune.autotune.run.worker import Stopped
+from foretune.kernels.backends import parse_device
+from foretune.kernels.config import DeviceModel, Problem
+from foretune.kernels.configs.entry import Entry
+from foretune.kernels.errors import ForetuneError, ForetuneWarning, UsageError, quote
+
+try:
+    import ray
+    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+except ImportError as error:
+    raise UsageError("--ray needs the `ray` extra: pip install ray") from error
+
+_ATTEMPTS = 3
+_START_LIMIT_S = 180.0
+_POLL_S = 0.5
+_GPU_NAMES = ("cuda", "gpu", "hip", "rocm")
+
+
+@contextlib.contextmanager
+def cluster_stations(
+    address: str, device: str | None, imports: Sequence[str]
+) -> Iterator[tuple[list["RayStation"], list[str]]]:
+    """A station for each GPU in the cluster, or for each node's CPU, and a message for each node with none.
+
+    Such a node's model is unknown, so it may end up with no file.
+    """
+    kind = (device or "all").strip().lower()
+    if kind not in ("all", "cpu", *_GPU_NAMES):
+        raise UsageError(f"with --ray, --device is cpu, cuda or all, not {quote(kind)}")
+    _connect(address)
+    stations: list[RayStation] = []
+    pool = ThreadPoolExecutor(64)
+    try:
+        stations = _stations(kind, imports)
+        started = [s for s, is_up in zip(stations, pool.map(_starts, stations), strict=True) if is_up]
+        if not started:
+            raise ForetuneError("no device of the cluster could be used")
+        used = {station.node["NodeID"] for station in started}
+        unused = {s.node["NodeID"]: s.node for s in stations if s.node["NodeID"] not in used}
+        gaps = [
+            f"no device of Ray node {node['NodeManagerAddress']} was used, so its model may not be tuned; "
+            "once it is usable, run again with --missing"
+            for node in unused.values()
+        ]
+        yield started, gaps
+    finally:
+        for station in stations:
+            station.close()
+        pool.shutdown(cancel_futures=True)
+        ray.shutdown()
+
+
+def _connect(address: str) -> None:
+    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+    host, _, port = address.removeprefix("ray://").rpartition(":")
+    if address not in ("local", "auto") and not (host and port.isdigit() and int(port) < 2**16):
+        raise UsageError(f"malformed Ray address {quote(address)}; write local, auto or HOST:PORT")
+    own = {"include_dashboard": False} if address == "local" else {}
+    try:
+        if host:  # Ray would go on trying a wrong address for many minutes.
+            socket.create_connection((host.strip("[]"), int(port)), timeout=20).close()
+        ray.init(address, log_to_driver=False, logging_level=logging.ERROR, **own)
+    except (OSError, ValueError, RuntimeError) as error:
+        raise ForetuneError(f"can't reach Ray at {quote(address)}: {first_line(error)}") from error
+
+
+def _stations(kind: str, imports: Sequence[str]) -> list["RayStation"]:
+    nodes = [node for node in ray.nodes() if node["Alive"]]
+    gpus = [node for node in nodes for _ in range(int(node["Resources"].get("GPU", 0)))]
+    if kind in _GPU_NAMES and not gpus:
+        raise UsageError(f'device {quote(kind)} was asked for, but the cluster has no GPU; the CPU is "cpu"')
+    if gpus and kind != "cpu":
+        return [RayStation(node, "cuda", _gpu_claim(node["Resources"]), imports) for node in gpus]
+    # Claiming every core keeps Ray's other work off the node while we time on it.
+    cores = [(node, node["Resources"].get("CPU", 0)) for node in nodes]
+    return [RayStation(node, "cpu", {"num_cpus": count}, imports) for node, count in cores if count]
+
+
+def _gpu_claim(resources: dict[str, float]) -> dict[str, float]:
+    """One GPU, and a core on which the host's time per call can be measured, as far as the node has one for each."""
+    return {"num_gpus": 1, "num_cpus": min(1, math.floor(100 * resources.get("CPU", 0) / resources["GPU"]) / 100)}
+
+
+def _starts(station: "RayStation") -> bool:
+    try:
+        station.start()
+    except StationLostError as error:
+        warnings.warn(str(error), ForetuneWarning, stacklevel=1)
+        return False
+    return True
+
+
+class _Actor:
+    def start(self, device: str, imports: Sequence[str], path: Sequence[str]) -> DeviceModel:
+        sys.path += [folder for folder in path if folder not in sys.path]
+        import_modules(imports)
+        self._station = LocalStation(parse_device(device), imports)
+        return self._station.model
+
+    def call(self, method: str, argument: object) -> object:
+        return getattr(self._station, method)(argument)
+
+
+class RayStation:
+    """One device of one node. If its actor dies, another takes its place and does the problem again."""
+
+    model: DeviceModel
+
+    def __init__(self, node: Any, device: str, resources: dict[str, float], imports: Sequence[str]) -> None:
+        self.node = node
+        self._name = f"a {device} device of Ray node {node['NodeManagerAddress']}"
+        self._options = {
+            "scheduling_strategy": NodeAffinitySchedulingStrategy(node["NodeID"], False),
+            **resources,
+        }
+        files = [os.path.abspath(module) if module.endswith(".py") else module for module in imports]
+        self._setup = device, files, [os.getcwd()]
+        self._actor: Any = None
+        self._closed = threading.Event()
+
+    def start(self) -> None:
+        self._actor = ray.remote(_Actor).options(**self._options).remote()
+        try:
+            model = self._wait(self._actor.start.remote(*self._setup), _START_LIMIT_S)
+        except (ray.exceptions.RayError, TimeoutError) as error:
+            self._end_actor()
+            raise StationLostError(f"{self._name} can't be used: {_cause(error)}") from None
+        if model != getattr(self, "model", model):
+            raise StationLostError(f"{self._name} came back as another model, {model}")
+        self.model = model
+
+    def current(self, entries: Sequence[Entry]) -> set[Problem]:
+        return set(self._call("current", entries))
+
+    def tune(self, task: Task) -> Outcome:
+        outcome: Outcome = self._call("tune", task)
+        return outcome
+
+    def finish(self, run: str) -> None:
+        if self._actor is not None:
+            with contextlib.suppress(ray.exceptions.RayError, TimeoutError):
+                self._wait(self._actor.call.remote("finish", run), _START_LIMIT_S)
+
+    def close(self) -> None:
+        self._closed.set()
+        self._end_actor()
+
+    def _end_actor(self) -> None:
+        actor, self._actor = self._actor, None
+        if actor is not None:
+            ray.kill(actor)
+
+    def _call(self, method: str, argument: object) -> Any:
+        for _ in range(_ATTEMPTS):
+            if self._closed.is_set():
+                raise Stopped
+            if self._actor is None:
+                self.start()
+            try:
+                return self._wait(self._actor.call.remote(method, argument))
+            except ray.exceptions.RayError as error:
+                cause = _cause(error)
+                self._end_actor()
+        raise StationLostError(f"{self._name} was lost {_ATTEMPTS} times over: {cause}")
+
+    def _wait(self, reference: Any, limit_s: float = float("inf")) -> Any:
+        waited_s = 0.0
+        while not ray.wait([reference], timeout=_POLL_S)[0] and not self._closed.is_set():
+            waited_s += _POLL_S
+            if waited_s > limit_s:
+                raise TimeoutError(f"it wasn't free within {limit_s:g} s")
+        if self._closed.is_set():
+            raise Stopped
+        return ray.get(reference)
+
+
+def _cause(error: BaseException) -> str:
+    return first_line(getattr(error, "cause", None) or error)

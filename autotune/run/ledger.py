@@ -1,0 +1,158 @@
+"""One device model's file during a run: what is left to tune, what to start from, and saving."""
+
+import contextlib
+import threading
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from foretune.autotune.run.journal import Journal, digest
+from foretune.autotune.run.plan import Selection, near_shape, tunable
+from foretune.autotune.run.problem import Outcome, Task
+from foretune.autotune.run.station import Station
+from foretune.autotune.targets.base import Knobs
+from foretune.kernels.config import DeviceModel, Problem
+from foretune.kernels.configs.config_file import ConfigFile, check_can_save, read_config_file, save_entries
+from foretune.kernels.configs.entry import Entry
+from foretune.kernels.configs.shape_index import ShapeIndex, index_by_op_and_dtype
+from foretune.kernels.errors import FileError
+from foretune.kernels.folders import config_folders
+
+_NEIGHBOURS, _OTHER_DEVICES = 3, 4
+
+
+@dataclass(frozen=True)
+class Request:
+    """What one `tune` command asks for. With no `problems`, it is for whichever are on file already."""
+
+    folder: Path
+    selection: Selection
+    problems: Sequence[Problem] | None
+    missing: bool = False
+    from_workload: bool = False
+    trials: int | None = None
+    seed: int = 0
+    devices: str = ""
+
+    @property
+    def run(self) -> str:
+        """The run's name, which is the same when the same command is given again."""
+        return digest(self)
+
+
+class _Winners:
+    """One model's entries for one op."""
+
+    def __init__(self) -> None:
+        self.entries: dict[Problem, Entry] = {}
+        self._shapes: dict[str, ShapeIndex] | None = None
+
+    def add(self, entry: Entry) -> None:
+        if self._shapes is not None and entry.problem not in self.entries:
+            self._shapes.setdefault(entry.problem.dtype, ShapeIndex()).add(entry.problem.shape)
+        self.entries[entry.problem] = entry
+
+    def nearest(self, problem: Problem, count: int) -> list[tuple[float, Problem, Entry]]:
+        """The entries most like `problem`, each after how far off it is. Another dtype counts as twice as far."""
+        if self._shapes is None:
+            self._shapes = {dtype: index for (_, dtype), index in index_by_op_and_dtype(self.entries).items()}
+        found = sorted(
+            (gap * (1 + (dtype != problem.dtype)), Problem(problem.op, dtype, shape))
+            for dtype, index in self._shapes.items()
+            for gap, shape in index.closest(problem.shape, count)
+        )
+        return [(gap, other, self.entries[other]) for gap, other in found[:count]]
+
+
+class Ledger:
+    """Shared by the stations of one model. `gap` says why its plan is empty, if that is a failure."""
+
+    gap = ""
+
+    def __init__(self, request: Request, model: DeviceModel) -> None:
+        self._request, self._run, self.model = request, request.run, model
+        self.path = check_can_save(request.folder, model)
+        self._lock = threading.Lock()
+        self._finished = Journal(self._run, model)
+        self._read()
+        # Winners by op: this model's, and then those of each other model.
+        self._known: dict[DeviceModel, dict[str, _Winners]] = {model: defaultdict(_Winners)}
+        for file in _readable_files([request.folder, *config_folders()]):
+            if file.device.backend == model.backend or "cpu" not in (file.device.backend, model.backend):
+                by_op = self._known.setdefault(file.device, defaultdict(_Winners))
+                for problem, entry in file.entries.items():
+                    by_op[problem.op].entries.setdefault(problem, entry)
+
+    def _read(self) -> None:
+        file = read_config_file(self.path) if self.path.exists() else ConfigFile(self.path, self.model)
+        self._on_file = dict(file.entries)
+        self._faulty = {fault.problem for fault in file.faults if fault.problem}
+
+    def plan(self, station: Station) -> tuple[list[Problem], list[Outcome]]:
+        """The problems to tune, and the outcomes of those that an interrupted run has finished."""
+        request = self._request
+        asked = request.problems
+        if asked is None:
+            if not self.path.exists():
+                self.gap = f"there is no {self.path} to renew; check --out, or name a --workload or an --op"
+            on_file = sorted(self._on_file.keys() | self._faulty)
+            asked = tunable(on_file, self.path, request.selection)
+        ops = {problem.op for problem in asked}
+        wanted = [
+            entry
+            for problem, entry in self._on_file.items()
+            if problem.op in ops and (request.missing or str(problem) in self._finished.results)
+        ]
+        current = station.current(wanted) - self._faulty if wanted else set()
+        finished = [problem for problem in asked if problem in current and str(problem) in self._finished.results]
+        resumed = [
+            Outcome(problem, "resumed", self._on_file[problem], **self._finished.details[str(problem)])
+            for problem in finished
+        ]
+        done = current if request.missing else set(finished)
+        todo = [problem for problem in asked if problem not in done]
+        if request.missing and request.from_workload:
+            tuned = index_by_op_and_dtype(current)
+            todo = [p for p in todo if p in self._on_file or near_shape(p.shape, tuned[p[:2]]) is None]
+        return todo, resumed
+
+    def task(self, problem: Problem) -> Task:
+        request = self._request
+        with self._lock:
+            incumbent = self._known[self.model][problem.op].entries.get(problem)
+            return Task(problem, self._run, request.trials, request.seed, incumbent, self._starts(problem))
+
+    def _starts(self, problem: Problem) -> tuple[Knobs, ...]:
+        """This model's winners for the nearest problems, stale or not, and then other models' winners."""
+        own, *others = (by_op[problem.op] for by_op in self._known.values())
+        foreign = sorted((best for winners in others for best in winners.nearest(problem, 1)), key=lambda best: best[0])
+        return tuple(entry.config for *_, entry in own.nearest(problem, _NEIGHBOURS) + foreign[:_OTHER_DEVICES])
+
+    def settle(self, outcome: Outcome) -> Outcome:
+        """Save the winner, unless the file holds it already."""
+        problem, entry = outcome.problem, outcome.entry
+        if entry is None:
+            return outcome
+        with self._lock:
+            if problem not in self._on_file:  # Its incumbent, if it had one, is in another folder.
+                outcome = replace(outcome, status="new")
+            if outcome.status == "kept":
+                entry = self._on_file[problem]
+            if outcome.status != "kept" or problem in self._faulty:
+                save_entries(self._request.folder, self.model, [entry])
+            self._on_file[problem] = entry
+            self._known[self.model][problem.op].add(entry)
+            detail = {"trials": outcome.trials, "bytes_moved": outcome.bytes_moved, "remark": outcome.remark}
+            self._finished.record(str(problem), entry.time_us or 0.0, detail)
+        return outcome
+
+
+def _readable_files(folders: Iterable[Path]) -> list[ConfigFile]:
+    files = []
+    for folder in dict.fromkeys(folders):
+        with contextlib.suppress(OSError):
+            for path in sorted(folder.glob("*.json")):
+                with contextlib.suppress(FileError):  # They are only hints.
+                    files.append(read_config_file(path))
+    return files

@@ -1,0 +1,148 @@
+"""Which problems a command asks for, and in what order."""
+
+import warnings
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import product
+
+from foretune.autotune.arguments import parse_dtypes, parse_shapes, split_names, warn_of_grouped_digits
+from foretune.autotune.targets.base import Target
+from foretune.autotune.targets.op import OpTarget
+from foretune.autotune.targets.registry import all_targets, find_target, get_target
+from foretune.autotune.targets.triton_kernel import TunableTarget
+from foretune.kernels.config import Problem, Shape
+from foretune.kernels.configs.shape_index import ShapeIndex
+from foretune.kernels.configs.validity import typo_in, why_undefined
+from foretune.kernels.dtypes import dtype_name
+from foretune.kernels.errors import ForetuneWarning, UsageError, quote, warn
+
+NEAR = 1.5
+"""Shapes within this ratio of each other share a winner, so a workload tunes only the costliest of them."""
+_MOST_TYPOS_TOLD = 5
+
+
+@dataclass(frozen=True)
+class Selection:
+    """What `--op`, `--dtype` and `--shape` say. An empty field means that its option wasn't given."""
+
+    ops: Sequence[str] = ()
+    dtypes: Sequence[str] = ()
+    shapes: Sequence[Shape] = ()
+
+    @classmethod
+    def parse(cls, ops: list[str] | None, dtypes: list[str] | None, shapes: list[str] | None) -> "Selection":
+        """Read the options as they were typed, or raise a `UsageError`."""
+        names = [name if name == "all" else get_target(name).name for name in split_names(ops, "op")]
+        targets = all_targets() if not names or "all" in names else [*map(get_target, names)]
+        only_ops = all(isinstance(target, OpTarget) for target in targets)
+        stored = [name for typed in split_names(dtypes, "dtype") for name in _dtype_names(typed, only_ops)]
+        selection = cls(names, list(dict.fromkeys(stored)), parse_shapes(shapes))
+        warn_of_grouped_digits(shapes, [target.op for target in targets if isinstance(target, OpTarget)])
+        return selection
+
+    def problems(self) -> list[Problem]:
+        """Every problem of the named ops. Under `all`, an op takes only the shapes that fit it."""
+        problems: list[Problem] = []
+        for name in self.ops:
+            if name == "all":
+                problems += (problem for target in all_targets() for problem in self._under_all(target))
+            else:
+                problems += get_target(name).problems(self.dtypes, self.shapes)
+        return list(dict.fromkeys(problems))
+
+    def _under_all(self, target: Target) -> list[Problem]:
+        problems = self._fitting(target)
+        if not problems and not self.shapes:
+            try:
+                target.problems(self.dtypes, [])
+            except UsageError as error:
+                if not isinstance(target, OpTarget):  # An op is only ever left out by the dtype that was asked for.
+                    warnings.warn(f"{target.name} is left out: {error}", ForetuneWarning, stacklevel=1)
+        return problems
+
+    def _fitting(self, target: Target) -> list[Problem]:
+        dtypes, shapes = [[name] for name in self.dtypes] or [[]], [[shape] for shape in self.shapes] or [[]]
+        return [problem for pair in product(dtypes, shapes) for problem in _problems_or_none(target, *pair)]
+
+    def admits(self, problem: Problem) -> bool:
+        """Whether `problem` passes the options, taken as filters."""
+        if self.ops and not {"all", problem.op}.intersection(self.ops):
+            return False
+        # After a colon, a user's kernel keeps the parts of its key that aren't sizes.
+        if self.dtypes and not {problem.dtype, problem.dtype.partition(":")[0]}.intersection(self.dtypes):
+            return False
+        target = find_target(problem.op)
+        if self.shapes and target:
+            return problem.shape in {other.shape for other in replace(self, dtypes=[problem.dtype])._fitting(target)}
+        return not self.shapes or problem.shape in self.shapes
+
+
+def _dtype_names(typed: str, only_ops: bool) -> list[str]:
+    try:
+        return [dtype_name(dtype) for dtype in parse_dtypes([typed])]
+    except UsageError:
+        if only_ops:
+            raise
+        return [typed]  # A user's kernel may take any dtype, and its target will judge this one.
+
+
+def tunable(problems: Iterable[Problem], source: object, selection: Selection) -> list[Problem]:
+    """Those of a file's problems that are selected and can be tuned here. The rest get one warning."""
+    kept: list[Problem] = []
+    typos: list[tuple[Problem, str]] = []
+    others: list[tuple[Problem, str]] = []
+    for problem in problems:
+        if typo := typo_in(problem):
+            # Only the op can filter it, since the typo may be in what the other options look at.
+            if not selection.ops or {"all", typo.op}.intersection(selection.ops):
+                typos.append((problem, typo.cause))
+        elif selection.admits(problem):
+            if cause := _why_untunable(problem):
+                others.append((problem, cause))
+            else:
+                kept.append(problem)
+    if skipped := typos + others:
+        # Each typo has its own mend, so none may hide behind another.
+        told = list({cause: problem for problem, cause in typos or others[:1]}.items())[:_MOST_TYPOS_TOLD]
+        causes = "; ".join(f"{quote(str(problem))} is skipped: {cause}" for cause, problem in told)
+        warn(f"{source}: {causes}" + (f" (and {len(skipped) - len(told)} more)" if skipped[len(told) :] else ""))
+    return kept
+
+
+def _why_untunable(problem: Problem) -> str | None:
+    target = find_target(problem.op)
+    if target is None:
+        return why_undefined(problem.op)
+    try:
+        spellings = target.problems([problem.dtype], [problem.shape])
+    except UsageError as error:
+        return str(error)
+    if problem in spellings or (isinstance(target, TunableTarget) and target.is_launched_as(problem)):
+        return None
+    return f"no call has this problem; did you mean {quote(str(spellings[0]))}?"
+
+
+def _problems_or_none(target: Target, dtypes: Sequence[str], shapes: Sequence[Shape]) -> list[Problem]:
+    try:
+        return target.problems(dtypes, shapes)
+    except UsageError:
+        return []
+
+
+def near_shape(shape: Shape, shapes: ShapeIndex) -> Shape | None:
+    """The nearest of `shapes`, if it is near enough to share its winner with `shape`."""
+    return next((other for gap, other in shapes.closest(shape, 1, NEAR) if gap <= NEAR), None)
+
+
+def group_workload(calls: Mapping[Problem, int]) -> list[Problem]:
+    """One problem for each group of near sizes, starting with the group that costs the most time."""
+    costs = {problem: count * get_target(problem.op).cost(problem) for problem, count in calls.items()}
+    heads: dict[tuple[str, str], ShapeIndex] = defaultdict(ShapeIndex)
+    totals: dict[Problem, float] = defaultdict(float)
+    for problem in sorted(costs, key=lambda problem: (-costs[problem], problem)):
+        shape = near_shape(problem.shape, heads[problem[:2]])
+        if shape is None:
+            heads[problem[:2]].add(shape := problem.shape)
+        totals[problem._replace(shape=shape)] += costs[problem]
+    return sorted(totals, key=lambda head: (-totals[head], head))

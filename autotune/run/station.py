@@ -1,0 +1,149 @@
+"""A station is one device that tunes problems, one at a time."""
+
+import contextlib
+import os
+import re
+import sys
+import tempfile
+import threading
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Protocol
+
+import filelock
+import torch
+
+from foretune.autotune.failures import first_line
+from foretune.autotune.run.journal import forget_old_runs, forget_run
+from foretune.autotune.run.problem import Outcome, Task, tune_problem
+from foretune.autotune.run.worker import Stopped, Worker
+from foretune.autotune.targets.base import Subject
+from foretune.autotune.targets.registry import get_target
+from foretune.kernels.backends import require_backend
+from foretune.kernels.backends.cpu.host import physical_cores
+from foretune.kernels.backends.cpu.runtime import threads_available
+from foretune.kernels.config import DeviceModel, Problem
+from foretune.kernels.configs.entry import Entry
+from foretune.kernels.errors import ForetuneError, ForetuneWarning
+
+_THREAD_LIMITS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OMP_THREAD_LIMIT")
+_LOCK_POLL_S = 0.2
+# Not TMPDIR, which schedulers such as Slurm set anew for each job.
+_LOCK_FOLDER = tempfile.gettempdir() if sys.platform == "win32" else "/tmp"
+
+
+class StationLostError(ForetuneError):
+    """The station is gone for good, and the problem that it held should go to another."""
+
+
+class Station(Protocol):
+    model: DeviceModel
+
+    def current(self, entries: Sequence[Entry]) -> set[Problem]:
+        """The problems whose entries were tuned with the kernels and compiler that this station has."""
+
+    def tune(self, task: Task) -> Outcome:
+        """Tune a problem, or raise `StationLostError`."""
+
+    def finish(self, run: str) -> None:
+        """Forget a run, all of whose results are saved."""
+
+    def close(self) -> None:
+        """Stop whatever is in progress. Any thread may call this."""
+
+
+class LocalStation:
+    """A device of this machine. `say` tells the user what is going on, if they are here to be told."""
+
+    def __init__(
+        self, device: torch.device, imports: Sequence[str] = (), say: Callable[[str], None] | None = None
+    ) -> None:
+        self.model = require_backend(device).identify(device)
+        self._device, self._say = device, say
+        self._worker = Worker(imports)
+        self._closed = threading.Event()
+        self._handicap = _missing_threads(self.model) if device.type == "cpu" else ""
+        forget_old_runs()
+
+    def _subject(self, problem: Problem) -> Subject:
+        return get_target(problem.op).subject(problem, self.model, self._device)
+
+    def current(self, entries: Sequence[Entry]) -> set[Problem]:
+        found = set()
+        for entry in entries:
+            with contextlib.suppress(Exception):  # Tuning it will meet the same error, and report it.
+                if self._subject(entry.problem).is_current(entry):
+                    found.add(entry.problem)
+        return found
+
+    def tune(self, task: Task) -> Outcome:
+        if self._handicap and self._say:
+            self._say(f"warning: {self._handicap}")
+            self._handicap = ""
+        outcome = self._tune(task)
+        # From another machine, only a remark reaches the user.
+        return replace(outcome, remark=outcome.remark or self._handicap)
+
+    def _tune(self, task: Task) -> Outcome:
+        with self._device_to_ourselves():
+            try:
+                return tune_problem(task, self._subject(task.problem), self._worker)
+            except Exception as error:  # A user's rule that raises must not cost the other problems.
+                return Outcome(task.problem, "failed", cause=first_line(error))
+
+    def finish(self, run: str) -> None:
+        forget_run(run)
+
+    def close(self) -> None:
+        self._closed.set()
+        self._worker.close()
+
+    @contextlib.contextmanager
+    def _device_to_ourselves(self) -> Iterator[None]:
+        """Hold a lock that every tuner on this machine shares, and that the system frees if we die."""
+        lock = filelock.FileLock(lock_path(self._device), mode=0o666)
+        try:
+            if not _acquire(lock, 0):
+                if self._say:
+                    self._say(f"waiting for another tuner that is using {self._device}")
+                while not _acquire(lock, _LOCK_POLL_S):
+                    if self._closed.is_set():
+                        raise Stopped
+        except (OSError, NotImplementedError) as error:
+            message = f"can't lock {self._device} ({first_line(error)}); run no other tuner on it meanwhile"
+            warnings.warn(message, ForetuneWarning, stacklevel=1)
+        try:
+            yield
+        finally:
+            lock.release()
+
+
+def _missing_threads(model: DeviceModel) -> str:
+    """A warning, if timings here would have fewer threads than calls on this CPU usually have."""
+    threads = threads_available()
+    limits = [f"{name}={os.environ[name]}" for name in _THREAD_LIMITS if os.environ.get(name)]
+    # Left alone, torch starts a thread for each physical core, which is no handicap.
+    if threads >= (model.units if limits else physical_cores()):
+        return ""
+    return (
+        f"the timings have only {threads} thread{'s' * (threads > 1)} ({', '.join(limits) or 'all that torch has'}), "
+        f"but the file is for {model.units} cores; unless programs run under the same limit, tune again without it"
+    )
+
+
+def lock_path(device: torch.device) -> Path:
+    """The device's lock. A GPU goes by its UUID, as its index depends on which GPUs a process may see."""
+    name = device.type
+    if device.type == "cuda":
+        name = f"gpu-{getattr(torch.cuda.get_device_properties(device), 'uuid', device.index)}"
+    return Path(_LOCK_FOLDER, f"foretune-{re.sub(r'[^A-Za-z0-9-]', '', name)}.lock")
+
+
+def _acquire(lock: filelock.BaseFileLock, timeout_s: float) -> bool:
+    try:
+        lock.acquire(timeout=timeout_s)
+    except filelock.Timeout:
+        return False
+    return True

@@ -1,0 +1,137 @@
+"""What a run tells its user: progress on stderr, then the results on stdout."""
+
+import contextlib
+import json
+import os
+import re
+import sys
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import asdict
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+
+from foretune.autotune.review.figures import config_cell
+from foretune.autotune.run.cells import HEADERS, entry_cells
+from foretune.autotune.run.fleet import Run
+from foretune.autotune.run.problem import Outcome
+from foretune.autotune.tables import plain, print_line, print_table
+from foretune.kernels.configs.config_file import read_config_file
+from foretune.kernels.configs.entry import Entry, entry_fields
+from foretune.kernels.errors import FileError
+from foretune.kernels.folders import config_folders
+
+# A rival might be this much faster than the winner, for all that the samples can tell.
+_TOO_NOISY = 0.10
+_TOO_CROWDED = 0.25
+
+
+def say(text: object) -> None:
+    """Print one line to stderr."""
+    print(plain(text), file=sys.stderr, flush=True)
+
+
+@contextlib.contextmanager
+def progress(total: int) -> Iterator[Callable[[Outcome], None]]:
+    """A bar on a terminal, and a line for each problem in a log."""
+    if not sys.stderr.isatty():
+        done = count(1)
+        yield lambda outcome: say(f"[{next(done)}/{total}] {outcome.problem}: {outcome.status}")
+        return
+    label = TextColumn("{task.description}", markup=False)
+    columns = BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), label
+    # A thread that redraws the bar would compete with the kernels being timed.
+    with Progress(*columns, console=Console(stderr=True), auto_refresh=False, transient=True) as bar:
+        task = bar.add_task("", total=total)
+        yield lambda outcome: bar.update(task, advance=1, description=plain(outcome.problem), refresh=True)
+
+
+def report(run: Run, as_json: bool) -> None:
+    """Print the results, and then whatever the user should know about them."""
+    if as_json:
+        files = [
+            {
+                "device": asdict(model),
+                "path": str(run.ledgers[model].path),
+                "results": [*map(_fields, outcomes)],
+            }
+            for model, outcomes in run.outcomes.items()
+        ]
+        print(json.dumps({"files": files}, indent=2))
+    for model, outcomes in run.outcomes.items():
+        path, tuned = run.ledgers[model].path, [outcome for outcome in outcomes if outcome.entry]
+        if not as_json:
+            if tuned:
+                rows = [[*entry_cells(o.entry, o.bytes_moved), o.status] for o in tuned if o.entry]
+                print_table((*HEADERS, "entry"), rows, title=str(model))
+            if any(outcome.status != "kept" for outcome in tuned):
+                print_line(f"saved in {path}")
+            elif tuned or (not outcomes and path.exists()):
+                print_line(f"{'every entry held its own' if tuned else 'nothing is missing'} in {path}")
+        sys.stdout.flush()
+        for note in dict.fromkeys(f"{outcome.problem.op}: {outcome.remark}" for outcome in tuned if outcome.remark):
+            say(f"note: {note}")
+        for warning in (*_rejections(tuned), *_noise(tuned), *_shadows(path, tuned)):
+            say(f"warning: {warning}")
+        for error in _failures(outcomes):
+            say(f"error: {error}")
+
+
+def _fields(outcome: Outcome) -> Mapping[str, Any]:
+    return {
+        **(entry_fields(outcome.entry) if outcome.entry else {**outcome.problem._asdict(), "cause": outcome.cause}),
+        "status": outcome.status,
+        "trials": outcome.trials,
+        "failures": [{"config": config, **failure._asdict()} for config, failure in outcome.failures],
+    }
+
+
+def _failures(outcomes: Sequence[Outcome]) -> Iterator[str]:
+    """One line for each cause. Causes that differ only in their figures are one."""
+    alike: dict[str, list[Outcome]] = {}
+    for outcome in outcomes:
+        if outcome.status == "failed":
+            alike.setdefault(re.sub(r"[0-9][0-9.,]*", "0", outcome.cause), []).append(outcome)
+    for first, *others in alike.values():
+        subject = f"{first.problem} and {len(others)} more were" if others else f"{first.problem} was"
+        yield f"{subject} not tuned: {first.cause}"
+
+
+def _rejections(outcomes: Sequence[Outcome]) -> Iterator[str]:
+    """One line for each kind of failure, with its first case. Being dropped is routine."""
+    cases = [(o.problem, config, failure) for o in outcomes for config, failure in o.failures]
+    for kind, total in Counter(failure.kind for *_, failure in cases if failure.kind != "dropped").items():
+        problem, config, failure = next(case for case in cases if case[2].kind == kind)
+        example = f"{problem} with {config_cell(Entry(problem, config))}: {failure.cause}"
+        yield f"{total} candidate{'s' * (total > 1)} rejected ({kind}), such as {example}"
+
+
+def _noise(outcomes: Sequence[Outcome]) -> Iterator[str]:
+    if noisy := [outcome for outcome in outcomes if outcome.doubt > _TOO_NOISY]:
+        worst = max(noisy, key=lambda outcome: outcome.doubt)
+        yield (
+            f"the device was too noisy to tell the finalists apart in {len(noisy)} of {len(outcomes)} problems "
+            f"(for {worst.problem}, by {worst.doubt:.0%}); tune again when it is idle"
+        )
+    if crowded := [outcome for outcome in outcomes if outcome.crowding > _TOO_CROWDED]:
+        yield (
+            f"other work held the CPU during {len(crowded)} of {len(outcomes)} problems, such as "
+            f"{crowded[0].problem}, so their times and winners may be far off; tune again when it is idle"
+        )
+
+
+def _shadows(path: Path, outcomes: Sequence[Outcome]) -> Iterator[str]:
+    """Say if lookup will find other entries than those just saved."""
+    folders = [os.path.realpath(folder) for folder in config_folders()]
+    own = os.path.realpath(path.parent)
+    if outcomes and own not in folders:
+        yield f"lookup doesn't search {path.parent}; to use these entries, name it in FORETUNE_CONFIG_DIR"
+    for folder in folders[: folders.index(own)] if own in folders else ():
+        with contextlib.suppress(FileError):
+            first = read_config_file(Path(folder, path.name))
+            if hidden := sum(outcome.problem in first.entries for outcome in outcomes):
+                yield f"{first.path} comes first in lookup, and shadows {hidden} of these entries"

@@ -1,0 +1,105 @@
+"""Which config to measure next."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from foretune.autotune.sampler.features import Features
+from foretune.autotune.sampler.model import Model, merits
+from foretune.autotune.sampler.pool import Points, Pool
+from foretune.autotune.sampler.space import Point, Space
+
+_LONGEST_OPENING = 10
+_LEARN_EVERY = 3
+_LEARNING_STEPS = 4
+_LEADERS = 5
+# A candidate's promise grows by e to this power for each knob that it has in common with a start config.
+_PULL_OF_STARTS = 0.5
+
+# These bound the cost of a trial, whatever the size of the space and the number of trials.
+_MOST_MODELLED = 160
+_SINGLE_MOVES = 500
+_DOUBLE_MOVES = 300
+_RANDOM_DRAWS = 600
+_RUNNERS_UP = 100
+
+
+class Chooser:
+    """Opens with random draws, then takes the candidate with the greatest expected improvement.
+
+    The first `starts` trials are the caller's. A config that won elsewhere is often slow here because of
+    a knob or two, so its values are favoured one by one, even where its time would not lead the model there.
+    """
+
+    def __init__(self, space: Space, pool: Pool, rng: np.random.Generator, trials: int, starts: int = 0) -> None:
+        self._pool = pool
+        self._rng = rng
+        self._features = Features(space)
+        self._model = Model(self._features)
+        self._starts = starts
+        # However many start configs there are, half the opening stays: a model that saw only them would
+        # stay near them.
+        self._opening = min(trials // 5, _LONGEST_OPENING) // (2 if starts else 1)
+        self._modelled_choices = 0
+        self._runners_up: Points = np.empty((0, len(space.shape)), np.intp)
+
+    def choose(self, points: Sequence[Point], times: Sequence[float]) -> Point:
+        """Pick an untried point, given those measured so far. A failure's time is infinite."""
+        if self._opening > 0 or len(set(times)) < 2:
+            self._opening -= 1
+            untried = self._pool.untried()
+            return tuple(untried[self._draw(untried, 1)[0]].tolist())
+
+        merit = merits(np.array(times))
+        ranking = np.argsort(-merit, kind="stable")
+        candidates = self._candidates([points[index] for index in ranking[:_LEADERS]])
+        modelled = _thinned(ranking)
+        known, merit = self._features.encode(np.array(points)[modelled]), merit[modelled]
+        if self._modelled_choices % _LEARN_EVERY == 0:
+            self._model.learn(known, merit, _LEARNING_STEPS * (1 if self._modelled_choices else 3))
+        self._modelled_choices += 1
+
+        promise = self._model.expected_improvement(known, merit, self._features.encode(candidates))
+        hints = [points[index] for index in range(self._starts) if math.isfinite(times[index])]
+        if hints:
+            likeness = self._features.likeness(candidates, np.array(hints))
+            promise = promise * np.exp(_PULL_OF_STARTS * (likeness - likeness.max()))
+        # Candidates that the model can't tell apart are left to the seed, not to rounding errors.
+        promise = promise * (1 + 1e-3 * self._rng.random(len(promise)))
+        best = candidates[np.argsort(-promise, kind="stable")[: _RUNNERS_UP + 1]]
+        self._runners_up = best[1:]
+        return tuple(best[0].tolist())
+
+    def _candidates(self, leaders: Sequence[Point]) -> Points:
+        """The leaders' neighbours, fresh draws from the whole space, and the last round's runners-up."""
+        for leader in leaders:
+            self._pool.explore(leader)
+        untried = self._pool.untried()
+        if len(untried) <= _SINGLE_MOVES + _RANDOM_DRAWS:
+            return untried
+        by_knob = np.ascontiguousarray(untried.T)
+        moves = [(by_knob != np.array(leader)[:, None]).sum(axis=0, dtype=np.int16) for leader in leaders]
+        rows = [
+            self._rng.permutation(np.flatnonzero(np.min(moves, axis=0) == 1))[:_SINGLE_MOVES],
+            self._rng.permutation(np.flatnonzero(moves[0] == 2))[:_DOUBLE_MOVES],
+            self._draw(untried, _RANDOM_DRAWS),
+            self._pool.untried_rows(self._runners_up),
+        ]
+        candidates: Points = untried[np.unique(np.concatenate(rows))]
+        return candidates
+
+    def _draw(self, points: Points, count: int) -> NDArray[np.intp]:
+        """Draw rows at random, with repeats, favouring powers of two."""
+        log_odds = self._features.log_odds(points)
+        odds = np.exp(log_odds - log_odds.max())
+        return self._rng.choice(len(points), count, p=odds / odds.sum())
+
+
+def _thinned(ranking: NDArray[np.intp]) -> NDArray[np.intp]:
+    """Of a long run, keep the best trials and an even spread of the rest."""
+    if len(ranking) <= _MOST_MODELLED:
+        return ranking
+    half = _MOST_MODELLED // 2
+    return np.append(ranking[:half], ranking[np.linspace(half, len(ranking) - 1, half).astype(np.intp)])

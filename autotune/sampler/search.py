@@ -1,0 +1,85 @@
+"""The search's entry point: checks the arguments and takes the measurements."""
+
+import math
+import numbers
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from foretune.autotune.sampler.result import AllTrialsFailedError, SearchResult, Trial
+from foretune.autotune.sampler.space import Space
+from foretune.kernels.errors import UsageError, quote
+
+
+def search(
+    measure: Callable[[dict[str, Any]], float],
+    space: Mapping[str, Iterable[Any]],
+    trials: int = 100,
+    seed: int = 0,
+    valid: Callable[[dict[str, Any]], object] | None = None,
+    start: Iterable[Mapping[str, Any]] = (),
+) -> SearchResult:
+    """Find the config of `space` for which `measure` returns the least time.
+
+    Args:
+        measure: Gives a config's time. To fail the config, it raises an `Exception` or returns NaN or an
+            infinity. It never sees a config twice. `KeyboardInterrupt` and its like pass through.
+        space: Each knob's name and values.
+        trials: How many configs to measure, failures included. The search stops sooner if none is left.
+        seed: The same seed and the same measurements give the same configs in the same order.
+        valid: Says whether a config may be measured. It costs no trial and is called often.
+        start: Configs to measure first. Missing knobs are filled in and unknown ones ignored; a config
+            that is invalid, or has a value outside the space, is skipped.
+
+    Raises:
+        UsageError: An argument is wrong, or no config is valid.
+        ForetuneError: Every measured config failed. The error's `trials` hold the causes.
+    """
+    _check_function("measure", measure)
+    if valid is not None:
+        _check_function("valid", valid)
+    _check_whole("trials", trials, least=1)
+    _check_whole("seed", seed, least=0)
+    knobs, first = Space(space), _listed(start)
+
+    # Optuna and NumPy take long to import, and most commands never search.
+    from foretune.autotune.sampler.study import run_study
+
+    history = run_study(lambda config: _try(measure, config), knobs, int(trials), int(seed), valid, first)
+    timed = [(trial.time, index) for index, trial in enumerate(history) if trial.time is not None]
+    if not timed:
+        raise AllTrialsFailedError(history)
+    time, index = min(timed)
+    return SearchResult(dict(history[index].config), time, tuple(history))
+
+
+def _try(measure: Callable[[dict[str, Any]], float], config: dict[str, Any]) -> Trial:
+    try:
+        # A copy, so that `measure` may pop knobs from it.
+        answer = measure(dict(config))
+    except Exception as error:
+        return Trial(config, None, f"{type(error).__name__}: {error}".removesuffix(": "))
+    try:
+        time = math.nan if isinstance(answer, str | bytes | bool) else float(answer)
+    except (TypeError, ValueError, OverflowError, RuntimeError):
+        time = math.nan
+    if not math.isfinite(time):
+        return Trial(config, None, f"measure returned {answer!r}, which is not a time")
+    return Trial(config, time)
+
+
+def _check_function(name: str, value: object) -> None:
+    if not callable(value):
+        raise UsageError(f"{name} is {quote(repr(value))}; give a function that takes a dict of knob values")
+
+
+def _check_whole(name: str, value: object, least: int) -> None:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
+        raise UsageError(f"{name} is {quote(repr(value))}; give a whole number, {least} or more")
+
+
+def _listed(start: Iterable[Mapping[str, Any]]) -> list[Mapping[str, Any]]:
+    if isinstance(start, Iterable) and not isinstance(start, Mapping):
+        configs = list(start)
+        if all(isinstance(config, Mapping) for config in configs):
+            return configs
+    raise UsageError(f'start is {quote(repr(start))}; give a list of configs, such as [{{"block": 64}}]')

@@ -1,0 +1,216 @@
+"""Users' kernels on the tuner's side of the seam."""
+
+import contextlib
+import functools
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from foretune.autotune.failures import WrongResultError, failure_of
+from foretune.autotune.targets import base
+from foretune.autotune.targets.base import Chosen, Knobs, Subject, Target, Timed
+from foretune.autotune.targets.triton_case import Case
+from foretune.autotune.targets.triton_inputs import arguments_of, build_arguments, without_the_device
+from foretune.kernels.config import DeviceModel, Problem, Shape
+from foretune.kernels.dtypes import DTYPES, dtype_name
+from foretune.kernels.errors import CompileError, DefinitionError, UsageError
+from foretune.kernels.triton_kernels.candidates import ConfigList, KnobSpace, describe
+from foretune.kernels.triton_kernels.choosing import options_for
+from foretune.kernels.triton_kernels.definition import Tunable, find_tunable, tunable_names
+from foretune.kernels.triton_kernels.launcher import refusals
+from foretune.kernels.triton_kernels.pruning import TritonConfig
+from foretune.kernels.triton_kernels.spelling import spell
+
+# An axis this short is seldom tiled, and one less would change too much else.
+_SHORTEST_RAGGED = 16
+_RAGGED_WITNESSES = 3
+
+
+def tunable_targets() -> list[Target]:
+    return list(map(TunableTarget, tunable_names()))
+
+
+class TunableTarget(Target):
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    @property
+    def _tunable(self) -> Tunable:
+        # Not before it is asked for, so that a name that two kernels share hinders no other op.
+        found = find_tunable(self.name)
+        assert found is not None
+        return found
+
+    def problems(self, dtypes: Sequence[str], shapes: Sequence[Shape]) -> list[Problem]:
+        tunable = self._tunable
+        if tunable.inputs is None:
+            raise UsageError(f"{self.name} can't be tuned without inputs=, a function that builds its arguments")
+        problems = []
+        for dtype in dtypes or tunable.dtypes or map(dtype_name, DTYPES):
+            first, settings = tunable.layout.parse_dtype(dtype)
+            axes = [name for name in tunable.layout.key if name not in settings]
+            if axes and not (shapes or tunable.shapes):
+                raise UsageError(
+                    f"say which sizes of {self.name} to tune: --shape {'x'.join(axes)}, --workload FILE, "
+                    "or shapes= in its decorator"
+                )
+            word, colon, rest = dtype.strip().partition(":")
+            spelling = (word if first is None else spell(first)) + colon + rest
+            for shape in shapes or (tunable.shapes if axes else [()]):
+                tunable.layout.parse(dtype, shape)
+                asked = Problem(self.name, spelling, shape)
+                problems.append(_as_launched(tunable, asked, bool(dtypes or tunable.dtypes)))
+        return list(dict.fromkeys(problems))
+
+    def is_launched_as(self, problem: Problem) -> bool:
+        """Whether a launch with the problem's inputs would look it up, if only by its older name."""
+        with contextlib.suppress(Exception):
+            without_the_device(lambda device: arguments_of(self._tunable, problem, device))
+            return True
+        return False
+
+    def subject(self, problem: Problem, model: DeviceModel, device: torch.device) -> Subject:
+        return TunableSubject(problem, model, device, self._tunable)
+
+    def choice(self, problem: Problem, model: DeviceModel, mode: str) -> Chosen:
+        tunable = self._tunable
+        arguments = _sketch(tunable, problem)
+        problems = tunable.layout.problems_of(arguments)
+        option = next(options_for(tunable, problems, arguments, model, mode))
+        knobs = tunable.candidates.knobs_of(option.config)
+        to_reference = mode == "torch" and tunable.reference is not None
+        return Chosen(knobs, option.source, option.reason, option.entry, option.path, to_reference)
+
+
+@functools.lru_cache(maxsize=4096)
+def _as_launched(tunable: Tunable, asked: Problem, is_dtype_meant: bool) -> Problem:
+    """`asked`, with what its inputs add: `--dtype float16` needn't spell out that the indices are int32."""
+    layout = tunable.layout
+    # Whatever is wrong, tuning the problem as it was asked will meet it again and report it.
+    with contextlib.suppress(Exception):
+        built: Problem = without_the_device(lambda d: layout.problem_of(build_arguments(tunable, asked, d)))
+        (first, settings), (built_first, built_settings) = (layout.parse_dtype(p.dtype) for p in (asked, built))
+        follows = all(spell(built_settings.get(n, built_first)) == spell(v) for n, v in settings.items())
+        if follows and built.shape == asked.shape and (first == built_first or not is_dtype_meant):
+            return built
+    return asked
+
+
+def _sketch(tunable: Tunable, problem: Problem) -> dict[str, Any]:
+    """Arguments that the kernel's rules can judge configs by. Their tensors may hold no values."""
+
+    def attempt(device: torch.device) -> dict[str, Any]:
+        arguments = arguments_of(tunable, problem, device)
+        if next(tunable.candidates.defaults(arguments), None) is None:
+            raise DefinitionError("no config is valid; `valid` and `early_config_prune` must leave one")
+        return arguments
+
+    arguments: dict[str, Any] = without_the_device(attempt)
+    return arguments
+
+
+@dataclass(eq=False)
+class TunableSubject(Subject):
+    tunable: Tunable
+
+    # A large tile may take ptxas minutes.
+    time_limit_s = 180.0
+
+    @functools.cached_property
+    def _arguments(self) -> dict[str, Any]:
+        if self.model.backend == "cpu":
+            raise UsageError(
+                "a Triton kernel is tuned on a GPU, and this device is the CPU; "
+                "run this where there is one, or give --ray ADDRESS"
+            )
+        return _sketch(self.tunable, self.problem)
+
+    def candidates(self) -> list[Knobs] | base.KnobSpace:
+        candidates = self.tunable.candidates
+        if isinstance(candidates, KnobSpace):
+            find = candidates.finder(self._arguments)
+            rule = (lambda knobs: find(knobs) is not None) if candidates.rule else None
+            return base.KnobSpace(candidates.stored_space, rule)
+        assert isinstance(candidates, ConfigList)
+        return list(map(candidates.knobs_of, candidates.worth_timing(self._arguments)))
+
+    def default(self) -> Knobs:
+        candidates = self.tunable.candidates
+        return candidates.knobs_of(next(candidates.defaults(self._arguments)))
+
+    def kernel_hash(self) -> str:
+        return self.tunable.kernel_hash
+
+    def remark(self) -> str:
+        if self.tunable.reference:
+            return ""
+        return "there is no reference, so candidates were only checked against the default config"
+
+    def open(self) -> None:
+        import triton
+
+        # `triton.jit` reads the variable once, so the kernel stays interpreted if it is unset later.
+        if triton.knobs.runtime.interpret or not isinstance(self.tunable.jitted, triton.JITFunction):
+            raise UsageError("TRITON_INTERPRET is set, and the interpreter's times say nothing of a GPU's; unset it")
+        self._case = Case(self.tunable, arguments_of(self.tunable, self.problem, self.device))
+        self._find = self.tunable.candidates.finder(self._case.arguments)
+
+    def _config(self, knobs: Knobs) -> TritonConfig:
+        if (config := self._find(knobs)) is None:
+            raise UsageError(f"{describe(knobs)} is not valid for these arguments")
+        return config
+
+    def verify(self, config: Knobs) -> None:
+        self._case.check(self._config(config))
+
+    def timed(self, config: Knobs) -> Timed:
+        return self._case.timed(self._config(config))
+
+    def confirm(self, config: Knobs) -> None:
+        """A winner also serves nearby sizes, so it must handle a ragged one, unless its rules exclude that."""
+        if self._ragged is None:
+            return
+        shape, case = self._ragged
+        if (found := self.tunable.candidates.finder(case.arguments)(config)) is not None:
+            try:
+                case.check(found)
+            except WrongResultError as error:
+                raise WrongResultError(f"on shape {list(shape)}, {error}") from None
+            except CompileError as error:
+                # A launch passes over a config that Triton refuses, so only other errors count against it.
+                if not isinstance(error.__cause__, refusals()):
+                    raise
+
+    @functools.cached_property
+    def _ragged(self) -> tuple[Shape, Case] | None:
+        """A size that no tile divides, or None if the kernel isn't meant for one."""
+        layout, (_, dtype, sizes) = self.tunable.layout, self.problem
+        axes = [name for name in layout.key if name not in layout.parse_dtype(dtype)[1]]
+        shape = tuple(
+            size - (size > _SHORTEST_RAGGED and size % 2 == 0 and name not in layout.constexprs)
+            for name, size in zip(axes, sizes, strict=True)
+        )
+        if shape == sizes:
+            return None
+        with _unless_spoilt():
+            arguments = arguments_of(self.tunable, self.problem._replace(shape=shape), self.device)
+            # With room for a kernel that has no masks to run to the end of its last tile.
+            case = Case(self.tunable, arguments, slack=0.25)
+            for witness in itertools.islice(self.tunable.candidates.defaults(case.arguments), _RAGGED_WITNESSES):
+                with _unless_spoilt():
+                    case.check(witness)
+                    return shape, case
+        return None
+
+
+@contextlib.contextmanager
+def _unless_spoilt() -> Iterator[None]:
+    """Suppress any error after which the worker can go on."""
+    try:
+        yield
+    except Exception as error:
+        if failure_of(error).spoils_process:
+            raise

@@ -1,1 +1,0 @@
-"""Users' own Triton kernels as things to tune."""

@@ -1,0 +1,1 @@
+"""Checking that a candidate computes the right values, and touches nothing else."""

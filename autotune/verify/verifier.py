@@ -1,0 +1,196 @@
+"""Inputs for a problem, and the check of a kernel's output against float64."""
+
+import functools
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from foretune.autotune.failures import WrongResultError
+from foretune.autotune.verify.accuracy import Expectation, expect
+from foretune.kernels.config import Shape
+from foretune.kernels.ops import Call, Op, Options, Scalars
+from foretune.kernels.ops.geometry import Tensors
+from foretune.kernels.ops.reductions import Reduction
+
+Run = Callable[[Tensors, Scalars, Options, Tensor], object]
+"""`run(tensors, scalars, options, out)`, as `Kernel.call` is."""
+
+# Finite, so that it can't pass for a NaN that should survive, and exact in every dtype.
+_POISON = -12352.0
+# A multiple of every alignment, so that the output takes the path of a fresh tensor.
+_GUARD = 4096
+# Large problems repeat a block of about this many elements, which spares them a float64 copy.
+_BLOCK = 2**17
+# What a probe moves for each core or multiprocessor: several of the largest blocks that a kernel has.
+_TRAFFIC_PER_UNIT = 2**17
+_MOST_TRAFFIC = 2**22
+_WIDEST_VECTOR = 16
+
+_MAGNITUDES = (0.0, 1e-38, 1e-20, 1e-7, 1e-4, 0.005, 0.5, 1.0, 3.0, 6.0, 20.0, 88.0, 100.0, 1e4, math.inf)
+_SPECIALS = (math.nan, *_MAGNITUDES, *(-x for x in _MAGNITUDES))
+
+
+@dataclass(frozen=True)
+class Case:
+    """A call, and what its output must be. Along its first axis, the output may repeat `expected`."""
+
+    call: Call
+    out_shape: Shape
+    expected: Expectation
+
+    def check(self, run: Run, offset: int = 0) -> None:
+        """Raise a `WrongResultError` unless `run` fills a poisoned output rightly and writes nothing else.
+
+        `offset` misaligns the output by that many elements.
+        """
+        inputs, size = self.call.tensors, math.prod(self.out_shape)
+        fresh = tuple(tensor.clone() for tensor in inputs)
+        start = _GUARD + offset
+        arena = inputs[0].new_full((start + size + _GUARD,), _POISON)
+        out = arena[start : start + size].view(self.out_shape)
+        run(fresh, self.call.scalars, self.call.options, out)
+        where = f"on shape {list(inputs[0].shape)}"
+        if not bool((torch.cat([arena[:start], arena[start + size :]]) == _POISON).all()):
+            raise WrongResultError(f"{where} it wrote outside its output")
+        if not all(torch.equal(_bits(a), _bits(b)) for a, b in zip(fresh, inputs, strict=True)):
+            raise WrongResultError(f"{where} it changed its input")
+        if mismatch := self.expected.mismatch(out, _POISON):
+            raise WrongResultError(f"{where} {mismatch}")
+
+
+class Verifier:
+    """Checks kernels for one problem. References are computed once, when they are first needed.
+
+    `units` is the device's count of cores or multiprocessors.
+    """
+
+    def __init__(
+        self, op: Op, dtype: torch.dtype, shape: Shape, device: torch.device, units: int = 2, seed: int = 0
+    ) -> None:
+        self._shape = shape
+        scaled = _scaled_shape(op, shape, min(_TRAFFIC_PER_UNIT * max(units, 2), _MOST_TRAFFIC))
+        every_axis = op.family == "matmul"
+        ragged = tuple((size + 36) | 1 if every_axis or size == max(scaled) else size for size in scaled)
+        self._wanted = [(ragged, True)]
+        if op.family != "elementwise":  # There a special value hides all the other inputs of its output.
+            self._wanted.append((ragged, False))
+        if len(shape) > 1:  # Rows of odd length may take other code than the problem's own rows do.
+            steps = (math.gcd(size, _WIDEST_VECTOR) for size in shape)
+            self._wanted.append(
+                (tuple((size // step | 1) * step for size, step in zip(scaled, steps, strict=True)), False)
+            )
+        self._case = functools.partial(make_case, op, dtype, device=device, seed=seed)
+        self._probes: list[Case] = []
+
+    @property
+    def shapes(self) -> list[Shape]:
+        """What `check` runs a kernel on."""
+        return [shape for shape, _ in self._wanted]
+
+    def prepare(self) -> None:
+        """Compute the references now, so that an error in them isn't taken for a kernel's."""
+        self._probes = self._probes or [self._case(shape, special=flag) for shape, flag in self._wanted]
+
+    def check(self, run: Run) -> None:
+        """Check on a ragged shape like the problem's, with special values. It takes a few milliseconds."""
+        self.prepare()
+        for case in self._probes:
+            case.check(run)
+
+    def check_in_full(self, run: Run) -> None:
+        """Check on the problem's own shape, and on a small one that is ragged along every axis."""
+        self._case(self._shape).check(run)
+        self._case(tuple(min(size, 64) // 2 * 2 + 3 for size in self._shape)).check(run)
+
+
+def random_call(op: Op, dtype: torch.dtype, shape: Shape, device: torch.device, seed: int = 0) -> Call:
+    """Dense, normally distributed inputs for the problem with the stored shape `shape`."""
+    return _repeated(op, _draw(op, dtype, _block_shape(op, shape), device, seed), shape)
+
+
+def memory_needed(op: Op, dtype: torch.dtype, shape: Shape) -> int:
+    """About how many bytes it takes to hold the problem's tensors and to check it in full."""
+    float64_copies = 12 if op.family == "elementwise" else 2
+    return 3 * op.traffic(shape) * dtype.itemsize + 8 * float64_copies * op.traffic(_block_shape(op, shape))
+
+
+def make_case(
+    op: Op, dtype: torch.dtype, shape: Shape, device: torch.device, seed: int = 0, special: bool = False
+) -> Case:
+    """A case for the stored shape `shape`. With `special`, NaN and its like are at both ends of the input."""
+    block = _draw(op, dtype, shape if special else _block_shape(op, shape), device, seed)
+    if special:
+        _plant_specials(op, block.tensors)
+    call = _repeated(op, block, shape)
+    arrangement = op.arrange(call.tensors, call.options)
+    assert arrangement is not None, "an op covers its own examples"
+    return Case(call, arrangement.out_shape, expect(op, block))
+
+
+def _draw(op: Op, dtype: torch.dtype, shape: Shape, device: torch.device, seed: int) -> Call:
+    example = op.example(shape)
+    generator = torch.Generator().manual_seed(seed)
+    tensors = tuple(torch.randn(size, generator=generator).to(device, dtype) for size in example.shapes)
+    return Call(tensors, example.scalars, example.options)
+
+
+def _block_shape(op: Op, shape: Shape) -> Shape:
+    """The first slices of `shape`, which every family computes independently of the rest."""
+    per_slice = op.traffic((2, *shape[1:])) - op.traffic((1, *shape[1:]))
+    # An odd period lines up with no block of a kernel's, so a block in the wrong place shows.
+    return (min(shape[0], max(2 * _BLOCK // per_slice, 6) | 1), *shape[1:])
+
+
+def _repeated(op: Op, block: Call, shape: Shape) -> Call:
+    def repeat(tensor: Tensor, size: Shape) -> Tensor:
+        if tensor.shape == size:
+            return tensor
+        whole = tensor.new_empty(size)
+        for piece in whole.split(len(tensor)):
+            piece.copy_(tensor[: len(piece)])
+        return whole
+
+    return block._replace(tensors=tuple(map(repeat, block.tensors, op.example(shape).shapes)))
+
+
+def _scaled_shape(op: Op, shape: Shape, traffic: int) -> Shape:
+    """`shape`, scaled along its long axes to about `traffic` elements."""
+    sizes = list(shape)
+    while op.traffic(tuple(sizes)) > 2 * traffic:
+        sizes[sizes.index(max(sizes))] //= 2
+    # A product's blocks tile its output, so a longer k would only add rounding that the problem doesn't have.
+    growing = 0 if op.family == "matmul" else sizes.index(max(sizes))
+    while op.traffic(tuple(sizes)) < traffic:
+        sizes[growing] *= 2
+    return tuple(sizes)
+
+
+def _plant_specials(op: Op, tensors: Tensors) -> None:
+    flat = tensors[0].view(-1)
+    if op.family != "elementwise":
+        if isinstance(op, Reduction) and op.combine == "maximum":
+            flat.abs_().neg_()  # Below the zero that a careless kernel starts from or pads with.
+        flat[0], flat[-1] = math.inf, math.nan
+        return
+    specials = torch.tensor(_SPECIALS).to(flat)
+    for index, tensor in enumerate(tensors):
+        tensor.mul_(3)
+        for end in _ends(tensor.view(-1), len(specials)):
+            end.copy_(specials.roll(5 * index)[: len(end)])
+
+
+def _ends(flat: Tensor, count: int) -> Iterator[Tensor]:
+    # A narrow bias keeps most of its ordinary values, or nothing else would be checked.
+    count = min(count, (len(flat) + 3) // 4)
+    yield flat[:count]
+    yield flat[len(flat) - count :]
+
+
+def _bits(tensor: Tensor) -> Tensor:
+    """The tensor as integers, which are equal even for NaN, and as few as its length allows."""
+    flat = tensor.view(-1)
+    width = math.gcd(len(flat) * flat.element_size(), 8)
+    return flat.view({2: torch.int16, 4: torch.int32, 8: torch.int64}[width])

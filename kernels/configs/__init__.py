@@ -1,0 +1,1 @@
+"""Entries, the files that hold them, and finding the one that applies to a problem."""

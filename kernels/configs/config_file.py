@@ -1,0 +1,131 @@
+"""The file of winners for one device model."""
+
+import os
+from collections.abc import Callable, Iterable
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from foretune.kernels.config import DeviceModel, Problem
+from foretune.kernels.configs.atomic import update_file
+from foretune.kernels.configs.document import Item, read_back, read_document, render_document, shown
+from foretune.kernels.configs.entry import (
+    Entry,
+    Fault,
+    entry_fields,
+    fault_in,
+    is_count,
+    is_name,
+    parse_entry,
+    sorted_lines,
+    take,
+)
+from foretune.kernels.configs.text import located
+from foretune.kernels.errors import FileError, UsageError, quote
+
+
+@dataclass(frozen=True)
+class ConfigFile:
+    """What a config file holds. `extra` and `device_extra` are the fields that this version doesn't know."""
+
+    path: Path
+    device: DeviceModel
+    entries: dict[Problem, Entry] = field(default_factory=dict)
+    faults: tuple[Fault, ...] = ()
+    extra: dict[str, Any] = field(default_factory=dict)
+    device_extra: dict[str, Any] = field(default_factory=dict)
+
+
+def read_config_file(path: str | os.PathLike[str]) -> ConfigFile:
+    """Read a file, or raise a `FileError`. A bad entry is a fault, and so is a problem's second entry."""
+    path = Path(path)
+    document = read_document(path, "config file", "entries")
+    extra = {name: item.value for name, item in document.header.items() if name != "device"}
+    device, device_extra = _parse_device(path, document.header.get("device"))
+    entries: dict[Problem, Entry] = {}
+    faults = []
+    for item in document.items:
+        try:
+            if item.flaw:
+                raise UsageError(item.flaw)
+            entry = parse_entry(item.value, item.line)
+        except UsageError as error:
+            faults.append(fault_in(path, item, error))
+            continue
+        first = entries.setdefault(entry.problem, entry)
+        if first is not entry:
+            cause = f"duplicate entry for {quote(str(entry.problem))}; the one on line {first.line} is used"
+            faults.append(fault_in(path, item, cause, duplicate=entry))
+    return ConfigFile(path, device, entries, tuple(faults), extra, device_extra)
+
+
+def _parse_device(path: Path, item: Item | None) -> tuple[DeviceModel, dict[str, Any]]:
+    if item is None:
+        raise FileError(located(path, 0, 'this is not a config file: it has no "device"'))
+    if not isinstance(item.value, dict):
+        raise FileError(located(path, item.line, f'"device" must be an object, not {shown(item.value)}'))
+    try:
+        backend, name, arch = (take(item.value, key, "a name", is_name) for key in ("backend", "name", "arch"))
+        device = DeviceModel(backend, name, arch, take(item.value, "units", "a whole number", is_count))
+    except UsageError as error:
+        raise FileError(located(path, item.line, f"the device's {error}")) from None
+    known = asdict(device)
+    return device, {key: value for key, value in item.value.items() if key not in known}
+
+
+def render_config_file(file: ConfigFile) -> bytes:
+    """The bytes that stand for `file`. They don't depend on the order of its entries."""
+    header = {
+        "device": asdict(file.device) | dict(sorted(file.device_extra.items())),
+        **dict(sorted(file.extra.items())),
+    }
+    objects = {problem: entry_fields(entry) for problem, entry in file.entries.items()}
+    return render_document(file.path, header, "entries", sorted_lines(objects, file.faults))
+
+
+def update_config_file(
+    folder: str | os.PathLike[str], device: DeviceModel, change: Callable[[ConfigFile], ConfigFile]
+) -> Path:
+    """Apply `change` to the device's file in `folder`, under its lock. No change means no write."""
+    path = Path(folder) / device.file_name
+
+    def new_content() -> bytes | None:
+        old = read_config_file(path) if path.exists() else ConfigFile(path, device)
+        if old.device != device:
+            cause = f"this file is for {quote(str(old.device))}, not {quote(str(device))}; move it away"
+            raise FileError(located(path, 0, cause))
+        content = render_config_file(change(old))
+        return None if content == render_config_file(old) else content
+
+    update_file(path, new_content)
+    return path
+
+
+def save_entries(folder: str | os.PathLike[str], device: DeviceModel, entries: Iterable[Entry]) -> Path:
+    """Put `entries` in the device's file in `folder`, and return its path.
+
+    Each replaces whatever the file has for its problem, faulty lines included, and inherits the old entry's
+    unknown fields. All else is kept. After a `FileError` the file is as it was.
+    """
+    saved = {entry.problem: entry for entry in map(_as_stored, entries)}
+
+    def change(old: ConfigFile) -> ConfigFile:
+        merged = dict(old.entries)
+        for problem, entry in saved.items():
+            merged[problem] = replace(entry, extra=merged.get(problem, entry).extra | entry.extra)
+        faults = tuple(fault for fault in old.faults if fault.problem not in saved)
+        return replace(old, entries=merged, faults=faults)
+
+    return update_config_file(folder, device, change)
+
+
+def check_can_save(folder: str | os.PathLike[str], device: DeviceModel) -> Path:
+    """Raise now the `FileError` that saving would, or return the path. Makes the folder but not the file."""
+    return save_entries(folder, device, ())
+
+
+def _as_stored(entry: Entry) -> Entry:
+    try:
+        return parse_entry(read_back(entry_fields(entry)))
+    except (TypeError, ValueError) as error:
+        raise UsageError(f"the entry for {quote(str(entry.problem))} can't be saved: {error}") from None

@@ -1,0 +1,156 @@
+"""One line of a file: the problem that it is for, and what tuning found."""
+
+import functools
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from foretune.kernels.config import Knob, Problem
+from foretune.kernels.configs.document import Item, dump, one_line, shown
+from foretune.kernels.configs.text import located
+from foretune.kernels.dtypes import dtype_name, torch_dtype
+from foretune.kernels.errors import UsageError, misspelt, quote
+
+TIMES = ("time_us", "default_us", "torch_us")
+_PROVENANCE = ("kernel_hash", "compiler")
+_KNOWN_FIELDS = frozenset((*Problem._fields, "config", "use", *TIMES, *_PROVENANCE))
+_LEADING_KNOBS = ("strategy", "threads", "elements_per_thread")
+
+
+@dataclass(frozen=True)
+class Entry:
+    """The winner for one problem.
+
+    `config` is unchecked: whoever runs the kernel knows which knobs it has. `extra` holds the fields that
+    this version doesn't know, and `line` is 0 unless the entry was read from a file.
+    """
+
+    problem: Problem
+    config: dict[str, Knob]
+    use: Literal["kernel", "torch"] = "kernel"
+    time_us: float | None = None
+    default_us: float | None = None
+    torch_us: float | None = None
+    kernel_hash: str = ""
+    compiler: str = ""
+    extra: dict[str, Any] = field(default_factory=dict)
+    line: int = field(default=0, compare=False)
+
+
+@dataclass(frozen=True)
+class Fault:
+    """An entry that is not in force. Its `text` is written back as it was.
+
+    `problem` is None where it can't be told. `duplicate` is the entry itself, if all that is wrong with it
+    is that an earlier one has the same problem.
+    """
+
+    message: str
+    problem: Problem | None
+    text: str
+    line: int
+    duplicate: Entry | None = None
+
+    def __str__(self) -> str:
+        return self.message
+
+
+def fault_in(path: Path, item: Item, cause: object, duplicate: Entry | None = None) -> Fault:
+    try:
+        problem = parse_problem(item.value)
+    except UsageError:
+        problem = None
+    return Fault(located(path, item.line, str(cause)), problem, one_line(item.text), item.line, duplicate)
+
+
+def take(fields: Mapping[str, Any], name: str, wanted: str, fits: Callable[[Any], bool], *default: Any) -> Any:
+    """A field's value, or a `UsageError`. With a default, the field may be absent or null."""
+    if default and fields.get(name) is None:
+        return default[0]
+    if name not in fields:
+        slip = next((other for other in fields if misspelt(other, [name])), None)
+        advice = f"; did you mean it by {quote(slip)}?" if slip else ""
+        raise UsageError(f"{quote(name)} is missing{advice}")
+    if not fits(fields[name]):
+        raise UsageError(f"{quote(name)} must be {wanted}, not {shown(fields[name])}")
+    return fields[name]
+
+
+def is_name(value: object) -> bool:
+    return isinstance(value, str) and bool(value.strip())
+
+
+def is_count(value: object) -> bool:
+    return type(value) is int and 0 <= value < 2**63
+
+
+def _is_shape(value: object) -> bool:
+    return isinstance(value, list | tuple) and all(map(is_count, value))
+
+
+def _is_config(value: object) -> bool:
+    return isinstance(value, dict) and all(isinstance(knob, Knob) for knob in value.values())
+
+
+def _is_time(value: object) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool) and 0 <= value < float("inf")
+
+
+@functools.lru_cache(maxsize=256)
+def _stored_dtype(spelling: str) -> str:
+    dtype = torch_dtype(spelling)
+    return spelling if dtype is None else dtype_name(dtype)
+
+
+def parse_problem(fields: object) -> Problem:
+    if not isinstance(fields, dict):
+        raise UsageError(f"an entry must be an object, not {shown(fields)}")
+    return Problem(
+        take(fields, "op", "a name", is_name),
+        _stored_dtype(take(fields, "dtype", "a name", is_name)),
+        tuple(take(fields, "shape", "a list of whole numbers of 0 or more", _is_shape)),
+    )
+
+
+def parse_entry(fields: Any, line: int = 0) -> Entry:
+    """The entry that a JSON object describes, or a `UsageError`."""
+    problem = parse_problem(fields)
+    config = take(fields, "config", "an object of numbers, strings and booleans", _is_config)
+    use = take(fields, "use", '"kernel" or "torch"', lambda use: use in ("kernel", "torch"), "kernel")
+    times = [take(fields, name, "a number of 0 or more", _is_time, None) for name in TIMES]
+    time_us, default_us, torch_us = (None if time is None else float(time) for time in times)
+    kernel_hash, compiler = (
+        take(fields, name, "a string", lambda text: isinstance(text, str), "") for name in _PROVENANCE
+    )
+    extra = {name: value for name, value in fields.items() if name not in _KNOWN_FIELDS}
+    return Entry(problem, config, use, time_us, default_us, torch_us, kernel_hash, compiler, extra, line)
+
+
+def ordered_config(config: Mapping[str, Knob]) -> dict[str, Knob]:
+    """The knobs in the order in which files and tables show them."""
+    return {name: config[name] for name in (*_LEADING_KNOBS, *sorted(config)) if name in config}
+
+
+def entry_fields(entry: Entry) -> dict[str, Any]:
+    """The entry as a JSON object, with its keys in the file's order. `parse_entry` is the inverse."""
+    optional = {name: getattr(entry, name) for name in (*TIMES, *_PROVENANCE)}
+    return {
+        **entry.problem._asdict(),
+        "config": ordered_config(entry.config),
+        "use": entry.use,
+        **{name: value for name, value in optional.items() if value not in (None, "")},
+        **{name: entry.extra[name] for name in sorted(entry.extra) if name not in _KNOWN_FIELDS},
+    }
+
+
+def sorted_lines(objects: Mapping[Problem, Mapping[str, Any]], faults: Iterable[Fault]) -> list[str]:
+    """A file's lines in order of problem. A faulty one follows its problem's good one, or goes last."""
+    lines = [(problem, dump(fields)) for problem, fields in objects.items()]
+    unplaced = []
+    for fault in faults:
+        if fault.problem is None:
+            unplaced.append(fault.text)
+        else:
+            lines.append((fault.problem, fault.text))
+    return [text for _, text in sorted(lines, key=lambda line: line[0])] + unplaced

@@ -1,0 +1,162 @@
+"""How an entry stands with the installed kernels and compiler. No device is needed to tell."""
+
+import contextlib
+import functools
+import math
+from typing import Literal, NamedTuple
+
+from foretune.kernels import backends
+from foretune.kernels.config import Config, DeviceModel, Problem, Shape, parse_config
+from foretune.kernels.configs.entry import Entry
+from foretune.kernels.dtypes import parse_dtype, torch_dtype
+from foretune.kernels.errors import UsageError, misspelt, quote, suggestion
+from foretune.kernels.ops import Op, all_ops, find_op, get_op
+from foretune.kernels.triton_kernels.definition import Tunable, find_tunable, tunable_names
+
+
+class Standing(NamedTuple):
+    """`foreign` is an entry of an op that isn't defined here, and `unusable` one for no possible call."""
+
+    kind: Literal["current", "stale", "outside", "invalid", "unusable", "foreign"]
+    cause: str = ""
+
+    @property
+    def is_skipped(self) -> bool:
+        """Whether lookup passes over the entry."""
+        return self.kind in ("invalid", "unusable")
+
+
+class Typo(NamedTuple):
+    """A slip that keeps a line of a file from naming a problem of `op`."""
+
+    op: str
+    cause: str
+
+
+def typo_in(problem: Problem) -> Typo | None:
+    """The slip in `problem`, if it has one. An op or a dtype that merely isn't ours is none."""
+    if op := find_op(problem.op):
+        cause = _shape_fault(op, problem.shape) if len(problem.shape) != len(op.axes) else None
+        try:
+            parse_dtype(problem.dtype)
+        except UsageError as error:
+            cause = None if torch_dtype(problem.dtype) else str(error)
+        return Typo(op.name, cause) if cause else None
+    if problem.op not in tunable_names():
+        meant = _op_meant(problem.op, _op_names())
+        return Typo(meant, why_undefined(problem.op)) if meant else None
+    with contextlib.suppress(UsageError):  # Where kernels share a name, the line may be either's.
+        if tunable := find_tunable(problem.op):
+            try:
+                tunable.layout.parse(problem.dtype, problem.shape)
+            except UsageError as error:
+                return Typo(tunable.name, str(error))
+    return None
+
+
+def why_undefined(op: str) -> str:
+    return f"op {quote(op)} is not defined; {advice_on(op)}"
+
+
+def advice_on(op: str) -> str:
+    """What to do about an op's name that nothing here has."""
+    return _advice_on(op, _op_names())
+
+
+def _op_names() -> tuple[str, ...]:
+    return (*(op.name for op in all_ops()), *tunable_names())
+
+
+# A file may have thousands of lines for one unknown op, and comparing names is slow.
+_op_meant = functools.lru_cache(maxsize=256)(misspelt)
+
+
+@functools.lru_cache(maxsize=256)
+def _advice_on(op: str, known: tuple[str, ...]) -> str:
+    if meant := misspelt(op, known):
+        return f"did you mean {quote(meant)}?"
+    return f"if it is your own, name its module with --import{suggestion(op, known)}"
+
+
+def config_of(entry: Entry, model: DeviceModel) -> Config:
+    """The entry's config, or a `UsageError` that says why it can't run."""
+    if cause := _unusable(entry, model):
+        raise UsageError(cause)
+    op, config = get_op(entry.problem.op), parse_config(entry.config)
+    template = backends.backend_named(model.backend).template(op)
+    template.validate(op, parse_dtype(entry.problem.dtype), config, model)
+    return config
+
+
+def staleness(entry: Entry, model: DeviceModel) -> str | None:
+    """What has changed since a valid entry was tuned, if anything has."""
+    backend = backends.backend_named(model.backend)
+    if tunable := find_tunable(entry.problem.op):
+        kernel_hash = tunable.kernel_hash
+    else:
+        op = get_op(entry.problem.op)
+        kernel_hash = backend.template(op).kernel_hash(op, parse_dtype(entry.problem.dtype), model)
+    if entry.kernel_hash != kernel_hash:
+        return "the kernel's code is not the one that was tuned"
+    if entry.compiler != backend.compiler():
+        return f"tuned with {quote(entry.compiler)}, not {quote(backend.compiler())}"
+    return None
+
+
+def standing_of(entry: Entry, model: DeviceModel) -> Standing:
+    """Judge `entry`. A `UsageError` means that the device's backend isn't available to ask."""
+    if tunable := find_tunable(entry.problem.op):
+        return _fault_for(tunable, entry, model) or _freshness(entry, model)
+    op = find_op(entry.problem.op)
+    if op is None:
+        return Standing("foreign", why_undefined(entry.problem.op))
+    if cause := _unusable(entry, model):
+        return Standing("unusable", cause)
+    try:
+        config = config_of(entry, model)
+    except UsageError as error:
+        return Standing("invalid", str(error))
+    template = backends.backend_named(model.backend).template(op)
+    if config not in template.space(op, parse_dtype(entry.problem.dtype), entry.problem.shape, model):
+        return Standing("outside", f"{config} is outside the device's search space")
+    return _freshness(entry, model)
+
+
+def _fault_for(tunable: Tunable, entry: Entry, model: DeviceModel) -> Standing | None:
+    if model.backend == "cpu":
+        return Standing("unusable", "a Triton kernel can't be tuned for a CPU")
+    try:
+        tunable.layout.parse(entry.problem.dtype, entry.problem.shape)
+    except UsageError as error:
+        return Standing("unusable", str(error))
+    try:
+        tunable.validate_config(entry.config)
+    except UsageError as error:
+        return Standing("invalid", str(error))
+    return None
+
+
+def _freshness(entry: Entry, model: DeviceModel) -> Standing:
+    change = staleness(entry, model)
+    return Standing("stale", f"stale: {change}") if change else Standing("current")
+
+
+def _unusable(entry: Entry, model: DeviceModel) -> str | None:
+    op, shape = get_op(entry.problem.op), entry.problem.shape
+    if op.family not in backends.backend_named(model.backend).templates:
+        return f"there are no {op.family} kernels for {model.backend}"
+    try:
+        parse_dtype(entry.problem.dtype)
+    except UsageError as error:
+        return str(error)
+    return _shape_fault(op, shape)
+
+
+def _shape_fault(op: Op, shape: Shape) -> str | None:
+    if len(shape) == len(op.axes) and 0 < math.prod(shape) < 2**63:
+        return None
+    cause = f"no call has this shape; a stored shape of {op.name} is [{', '.join(op.axes)}]"
+    with contextlib.suppress(UsageError):
+        if (stored := op.stored_shape(shape)) != shape:
+            return f"{cause}; did you mean {list(stored)}?"
+    return cause

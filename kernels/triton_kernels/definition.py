@@ -1,0 +1,170 @@
+"""What the decorator was told about a user's kernel, and every such kernel by name."""
+
+import functools
+import inspect
+import os
+import shlex
+import warnings
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from foretune.kernels.config import Problem, Shape
+from foretune.kernels.errors import DefinitionError, ForetuneWarning, UsageError, quote, unknown
+from foretune.kernels.triton_kernels.candidates import Candidates, Knobs
+from foretune.kernels.triton_kernels.keys import Arguments, KeyLayout, flattened, tensors_in
+from foretune.kernels.triton_kernels.pruning import TritonConfig
+from foretune.kernels.triton_kernels.source import python_function, source_hash
+
+Inputs = Callable[[dict[str, Any], Any, Any], Mapping[str, Any]]
+"""`inputs(key, dtype, device)` gives a launch's arguments by name, and its `grid`."""
+
+Reference = Callable[[dict[str, Any]], Mapping[str, Any]]
+"""`reference(arguments)` gives the value of each output by name."""
+
+Output = tuple[str, int]
+"""An argument's name, and which of its tensors."""
+
+
+@dataclass(frozen=True, eq=False)
+class Tunable:
+    """`kernel` is what the decorator was put on: a jit function, perhaps under `triton.heuristics`."""
+
+    name: str
+    kernel: Any
+    layout: KeyLayout
+    candidates: Candidates
+    reset_to_zero: tuple[str, ...]
+    restore_value: tuple[str, ...]
+    pre_hook: Callable[..., object] | None
+    post_hook: Callable[..., object] | None
+    inputs: Inputs | None
+    reference: Reference | None
+    tolerance: float | None
+    shapes: tuple[Shape, ...]
+    dtypes: tuple[str, ...]
+
+    @functools.cached_property
+    def function(self) -> Any:
+        return python_function(self.kernel)
+
+    @functools.cached_property
+    def jitted(self) -> Any:
+        """What `triton.jit` returned."""
+        layer = self.kernel
+        while layer.fn is not self.function:
+            layer = layer.fn
+        return layer
+
+    @functools.cached_property
+    def kernel_hash(self) -> str:
+        # Not before it is needed: the functions that a kernel calls may be defined further down its file.
+        knob_values = (value for values in self.candidates.values.values() for value in values)
+        return source_hash(self.jitted, knob_values)
+
+    @functools.cached_property
+    def parameter_defaults(self) -> dict[str, Any]:
+        parameters = inspect.signature(self.function).parameters
+        defaults = {name: parameters[name].default for name in self.layout.parameters}
+        return {name: value for name, value in defaults.items() if value is not inspect.Parameter.empty}
+
+    @property
+    def origin(self) -> str:
+        """Where it is defined. Unlike the module's name, this stays the same when the file is run as a script."""
+        return f"{self.function.__qualname__} in {os.path.realpath(self.function.__code__.co_filename)}"
+
+    def named(self, args: Sequence[Any], kwargs: Arguments) -> dict[str, Any]:
+        """A launch's arguments by name, with the defaults of those that it leaves out."""
+        return {**self.parameter_defaults, **dict(zip(self.kernel.arg_names, args, strict=False)), **kwargs}
+
+    def validate_config(self, knobs: Knobs) -> None:
+        """Raise a `UsageError` if no launch could have this config."""
+        self.candidates.validate(knobs, self.kernel.arg_names)
+
+    def run_config_hook(self, config: TritonConfig, arguments: Arguments) -> None:
+        if config.pre_hook is not None:
+            config.pre_hook({**arguments, **config.all_kwargs()})
+
+    def expected(self, arguments: Arguments) -> dict[Output, Tensor]:
+        """What the reference says that each output must hold after a launch."""
+        assert self.reference is not None
+        results = self.reference(dict(arguments))
+        what = f"the reference of {self.name}"
+        if not isinstance(results, Mapping) or not results:
+            raise DefinitionError(f'{what} must return each output by name, as in {{"out": a @ b}}')
+        tensors = {name: found for name, value in arguments.items() if (found := tensors_in(value))}
+        expected = {}
+        for name, result in results.items():
+            if name not in tensors:
+                raise DefinitionError(f"{what}: {unknown('tensor argument', str(name), tensors)}")
+            # An argument that is a tuple of tensors gets a tuple of values.
+            values = [value for value in flattened([result]) if value is not None] or [None]
+            if len(values) != len(tensors[name]):
+                raise DefinitionError(f"{what} must give {name} {len(tensors[name])} tensors, not {len(values)}")
+            for index, (value, tensor) in enumerate(zip(values, tensors[name], strict=True)):
+                if not isinstance(value, Tensor) or value.shape != tensor.shape:
+                    given = list(value.shape) if isinstance(value, Tensor) else type(value).__name__
+                    raise DefinitionError(f"{what} must give {name} the shape {list(tensor.shape)}, not {given}")
+                expected[name, index] = value
+        return expected
+
+    def tune_command(self, problem: Problem) -> str:
+        module = self.function.__module__
+        source = self.function.__code__.co_filename if module == "__main__" else module
+        return shlex.join(["foretune", "tune", "--import", source, *selecting_words(problem)])
+
+
+def argument_names(option: str, names: Sequence[str] | None, kernel: Any) -> tuple[str, ...]:
+    """The distinct `names`, which `option` gave and which must be the kernel's arguments."""
+    listed = as_list(names or ())
+    for name in listed:
+        if name not in kernel.arg_names:
+            raise DefinitionError(f"{option}: {unknown('argument', str(name), kernel.arg_names)}")
+    return tuple(dict.fromkeys(listed))
+
+
+def as_list(values: Any) -> list[Any]:
+    return [values] if isinstance(values, str) or not isinstance(values, Iterable) else list(values)
+
+
+def selecting_words(problem: Problem) -> list[str]:
+    """The options that name `problem` on the command line."""
+    shape = ["--shape", "x".join(map(str, problem.shape))] if problem.shape else []
+    return ["--op", problem.op, "--dtype", problem.dtype, *shape]
+
+
+_TUNABLES: dict[str, dict[str, Tunable]] = {}
+"""By name and origin, so that a file that is run again replaces its kernels."""
+
+
+def register(tunable: Tunable) -> None:
+    namesakes = _TUNABLES.setdefault(tunable.name, {})
+    is_new = tunable.origin not in namesakes
+    namesakes[tunable.origin] = tunable
+    if is_new and len(namesakes) > 1:
+        # Not an error: they may be in two libraries, and both must go on running.
+        warnings.warn(_clash(tunable.name), ForetuneWarning, stacklevel=3)
+
+
+def has_namesake(tunable: Tunable) -> bool:
+    return len(_TUNABLES.get(tunable.name, ())) > 1
+
+
+def find_tunable(name: str) -> Tunable | None:
+    """The user's kernel called `name`, if there is one. If there are several, a `UsageError`."""
+    found = list(_TUNABLES.get(name, {}).values())
+    if len(found) > 1:
+        raise UsageError(_clash(name))
+    return found[0] if found else None
+
+
+def tunable_names() -> list[str]:
+    """The names of users' kernels, in the order of definition."""
+    return list(_TUNABLES)
+
+
+def _clash(name: str) -> str:
+    origins = " and ".join(_TUNABLES[name])
+    return f"kernels share the name {quote(name)}: {origins}; give one of them another with name="

@@ -1,0 +1,100 @@
+"""The hash of a kernel's source.
+
+Triton's own cache key won't do: it holds the line number, differs between releases, and is absent in the interpreter.
+"""
+
+import ast
+import contextlib
+import hashlib
+import inspect
+import textwrap
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from foretune.kernels.triton_kernels.spelling import plain_value, spell
+
+_MISSING = object()
+
+
+def python_function(kernel: Any) -> Any:
+    """The function under a kernel's decorators, or None if there is none."""
+    while kernel is not None and not inspect.isfunction(kernel):
+        kernel = getattr(kernel, "fn", None)
+    return kernel
+
+
+def source_hash(kernel: Any, knob_values: Iterable[Any] = ()) -> str:
+    """A digest of a jit function, the jit functions that it calls or gets as knobs, and the constants they read.
+
+    Position, comments, docstrings and formatting don't count.
+    """
+    seen: set[int] = set()
+    parts = [part for value in (kernel, *filter(_is_code, knob_values)) for part in _parts(value, seen)]
+    return hashlib.sha256("\n".join(parts).encode()).hexdigest()[:12]
+
+
+def _is_code(value: Any) -> bool:
+    """Whether `value` is a jit function, compiled or interpreted, or an aggregate of them."""
+    if isinstance(value, type):
+        return bool(getattr(value, "__triton_aggregate__", False))
+    kinds = (kind.__module__ for kind in type(value).__mro__)
+    return any(kind.startswith("triton.") for kind in kinds) and inspect.isfunction(getattr(value, "fn", None))
+
+
+def _parts(value: Any, seen: set[int]) -> Iterator[str]:
+    value = plain_value(value)
+    if isinstance(value, tuple):
+        for item in value:
+            yield from _parts(item, seen)
+    elif not _is_code(value):
+        if value is not _MISSING and not (inspect.ismodule(value) or callable(value)):
+            yield spell(value)
+    elif id(value) not in seen:
+        seen.add(id(value))
+        if isinstance(value, type):
+            yield from _parts(tuple(filter(_is_code, getattr(value, "hash_attrs", ()))), seen)
+        # Triton's library changes with the compiler's version, which an entry records too.
+        elif not (value.fn.__module__ or "").startswith("triton."):
+            yield from _function_parts(value, seen)
+
+
+def _function_parts(jitted: Any, seen: set[int]) -> Iterator[str]:
+    function = jitted.fn
+    # `src` is what gets compiled, even if the file has been edited since.
+    source = getattr(jitted, "src", None) or textwrap.dedent(inspect.getsource(function))
+    tree = ast.parse(source).body[0]
+    assert isinstance(tree, ast.FunctionDef)
+    tree.decorator_list = []
+    if ast.get_docstring(tree) is not None:
+        del tree.body[0]
+    yield _canonical(tree)
+    yield from _parts(function.__defaults__ or (), seen)
+    scope = {name: value for name, value in function.__globals__.items() if name in function.__code__.co_names}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with contextlib.suppress(ValueError):  # Not assigned yet.
+            scope[name] = cell.cell_contents
+    for name in function.__code__.co_varnames:
+        scope.pop(name, None)
+    for statement in tree.body:
+        for node in ast.walk(statement):
+            yield from _parts(_resolve(node, scope), seen)
+
+
+def _resolve(node: ast.AST, scope: Mapping[str, Any]) -> Any:
+    if isinstance(node, ast.Name):
+        return scope.get(node.id, _MISSING)
+    if isinstance(node, ast.Attribute):
+        owner = _resolve(node.value, scope)
+        if (inspect.ismodule(owner) and not owner.__name__.startswith("triton")) or isinstance(owner, type):
+            return getattr(owner, node.attr, _MISSING)
+    return _MISSING
+
+
+def _canonical(node: Any) -> str:
+    """Like `ast.dump`, but alike in every Python, since newer ones only add fields that are empty."""
+    if isinstance(node, list):
+        return f"[{','.join(map(_canonical, node))}]"
+    if not isinstance(node, ast.AST):
+        return ascii(node)
+    fields = (f"{name}={_canonical(value)}" for name, value in ast.iter_fields(node) if value not in (None, []))
+    return f"{type(node).__name__}({','.join(fields)})"

@@ -1,0 +1,60 @@
+import math
+
+import pytest
+
+from foretune.autotune.sampler.recording import read_recording
+from foretune.autotune.sampler.replay import main, score
+
+TABLE = "block,layout,time,deviation\n16,rows,4,0.1\n16,tiles,,\n32,rows,2,5\n64,tiles,3,0\n"
+
+
+@pytest.fixture
+def table(tmp_path):
+    path = tmp_path / "gpu.csv"
+    path.write_text(TABLE)
+    return path
+
+
+def test_recording_tells_failed_from_invalid(table):
+    recording = read_recording(table)
+    assert recording.space == {"block": [16, 32, 64], "layout": ["rows", "tiles"]}
+    assert recording.time({"block": 16, "layout": "tiles"}) == math.inf
+    assert not recording.valid({"block": 32, "layout": "tiles"})
+
+
+def test_noisy_choice_is_scored_by_its_recorded_mean(table):
+    seen = []
+
+    def method(recording, measure, trials, seed):
+        seen.append(measure({"block": 16, "layout": "rows"}))
+        return {"block": 16, "layout": "rows"}
+
+    assert score(method, read_recording(table), True, 1, range(5)).share == 0.5
+    assert len(set(seen)) == 5
+
+
+def test_every_method_finds_the_optimum_of_a_space_within_its_budget(table, capsys):
+    peer = table.with_name("peer.csv")
+    peer.write_text(TABLE)
+    assert main([str(table), str(peer), "--seeds", "2", "--noise", "off"]) == 0
+    rows = [line.split() for line in capsys.readouterr().out.splitlines()[1:]]
+    assert {row[0]: row[3] for row in rows if row[2] == "mean"} == dict.fromkeys(
+        ["random", "tpe", "foretune", "warm"], "1.000"
+    )
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "line 1"),
+        ("a,t,d\n1,2\n", "line 2: 2 fields"),
+        ("a,t,d\n1,2,0\n2,fast,0\n", "line 3: expected a positive time"),
+        ("a,t,d\n1,,\n", "no config has a time"),
+    ],
+)
+def test_bad_file_gets_one_line(table, capsys, text, message):
+    table.write_text(text)
+    assert main([str(table)]) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert str(table) in line
+    assert message in line
