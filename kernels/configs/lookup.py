@@ -16,7 +16,7 @@ from foretune.kernels.configs.in_force import Group, in_force
 from foretune.kernels.configs.misses import warn_of_pinned_file
 from foretune.kernels.configs.shape_index import NEAR_RATIO, ShapeIndex
 from foretune.kernels.configs.validity import config_of
-from foretune.kernels.dtypes import dtype_name
+from foretune.kernels.dtypes import dtype_name, parse_dtype
 from foretune.kernels.errors import NotTunedError, UsageError
 from foretune.kernels.ops import Op, find_op
 
@@ -87,7 +87,7 @@ def _from_entries(
         entry, path = group.by_shape[best]
         if entry is None:  # Another thread has just dropped it.
             break
-        uses_torch = _goes_to_torch(entry, shape, model)
+        uses_torch = _goes_to_torch(op, entry, shape, model)
         key = op, best, best == shape, uses_torch
         if key not in group.choices:
             try:
@@ -102,12 +102,15 @@ def _from_entries(
     return None
 
 
-def _goes_to_torch(entry: Entry, shape: Shape, model: DeviceModel) -> bool:
+def _goes_to_torch(op: Op, entry: Entry, shape: Shape, model: DeviceModel) -> bool:
     """The entry's verdict, as it applies to a problem of `shape`.
 
     On a GPU the host's time per call may have decided it. That time doesn't grow with the size, so a larger problem
-    goes by the device's times alone.
+    goes by the device's times alone. A shape that needs other code than the entry's has no verdict, and takes torch.
     """
+    template = backends.backend_named(model.backend).template(op)
+    if not template.is_alike(parse_dtype(entry.problem.dtype), shape, entry.problem.shape):
+        return True
     is_larger = math.prod(shape) > math.prod(entry.problem.shape)
     if model.backend != "cpu" and is_larger and entry.time_us and entry.torch_us:
         return entry.time_us > entry.torch_us * _TIE

@@ -5,6 +5,7 @@ import torch
 
 pytest.importorskip("triton")
 
+from foretune.kernels.backends import backend_named
 from foretune.kernels.config import Config, Problem
 from foretune.kernels.configs.config_file import save_entries
 from foretune.kernels.configs.entry import Entry
@@ -33,3 +34,13 @@ def test_only_device_time_is_carried_to_a_larger_size(config_dir, use, times, si
     save_entries(config_dir, H100, [entry])
     choice = choose(get_op("gelu"), torch.float16, (size,), H100)
     assert (choice.entry, choice.uses_torch) == (entry, uses_torch)
+
+
+@pytest.mark.parametrize(("k", "uses_torch"), [(4096, False), (2048, False), (4099, True)])
+def test_product_whose_rows_cannot_be_read_in_vectors_takes_no_verdict_from_one_that_can(config_dir, k, uses_torch):
+    op, tuned = get_op("linear"), (4096, 4096, 4096)
+    config = backend_named(H100.backend).template(op).default(op, torch.float16, tuned, H100)
+    save_entries(config_dir, H100, [Entry(Problem("linear", "float16", tuned), config.as_dict())])
+    shape = tuple(k if axis == "k" else 4096 for axis in op.axes)
+    choice = choose(op, torch.float16, shape, H100)
+    assert (choice.config, choice.uses_torch) == (config, uses_torch)
