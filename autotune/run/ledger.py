@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from foretune.autotune.run.journal import Journal, digest
-from foretune.autotune.run.plan import Selection, near_shape, tunable
+from foretune.autotune.run.plan import Selection, near_shape, tunable, with_filling_shapes
 from foretune.autotune.run.problem import Outcome, Task
 from foretune.autotune.run.station import Station
 from foretune.autotune.targets.base import Knobs
@@ -98,6 +98,8 @@ class Ledger:
                 self.gap = f"there is no {self.path} to renew; check --out, or name a --workload or an --op"
             on_file = sorted(self._on_file.keys() | self._faulty)
             asked = tunable(on_file, self.path, request.selection)
+        elif not (request.selection.shapes or request.from_workload):
+            asked = with_filling_shapes(asked, self.model)
         ops = {problem.op for problem in asked}
         wanted = [
             entry

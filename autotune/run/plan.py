@@ -11,11 +11,13 @@ from foretune.autotune.targets.base import Target
 from foretune.autotune.targets.op import OpTarget
 from foretune.autotune.targets.registry import all_targets, find_target, get_target
 from foretune.autotune.targets.triton_kernel import TunableTarget
-from foretune.kernels.config import Problem, Shape
+from foretune.kernels.backends import backend_named
+from foretune.kernels.config import DeviceModel, Problem, Shape
 from foretune.kernels.configs.shape_index import ShapeIndex
 from foretune.kernels.configs.validity import typo_in, why_undefined
 from foretune.kernels.dtypes import dtype_name
 from foretune.kernels.errors import ForetuneWarning, UsageError, quote, warn
+from foretune.kernels.ops import find_op
 
 NEAR = 1.5
 """Shapes within this ratio of each other share a winner, so a workload tunes only the costliest of them."""
@@ -128,6 +130,18 @@ def _problems_or_none(target: Target, dtypes: Sequence[str], shapes: Sequence[Sh
         return target.problems(dtypes, shapes)
     except UsageError:
         return []
+
+
+def with_filling_shapes(problems: Sequence[Problem], model: DeviceModel) -> list[Problem]:
+    """Problems at their ops' default shapes, and then at the larger ones that it takes to keep this device busy."""
+    backend = backend_named(model.backend)
+    larger = (
+        problem._replace(shape=op.stored_shape(shape))
+        for problem in problems
+        if (op := find_op(problem.op))
+        for shape in backend.filling_shapes(op)
+    )
+    return list(dict.fromkeys([*problems, *larger]))
 
 
 def near_shape(shape: Shape, shapes: ShapeIndex) -> Shape | None:
