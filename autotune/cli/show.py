@@ -14,13 +14,12 @@ from foretune.autotune.review.files import warn_of_typos_in
 from foretune.autotune.run.cells import HEADERS, entry_cells
 from foretune.autotune.run.plan import Selection
 from foretune.autotune.tables import print_line, print_table
-from foretune.autotune.targets.base import Chosen
 from foretune.autotune.targets.registry import find_target, get_target
 from foretune.kernels.backends import parse_device, require_backend
 from foretune.kernels.config import DeviceModel, Problem
 from foretune.kernels.configs.entry import Entry, entry_fields
 from foretune.kernels.configs.in_force import in_force
-from foretune.kernels.configs.lookup import entries_in_force
+from foretune.kernels.configs.lookup import Choice, entries_in_force
 from foretune.kernels.configs.validity import standing_of
 from foretune.kernels.errors import NotTunedError
 from foretune.kernels.folders import config_folders
@@ -77,7 +76,7 @@ def _list_entries(selection: Selection, model: DeviceModel, quiet: bool) -> list
 
 def _row(entry: Entry, model: DeviceModel, state: str) -> list[str]:
     target = find_target(entry.problem.op) if state in ("current", "stale") else None
-    subject = target and target.subject(entry.problem, model, torch.device("meta"))
+    subject = target and target.on_device(entry.problem, model, torch.device("meta"))
     return [*entry_cells(entry, subject.bytes_moved() if subject else None), state]
 
 
@@ -85,7 +84,7 @@ def _explain(problem: Problem, model: DeviceModel, mode: str, quiet: bool) -> di
     try:
         chosen = get_target(problem.op).choice(problem, model, mode)
     except NotTunedError as error:
-        chosen = Chosen({}, "none", str(error))
+        chosen = Choice({}, "none", reason=str(error))
     entry = chosen.entry
     state = _state(entry, model) if entry else {}
     if not quiet:
@@ -100,4 +99,4 @@ def _explain(problem: Problem, model: DeviceModel, mode: str, quiet: bool) -> di
             print_line(f"  file:   {chosen.path}, line {entry.line}")
             print_line("  us:     {} (default {}, torch {})".format(*times))
             print_line(f"  state:  {state['cause'] or state['state']}")
-    return {**problem._asdict(), **chosen._asdict(), "entry": entry and entry_fields(entry), **state}
+    return {**problem._asdict(), **vars(chosen), "entry": entry and entry_fields(entry), **state}

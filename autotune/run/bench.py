@@ -7,7 +7,7 @@ import torch
 from foretune.autotune.measure.crowding import Crowding
 from foretune.autotune.measure.race import CLEARLY_SLOWER, TORCH, Leader, first_look, race
 from foretune.autotune.measure.timing import Timing, interleave
-from foretune.autotune.targets.base import Knobs, Subject, Timed, knobs_key
+from foretune.autotune.targets.base import DeviceProblem, Knobs, Timed, knobs_key
 from foretune.autotune.targets.registry import get_target
 from foretune.kernels.backends.base import Sampler
 from foretune.kernels.config import DeviceModel, Problem
@@ -22,7 +22,7 @@ _LEAST_HOST_WAIT_S = 0.005
 class Bench:
     """Holds one open problem. `mark(name)` is called before each step, so that a death can be blamed."""
 
-    _subject: Subject
+    _subject: DeviceProblem
 
     def __init__(self, mark: Callable[[str], None]) -> None:
         self._mark = mark
@@ -31,7 +31,7 @@ class Bench:
     def open(self, problem: Problem, model: DeviceModel, device: torch.device) -> None:
         # The last problem's tensors go first, or they would count against the free memory.
         self._samplers = {}
-        self._subject = get_target(problem.op).subject(problem, model, device)
+        self._subject = get_target(problem.op).on_device(problem, model, device)
         if device.type == "cuda":
             torch.cuda.set_device(device)
             torch.cuda.empty_cache()
@@ -61,9 +61,9 @@ class Bench:
 
     def per_call(self, config: Knobs, ours: Timing, torchs: Timing) -> tuple[Timing, Timing]:
         """What a caller pays with `config`, and with an entry that says torch, given their finals."""
-        detour = self._subject.detour()
-        assert detour is not None
-        calls = {knobs_key(config): self._subject.timed(config), TORCH: detour}
+        fallback = self._subject.fallback()
+        assert fallback is not None
+        calls = {knobs_key(config): self._subject.timed(config), TORCH: fallback}
         on_host = {}
         for name, timed in calls.items():
             self._mark(name)
@@ -96,7 +96,7 @@ class Bench:
         The faults hide a slow kernel, which shows with `out=`, or under an allocator that reuses large blocks.
         """
         self._mark(knobs_key(configs[0]))
-        calls = self._subject.on_used_memory(configs)
+        calls = self._subject.into_existing_output(configs)
         # The default is asked for last, since a user's kernel builds another set of inputs to find it.
         if not calls or (default := knobs_key(self._subject.default())) not in calls:
             return configs

@@ -7,10 +7,10 @@ from dataclasses import dataclass, replace
 from itertools import product
 
 from foretune.autotune.arguments import parse_dtypes, parse_shapes, split_names, warn_of_grouped_digits
-from foretune.autotune.targets.base import Target
+from foretune.autotune.targets.base import TuningTarget
 from foretune.autotune.targets.op import OpTarget
 from foretune.autotune.targets.registry import all_targets, find_target, get_target
-from foretune.autotune.targets.triton_kernel import TunableTarget
+from foretune.autotune.targets.triton_kernel import TritonTarget
 from foretune.kernels.backends import backend_named
 from foretune.kernels.config import DeviceModel, Problem, Shape
 from foretune.kernels.configs.shape_index import ShapeIndex
@@ -53,7 +53,7 @@ class Selection:
                 problems += get_target(name).problems(self.dtypes, self.shapes)
         return list(dict.fromkeys(problems))
 
-    def _under_all(self, target: Target) -> list[Problem]:
+    def _under_all(self, target: TuningTarget) -> list[Problem]:
         problems = self._fitting(target)
         if not problems and not self.shapes:
             try:
@@ -63,7 +63,7 @@ class Selection:
                     warnings.warn(f"{target.name} is left out: {error}", ForetuneWarning, stacklevel=1)
         return problems
 
-    def _fitting(self, target: Target) -> list[Problem]:
+    def _fitting(self, target: TuningTarget) -> list[Problem]:
         dtypes, shapes = [[name] for name in self.dtypes] or [[]], [[shape] for shape in self.shapes] or [[]]
         return [problem for pair in product(dtypes, shapes) for problem in _problems_or_none(target, *pair)]
 
@@ -120,12 +120,12 @@ def _why_untunable(problem: Problem) -> str | None:
         spellings = target.problems([problem.dtype], [problem.shape])
     except UsageError as error:
         return str(error)
-    if problem in spellings or (isinstance(target, TunableTarget) and target.is_launched_as(problem)):
+    if problem in spellings or (isinstance(target, TritonTarget) and target.is_launched_as(problem)):
         return None
     return f"no call has this problem; did you mean {quote(str(spellings[0]))}?"
 
 
-def _problems_or_none(target: Target, dtypes: Sequence[str], shapes: Sequence[Shape]) -> list[Problem]:
+def _problems_or_none(target: TuningTarget, dtypes: Sequence[str], shapes: Sequence[Shape]) -> list[Problem]:
     try:
         return target.problems(dtypes, shapes)
     except UsageError:

@@ -15,7 +15,7 @@ from foretune.autotune.run.journal import Journal
 from foretune.autotune.run.worker import ProblemFailed, StepFailed, Worker
 from foretune.autotune.sampler.result import AllTrialsFailedError
 from foretune.autotune.sampler.space import OneOf
-from foretune.autotune.targets.base import Knobs, Subject, knobs_key
+from foretune.autotune.targets.base import DeviceProblem, Knobs, knobs_key
 from foretune.kernels.config import Problem
 from foretune.kernels.configs.entry import Entry
 
@@ -54,7 +54,7 @@ class Outcome:
     remark: str = ""
 
 
-def tune_problem(task: Task, subject: Subject, worker: Worker) -> Outcome:
+def tune_problem(task: Task, subject: DeviceProblem, worker: Worker) -> Outcome:
     """Search, race the finalists, and check the winner in full. Nothing is saved here."""
     tuning = _Tuning(task, subject, worker)
     try:
@@ -73,7 +73,7 @@ def tune_problem(task: Task, subject: Subject, worker: Worker) -> Outcome:
 
 
 class _Tuning:
-    def __init__(self, task: Task, subject: Subject, worker: Worker) -> None:
+    def __init__(self, task: Task, subject: DeviceProblem, worker: Worker) -> None:
         self._task, self._subject, self._worker = task, subject, worker
         self._provenance = subject.kernel_hash(), subject.compiler()
         self._journal = Journal(task.run, subject.model, task.problem, self._provenance)

@@ -19,7 +19,7 @@ from foretune.autotune.failures import first_line
 from foretune.autotune.run.journal import forget_old_runs, forget_run
 from foretune.autotune.run.problem import Outcome, Task, tune_problem
 from foretune.autotune.run.worker import Stopped, Worker
-from foretune.autotune.targets.base import Subject
+from foretune.autotune.targets.base import DeviceProblem
 from foretune.autotune.targets.registry import get_target
 from foretune.kernels.backends import require_backend
 from foretune.kernels.backends.cpu.host import physical_cores
@@ -67,8 +67,8 @@ class LocalStation:
         self._handicap = _missing_threads(self.model) if device.type == "cpu" else ""
         forget_old_runs()
 
-    def _subject(self, problem: Problem) -> Subject:
-        return get_target(problem.op).subject(problem, self.model, self._device)
+    def _subject(self, problem: Problem) -> DeviceProblem:
+        return get_target(problem.op).on_device(problem, self.model, self._device)
 
     def current(self, entries: Sequence[Entry]) -> set[Problem]:
         found = set()

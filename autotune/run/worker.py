@@ -14,7 +14,7 @@ from typing import Any
 
 from foretune.autotune.failures import Failure
 from foretune.autotune.run.worker_main import listen, send
-from foretune.autotune.targets.base import Subject
+from foretune.autotune.targets.base import DeviceProblem
 from foretune.kernels.backends.cpu.host import unpinned
 
 # Not multiprocessing, which would run the user's main script a second time.
@@ -52,10 +52,10 @@ class Worker:
     def __init__(self, imports: Sequence[str] = ()) -> None:
         self._imports = imports
         self._process: _Process | None = None
-        self._opened: Subject | None = None
+        self._opened: DeviceProblem | None = None
         self._closed = threading.Event()
 
-    def ask(self, subject: Subject, method: str, *arguments: Any) -> Any:
+    def ask(self, subject: DeviceProblem, method: str, *arguments: Any) -> Any:
         """Call a method of a `Bench` that has `subject` open, or raise `StepFailed`."""
         try:
             if self._process is None:

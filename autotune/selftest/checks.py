@@ -12,7 +12,7 @@ from foretune.autotune.failures import CandidateError, failure_of
 from foretune.autotune.selftest import layouts
 from foretune.autotune.selftest.jobs import Doing
 from foretune.autotune.selftest.layouts import KernelCall, Way
-from foretune.autotune.verify.verifier import Case, Verifier, make_case
+from foretune.autotune.verify.verifier import OpCase, Verifier, make_case
 from foretune.kernels.backends import require_backend
 from foretune.kernels.config import Config, Shape
 from foretune.kernels.configs.lookup import choose, entries_in_force
@@ -133,7 +133,7 @@ def _checks(op: Op, dtype: torch.dtype, device: torch.device) -> dict[str, Check
     return checks | {name: _made(small, way) for name, way in ways.items()}
 
 
-def _made(case: Case, way: Way, offset: int = 0) -> Check:
+def _made(case: OpCase, way: Way, offset: int = 0) -> Check:
     return lambda call: case.check(functools.partial(way, call), offset)
 
 

@@ -1,11 +1,10 @@
-"""The seam between the tuning loop and what it tunes."""
+"""What the tuning loop knows of the things that it tunes."""
 
 import json
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -14,7 +13,7 @@ from foretune.kernels.backends import backend_named
 from foretune.kernels.backends.base import Timer
 from foretune.kernels.config import DeviceModel, Problem, Shape
 from foretune.kernels.configs.entry import Entry
-from foretune.kernels.configs.lookup import find_entry, not_tuned
+from foretune.kernels.configs.lookup import Choice
 from foretune.kernels.errors import UsageError
 from foretune.kernels.ops.geometry import Tensors
 
@@ -41,19 +40,8 @@ class Timed(NamedTuple):
     tensors: Tensors
 
 
-class Chosen(NamedTuple):
-    """What lookup gives a problem, and why."""
-
-    config: Knobs
-    source: str
-    reason: str
-    entry: Entry | None = None
-    path: Path | None = None
-    uses_torch: bool = False
-
-
 @dataclass(eq=False)
-class Subject(ABC):
+class DeviceProblem(ABC):
     """One problem on one device.
 
     Both the tuner and its worker build one, so building must be cheap. The methods from `open` on run only
@@ -128,7 +116,7 @@ class Subject(ABC):
     def timed(self, config: Knobs) -> Timed:
         """A call with `config`, as users make it."""
 
-    def on_used_memory(self, configs: Sequence[Knobs]) -> dict[str, Timed]:
+    def into_existing_output(self, configs: Sequence[Knobs]) -> dict[str, Timed]:
         """Calls into one existing output, by `knobs_key`, if mapping a new output takes much of the usual call."""
         return {}
 
@@ -136,7 +124,7 @@ class Subject(ABC):
         """Torch's way to make the same call, if calls can go there."""
         return None
 
-    def detour(self) -> Timed | None:
+    def fallback(self) -> Timed | None:
         """The call as it runs when its entry says torch, which adds our dispatch to the baseline."""
         return self.baseline()
 
@@ -144,7 +132,7 @@ class Subject(ABC):
         return backend_named(self.model.backend).timer(self.device)
 
 
-class Target(ABC):
+class TuningTarget(ABC):
     """What `--op` names: an op, or any other kernel that has problems to tune."""
 
     name: str
@@ -154,25 +142,12 @@ class Target(ABC):
         """The problems, in stored form, or a `UsageError`. No dtypes or no shapes means the usual ones."""
 
     @abstractmethod
-    def subject(self, problem: Problem, model: DeviceModel, device: torch.device) -> Subject:
-        """The subject for one of the problems."""
+    def on_device(self, problem: Problem, model: DeviceModel, device: torch.device) -> DeviceProblem:
+        """One of the problems, on a device."""
 
-    def choice(self, problem: Problem, model: DeviceModel, mode: str) -> Chosen:
-        """What a call would run, for `show`. This is the usual order of lookup."""
-        subject = self.subject(problem, model, torch.device("meta"))
-
-        def validate(entry: Entry) -> None:
-            if not subject.allows(entry.config):
-                raise UsageError(f"the config is not one of {self.name}'s")
-
-        if mode not in ("tuned", "strict"):
-            return Chosen(subject.default(), "default", f"the mode is {mode}")
-        if match := find_entry(problem, model, validate):
-            reason = f"the {match.source} entry is {match.entry.problem}"
-            return Chosen(match.entry.config, match.source, reason, match.entry, match.path)
-        if mode == "strict":
-            raise not_tuned(problem, model)
-        return Chosen(subject.default(), "default", "no valid entry is near this size")
+    def choice(self, problem: Problem, model: DeviceModel, mode: str) -> Choice[Knobs]:
+        """What a call would run, for `show`."""
+        raise UsageError(f"{self.name} has no calls to look a config up for")
 
     def cost(self, problem: Problem) -> float:
         """A guess at the microseconds that a call takes. It only puts a workload in order."""

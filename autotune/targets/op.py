@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from foretune.autotune.failures import CandidateError, Failure
-from foretune.autotune.targets.base import Chosen, Knobs, Subject, Target, Timed, knobs_key
+from foretune.autotune.targets.base import DeviceProblem, Knobs, Timed, TuningTarget, knobs_key
 from foretune.autotune.verify.verifier import Verifier, memory_needed, random_call
 from foretune.kernels.backends import backend_named
 from foretune.kernels.backends.base import Template
@@ -22,7 +22,7 @@ from foretune.kernels.ops import Op
 _CALL_US, _BYTES_PER_US, _FLOPS_PER_US = 2, 2e4, 5e4
 
 
-class OpTarget(Target):
+class OpTarget(TuningTarget):
     def __init__(self, op: Op) -> None:
         self.op, self.name = op, op.name
 
@@ -33,14 +33,16 @@ class OpTarget(Target):
         names = [dtype_name(dtype) for dtype in list(map(parse_dtype, dtypes)) or DTYPES]
         return [Problem(self.name, name, shape) for name in names for shape in stored]
 
-    def subject(self, problem: Problem, model: DeviceModel, device: torch.device) -> Subject:
-        return OpSubject(problem, model, device, self.op)
+    def on_device(self, problem: Problem, model: DeviceModel, device: torch.device) -> DeviceProblem:
+        return OpProblem(problem, model, device, self.op)
 
-    def choice(self, problem: Problem, model: DeviceModel, mode: str) -> Chosen:
+    def choice(self, problem: Problem, model: DeviceModel, mode: str) -> Choice[Knobs]:
         if self.op.family not in backend_named(model.backend).templates:
-            return Chosen({}, "default", f"there are no {self.op.family} kernels for {model.backend}", uses_torch=True)
+            return Choice(
+                {}, "default", uses_torch=True, reason=f"there are no {self.op.family} kernels for {model.backend}"
+            )
         found = choose(self.op, parse_dtype(problem.dtype), problem.shape, model, mode)
-        return Chosen(found.config.as_dict(), found.source, found.reason, found.entry, found.path, found.uses_torch)
+        return Choice(found.config.as_dict(), found.source, found.path, found.uses_torch, found.entry, found.reason)
 
     def cost(self, problem: Problem) -> float:
         moved = self.op.traffic(problem.shape) * parse_dtype(problem.dtype).itemsize
@@ -48,7 +50,7 @@ class OpTarget(Target):
 
 
 @dataclass(eq=False)
-class OpSubject(Subject):
+class OpProblem(DeviceProblem):
     op: Op
 
     trials = 48
@@ -103,7 +105,7 @@ class OpSubject(Subject):
     def timed(self, config: Knobs) -> Timed:
         return self._through(self._kernel(config))
 
-    def on_used_memory(self, configs: Sequence[Knobs]) -> dict[str, Timed]:
+    def into_existing_output(self, configs: Sequence[Knobs]) -> dict[str, Timed]:
         least = self._backend.fresh_pages_from
         if least is None or self.bytes_moved() < least:
             return {}
@@ -112,7 +114,7 @@ class OpSubject(Subject):
         assert isinstance(out, torch.Tensor)
         return {knobs_key(c): self._through(self._kernel(c), out) for c in configs} if out.nbytes >= least else {}
 
-    def detour(self) -> Timed:
+    def fallback(self) -> Timed:
         choice = Choice(parse_config(self.default()), "default", uses_torch=True)
         return self._through(Kernel(self.op, choice, self.model.backend))
 

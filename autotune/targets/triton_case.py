@@ -17,7 +17,7 @@ from foretune.kernels.triton_kernels.launcher import MAX_ATTEMPTS
 from foretune.kernels.triton_kernels.pruning import TritonConfig
 
 
-class Case:
+class LaunchCase:
     """The outputs are those that the reference returns, or else those that the default config changes."""
 
     def __init__(self, tunable: Tunable, arguments: Arguments, slack: float = 0.0) -> None:

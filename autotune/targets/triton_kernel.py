@@ -1,4 +1,4 @@
-"""Users' kernels on the tuner's side of the seam."""
+"""Triton kernels with an `inputs` function, as things to tune."""
 
 import contextlib
 import functools
@@ -10,14 +10,14 @@ from typing import Any
 import torch
 
 from foretune.autotune.failures import WrongResultError, failure_of
-from foretune.autotune.targets import base
-from foretune.autotune.targets.base import Chosen, Knobs, Subject, Target, Timed
-from foretune.autotune.targets.triton_case import Case
+from foretune.autotune.targets.base import DeviceProblem, Knobs, KnobSpace, Timed, TuningTarget
+from foretune.autotune.targets.triton_case import LaunchCase
 from foretune.autotune.targets.triton_inputs import arguments_of, build_arguments, without_the_device
 from foretune.kernels.config import DeviceModel, Problem, Shape
+from foretune.kernels.configs.lookup import Choice
 from foretune.kernels.dtypes import DTYPES, dtype_name
 from foretune.kernels.errors import CompileError, DefinitionError, UsageError
-from foretune.kernels.triton_kernels.candidates import ConfigList, KnobSpace, describe
+from foretune.kernels.triton_kernels.candidates import ConfigList, ConfigSpace, describe
 from foretune.kernels.triton_kernels.choosing import options_for
 from foretune.kernels.triton_kernels.definition import Tunable, find_tunable, tunable_names
 from foretune.kernels.triton_kernels.launcher import refusals
@@ -29,11 +29,11 @@ _SHORTEST_RAGGED = 16
 _RAGGED_WITNESSES = 3
 
 
-def tunable_targets() -> list[Target]:
-    return list(map(TunableTarget, tunable_names()))
+def tunable_targets() -> list[TuningTarget]:
+    return list(map(TritonTarget, tunable_names()))
 
 
-class TunableTarget(Target):
+class TritonTarget(TuningTarget):
     def __init__(self, name: str) -> None:
         self.name = name
 
@@ -72,17 +72,17 @@ class TunableTarget(Target):
             return True
         return False
 
-    def subject(self, problem: Problem, model: DeviceModel, device: torch.device) -> Subject:
-        return TunableSubject(problem, model, device, self._tunable)
+    def on_device(self, problem: Problem, model: DeviceModel, device: torch.device) -> DeviceProblem:
+        return TritonProblem(problem, model, device, self._tunable)
 
-    def choice(self, problem: Problem, model: DeviceModel, mode: str) -> Chosen:
+    def choice(self, problem: Problem, model: DeviceModel, mode: str) -> Choice[Knobs]:
         tunable = self._tunable
         arguments = _sketch(tunable, problem)
         problems = tunable.layout.problems_of(arguments)
         option = next(options_for(tunable, problems, arguments, model, mode))
         knobs = tunable.candidates.knobs_of(option.config)
         to_reference = mode == "torch" and tunable.reference is not None
-        return Chosen(knobs, option.source, option.reason, option.entry, option.path, to_reference)
+        return Choice(knobs, option.source, option.path, to_reference, option.entry, option.reason)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -113,7 +113,7 @@ def _sketch(tunable: Tunable, problem: Problem) -> dict[str, Any]:
 
 
 @dataclass(eq=False)
-class TunableSubject(Subject):
+class TritonProblem(DeviceProblem):
     tunable: Tunable
 
     # A large tile may take ptxas minutes.
@@ -128,12 +128,12 @@ class TunableSubject(Subject):
             )
         return _sketch(self.tunable, self.problem)
 
-    def candidates(self) -> list[Knobs] | base.KnobSpace:
+    def candidates(self) -> list[Knobs] | KnobSpace:
         candidates = self.tunable.candidates
-        if isinstance(candidates, KnobSpace):
+        if isinstance(candidates, ConfigSpace):
             find = candidates.finder(self._arguments)
             rule = (lambda knobs: find(knobs) is not None) if candidates.rule else None
-            return base.KnobSpace(candidates.stored_space, rule)
+            return KnobSpace(candidates.stored_space, rule)
         assert isinstance(candidates, ConfigList)
         return list(map(candidates.knobs_of, candidates.worth_timing(self._arguments)))
 
@@ -155,7 +155,7 @@ class TunableSubject(Subject):
         # `triton.jit` reads the variable once, so the kernel stays interpreted if it is unset later.
         if triton.knobs.runtime.interpret or not isinstance(self.tunable.jitted, triton.JITFunction):
             raise UsageError("TRITON_INTERPRET is set, and the interpreter's times say nothing of a GPU's; unset it")
-        self._case = Case(self.tunable, arguments_of(self.tunable, self.problem, self.device))
+        self._case = LaunchCase(self.tunable, arguments_of(self.tunable, self.problem, self.device))
         self._find = self.tunable.candidates.finder(self._case.arguments)
 
     def _config(self, knobs: Knobs) -> TritonConfig:
@@ -185,7 +185,7 @@ class TunableSubject(Subject):
                     raise
 
     @functools.cached_property
-    def _ragged(self) -> tuple[Shape, Case] | None:
+    def _ragged(self) -> tuple[Shape, LaunchCase] | None:
         """A size that no tile divides, or None if the kernel isn't meant for one."""
         layout, (_, dtype, sizes) = self.tunable.layout, self.problem
         axes = [name for name in layout.key if name not in layout.parse_dtype(dtype)[1]]
@@ -198,7 +198,7 @@ class TunableSubject(Subject):
         with _unless_spoilt():
             arguments = arguments_of(self.tunable, self.problem._replace(shape=shape), self.device)
             # With room for a kernel that has no masks to run to the end of its last tile.
-            case = Case(self.tunable, arguments, slack=0.25)
+            case = LaunchCase(self.tunable, arguments, slack=0.25)
             for witness in itertools.islice(self.tunable.candidates.defaults(case.arguments), _RAGGED_WITNESSES):
                 with _unless_spoilt():
                     case.check(witness)

@@ -34,7 +34,7 @@ _SPECIALS = (math.nan, *_MAGNITUDES, *(-x for x in _MAGNITUDES))
 
 
 @dataclass(frozen=True)
-class Case:
+class OpCase:
     """A call, and what its output must be. Along its first axis, the output may repeat `expected`."""
 
     call: Call
@@ -83,7 +83,7 @@ class Verifier:
                 (tuple((size // step | 1) * step for size, step in zip(scaled, steps, strict=True)), False)
             )
         self._case = functools.partial(make_case, op, dtype, device=device, seed=seed)
-        self._probes: list[Case] = []
+        self._probes: list[OpCase] = []
 
     @property
     def shapes(self) -> list[Shape]:
@@ -119,7 +119,7 @@ def memory_needed(op: Op, dtype: torch.dtype, shape: Shape) -> int:
 
 def make_case(
     op: Op, dtype: torch.dtype, shape: Shape, device: torch.device, seed: int = 0, special: bool = False
-) -> Case:
+) -> OpCase:
     """A case for the stored shape `shape`. With `special`, NaN and its like are at both ends of the input."""
     block = _draw(op, dtype, shape if special else _block_shape(op, shape), device, seed)
     if special:
@@ -127,7 +127,7 @@ def make_case(
     call = _repeated(op, block, shape)
     arrangement = op.arrange(call.tensors, call.options)
     assert arrangement is not None, "an op covers its own examples"
-    return Case(call, arrangement.out_shape, expect(op, block))
+    return OpCase(call, arrangement.out_shape, expect(op, block))
 
 
 def _draw(op: Op, dtype: torch.dtype, shape: Shape, device: torch.device, seed: int) -> Call:

@@ -5,9 +5,10 @@ import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Generic, Literal
 
 import torch
+from typing_extensions import TypeVar
 
 from foretune.kernels import backends
 from foretune.kernels.config import Config, DeviceModel, Problem, Shape
@@ -24,14 +25,15 @@ NOTHING_NEAR = f"no valid entry is within {NEAR_RATIO}x of this size"
 _TIE = 1.01
 """Torch must be this many times faster to take a call, as in tuning."""
 
-Source = Literal["exact", "nearest", "default", "explicit"]
+Source = Literal["exact", "nearest", "default", "explicit", "none"]
+AConfig = TypeVar("AConfig", default=Config)
 
 
 @dataclass(frozen=True)
-class Choice:
-    """A config, and where it came from."""
+class Choice(Generic[AConfig]):
+    """A config, and where it came from. It is a `Config` for an op, and a `triton.Config` for a Triton kernel."""
 
-    config: Config
+    config: AConfig
     source: Source
     path: Path | None = None
     uses_torch: bool = False

@@ -153,7 +153,7 @@ class ConfigList(Candidates):
         return {identity(self.knobs_of(config)): config for config in reversed(configs)}
 
 
-class KnobSpace(Candidates):
+class ConfigSpace(Candidates):
     def __init__(self, space: Mapping[str, Iterable[Any]], rule: Rule | None) -> None:
         super().__init__(rule)
         if not isinstance(space, Mapping) or not space:

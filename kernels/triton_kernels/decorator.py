@@ -7,7 +7,7 @@ from typing import Any
 
 from foretune.kernels.errors import DefinitionError, UsageError, quote, unknown
 from foretune.kernels.ops import find_op
-from foretune.kernels.triton_kernels.candidates import Candidates, ConfigList, KnobSpace, Rule
+from foretune.kernels.triton_kernels.candidates import Candidates, ConfigList, ConfigSpace, Rule
 from foretune.kernels.triton_kernels.definition import Inputs, Reference, Tunable, argument_names, as_list, register
 from foretune.kernels.triton_kernels.keys import KeyLayout
 from foretune.kernels.triton_kernels.launcher import TunableKernel
@@ -109,7 +109,7 @@ def _candidates(configs: Any, space: Any, pruning: Mapping[str, Any] | None, val
         return ConfigList(configs, Pruning.parse(pruning), valid)
     if pruning:
         raise DefinitionError("prune_configs_by needs a list of configs; with a space, give valid=")
-    return KnobSpace(space, valid)
+    return ConfigSpace(space, valid)
 
 
 def _layout(kernel: Any, name: str | None, key: Sequence[str], candidates: Candidates) -> KeyLayout:

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from foretune.autotune.failures import WrongResultError
 from foretune.autotune.run import station
-from foretune.autotune.targets.base import KnobSpace, Subject, Target, Timed
+from foretune.autotune.targets.base import DeviceProblem, KnobSpace, Timed, TuningTarget
 from foretune.autotune.targets.registry import SOURCES
 from foretune.kernels.backends.base import Timer
 from foretune.kernels.config import Problem
@@ -26,7 +26,7 @@ if VARIABLE in os.environ:  # A tuner that a test started takes its locks in tha
 
 
 class Script:
-    """`times` maps a block, "torch" or "detour" to a time, or to a list of readings whose last repeats.
+    """`times` maps a block, "torch" or "fallback" to a time, or to a list of readings whose last repeats.
 
     `faults` maps "step block" or "shape step block" to what happens then. `host` is like `times`.
     """
@@ -66,7 +66,7 @@ _FAULTS = {
 }
 
 
-class ScriptedSubject(Subject, Timer):
+class ScriptedProblem(DeviceProblem, Timer):
     def __init__(self, *arguments):
         super().__init__(*arguments)
         self._script = Script(os.environ[VARIABLE])
@@ -115,8 +115,8 @@ class ScriptedSubject(Subject, Timer):
         self._in_finals = True
         return Timed(lambda: "torch", ()) if "torch" in self._fields["times"] else None
 
-    def detour(self):
-        return Timed(lambda: "detour", ()) if "detour" in self._fields["times"] else self.baseline()
+    def fallback(self):
+        return Timed(lambda: "fallback", ()) if "fallback" in self._fields["times"] else self.baseline()
 
     def timer(self):
         return self
@@ -137,14 +137,14 @@ class ScriptedSubject(Subject, Timer):
         return (lambda: self._fields["host"][call()]) if "host" in self._fields else None
 
 
-class ScriptedTarget(Target):
+class ScriptedTarget(TuningTarget):
     name = "scripted"
 
     def problems(self, dtypes, shapes):
         return [Problem(self.name, dtype, shape) for dtype in dtypes or ["float32"] for shape in shapes or [(100,)]]
 
-    def subject(self, problem, model, device):
-        return ScriptedSubject(problem, model, device)
+    def on_device(self, problem, model, device):
+        return ScriptedProblem(problem, model, device)
 
 
 SOURCES.append(lambda: [ScriptedTarget()] if VARIABLE in os.environ else [])

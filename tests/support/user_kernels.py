@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 import foretune
-from foretune.autotune.targets.base import Subject
+from foretune.autotune.targets.base import DeviceProblem
 from foretune.kernels.backends.base import Timer
 from foretune.kernels.configs.config_file import save_entries
 from foretune.kernels.configs.entry import Entry
@@ -113,4 +113,4 @@ def pretend_in_worker(tuner, cost):
     """In any process but `tuner`, interpret kernels and time them by `cost` from here on."""
     if os.getpid() != tuner:
         _for_good.enter_context(interpreting())
-        _for_good.enter_context(mock.patch.object(Subject, "timer", return_value=ScriptedTimer(cost)))
+        _for_good.enter_context(mock.patch.object(DeviceProblem, "timer", return_value=ScriptedTimer(cost)))

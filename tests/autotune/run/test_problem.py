@@ -106,7 +106,7 @@ def test_calls_go_to_torch_only_if_it_is_faster_with_host_cost_counted(script, t
 
 
 def test_calls_stay_with_our_kernel_where_the_way_to_torch_costs_more_than_it_saves(script, tune):
-    script.write({1: 3, "torch": 2.4, "detour": 4})
+    script.write({1: 3, "torch": 2.4, "fallback": 4})
     result = tune().result
     assert (result["use"], result["torch_us"]) == ("kernel", 2.4)
 

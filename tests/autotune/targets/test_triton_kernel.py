@@ -17,7 +17,7 @@ import foretune  # noqa: E402
 from foretune.autotune.cli import main  # noqa: E402
 from foretune.autotune.run.bench import Bench  # noqa: E402
 from foretune.autotune.run.plan import Selection  # noqa: E402
-from foretune.autotune.targets.base import Subject  # noqa: E402
+from foretune.autotune.targets.base import DeviceProblem  # noqa: E402
 from foretune.kernels.factory import forget_plans  # noqa: E402
 from support import user_kernels as user  # noqa: E402
 from support.recording_driver import interpreting, recording  # noqa: E402
@@ -34,7 +34,7 @@ ONE = "--op double --dtype float32 --shape 256"
 def timer(monkeypatch):
     """A block of 64 is fastest, except that any faulty config is faster still."""
     timer = user.ScriptedTimer(lambda knobs: 1 if knobs.get("FAULT") else 10 + abs(knobs["BLOCK"] - 64))
-    monkeypatch.setattr(Subject, "timer", lambda subject: timer)
+    monkeypatch.setattr(DeviceProblem, "timer", lambda subject: timer)
     with user.own_registry():
         yield timer
 

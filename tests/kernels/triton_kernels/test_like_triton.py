@@ -10,7 +10,7 @@ import triton.language as tl  # noqa: E402
 
 import foretune  # noqa: E402
 from foretune.autotune.cli import main  # noqa: E402
-from foretune.autotune.targets.base import Subject  # noqa: E402
+from foretune.autotune.targets.base import DeviceProblem  # noqa: E402
 from foretune.kernels.config import Problem  # noqa: E402
 from foretune.kernels.store import add_to_workload, read_workload  # noqa: E402
 from support import user_kernels as user  # noqa: E402
@@ -25,7 +25,7 @@ pytestmark = [pytest.mark.triton, pytest.mark.filterwarnings("error::foretune.Fo
 @pytest.fixture(autouse=True)
 def _pretended_gpu(monkeypatch):
     timer = user.ScriptedTimer(lambda knobs: 10 + abs(knobs["BLOCK"] - 64) - knobs.get("UNROLL", 0))
-    monkeypatch.setattr(Subject, "timer", lambda subject: timer)
+    monkeypatch.setattr(DeviceProblem, "timer", lambda subject: timer)
     monkeypatch.setattr("foretune.autotune.run.station.Worker", InProcessWorker)
     with user.own_registry(), interpreting():
         yield

@@ -185,7 +185,7 @@ def test_the_variants_that_the_checks_need_compile_in_the_parallel_step(recorded
 
     monkeypatch.setattr(compiler, "compile_variant", compile_and_note)
     monkeypatch.setattr(template, "space", lambda *_: [config])
-    subject = get_target("linear").subject(Problem("linear", "float16", shape), H100, torch.device("cpu"))
+    subject = get_target("linear").on_device(Problem("linear", "float16", shape), H100, torch.device("cpu"))
     subject.open()
     assert subject.screen() == []
     needed = {variant for each in (shape, *probes) for variant in template.variants_for(op, HALF, config, each)}

@@ -8,7 +8,7 @@ pytest.importorskip("triton")
 import foretune
 from foretune.autotune.run.bench import Bench
 from foretune.autotune.run.problem import Task, tune_problem
-from foretune.autotune.targets.base import Subject
+from foretune.autotune.targets.base import DeviceProblem
 from foretune.autotune.targets.registry import get_target
 from foretune.kernels.backends.base import Timer
 from foretune.kernels.backends.gpu.backend import BACKEND
@@ -52,8 +52,8 @@ def test_the_tuners_winner_is_launched_unless_the_host_is_too_slow(config_dir, m
     # The interpreter would take seconds over the usual probe, in blocks this small.
     monkeypatch.setattr("foretune.autotune.verify.verifier._TRAFFIC_PER_UNIT", 2**14)
     with recording(MODEL, run=True) as gpu:
-        monkeypatch.setattr(Subject, "timer", lambda subject: ScriptedTimer(gpu, our_host_us))
-        subject = get_target("relu").subject(PROBLEM, MODEL, torch.device("cpu"))
+        monkeypatch.setattr(DeviceProblem, "timer", lambda subject: ScriptedTimer(gpu, our_host_us))
+        subject = get_target("relu").on_device(PROBLEM, MODEL, torch.device("cpu"))
         outcome = tune_problem(Task(PROBLEM, run=tmp_path.name), subject, InProcessWorker())
         assert outcome.entry, outcome.cause
         assert (outcome.entry.config, outcome.entry.use) == (CANDIDATES[1].as_dict(), use)
@@ -84,7 +84,7 @@ def test_a_crowded_host_counts_only_while_the_hosts_time_is_taken(monkeypatch, s
             return self.sampler(call, tensors, "host")
 
     monkeypatch.setattr("foretune.autotune.measure.crowding.waited_s", lambda: waited[-1])
-    monkeypatch.setattr(Subject, "timer", lambda subject: CrowdedTimer())
+    monkeypatch.setattr(DeviceProblem, "timer", lambda subject: CrowdedTimer())
     with recording(MODEL):
         bench, config = Bench(lambda name: None), CANDIDATES[0].as_dict()
         bench.open(PROBLEM, MODEL, torch.device("cpu"))
