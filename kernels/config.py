@@ -19,8 +19,9 @@ _FIELDS = ("strategy", "threads", "elements_per_thread")
 
 @dataclass(frozen=True, init=False, repr=False)
 class Config:
-    """How a kernel does its work. A config decides speed, never the result.
+    """How a kernel does its work. A config decides speed, and never whether a result is right.
 
+    It sets the order of additions, so the last bits of a sum or a product can depend on it.
     Further keywords are the knobs that a backend or family adds, such as tile sizes.
     """
 

@@ -152,6 +152,16 @@ def test_no_bit_depends_on_the_threads(transposed, shape, strategy, monkeypatch)
     assert all(torch.equal(result, results[0]) for result in results)
 
 
+@each_strategy
+@pytest.mark.parametrize("transposed", [False, True])
+def test_a_pinned_config_gives_the_same_bits_whole_and_in_parts(transposed, config):
+    x, weight, bias = operands((64, 768, 768), torch.float32, transposed)
+    linear = kernel(torch.float32, config)
+    whole = linear(x, weight, bias)
+    for rows in (8, 3, 1):
+        assert torch.equal(torch.cat([linear(part, weight, bias) for part in x.split(rows)]), whole)
+
+
 def test_concurrent_calls_share_no_scratch():
     linear, weight = kernel(torch.float32, CONFIGS[2]), torch.ones(128, 128)
     inputs = [torch.full((64, 128), float(n)) for n in range(4)]

@@ -48,6 +48,14 @@ def test_a_split_sum_gives_the_same_bits_every_time():
     assert len({float(run("sum", x, options=(0, False))) for _ in range(20)}) == 1
 
 
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_a_pinned_linear_gives_the_same_bits_whole_and_in_parts(dtype):
+    x, weight = (torch.randn(rows, 768, dtype=dtype, device=GPU) for rows in (64, 768))
+    config = foretune.get_kernel("linear", dtype, (64, 768, 768), GPU).config
+    linear = foretune.get_kernel("linear", dtype, (64, 768, 768), GPU, config=config)
+    assert torch.equal(torch.cat([linear(part, weight) for part in x.split(8)]), linear(x, weight))
+
+
 def test_a_call_is_ordered_on_a_side_stream():
     x, stream = torch.zeros(2**26, device=GPU), torch.cuda.Stream(GPU)
     foretune.relu(x)
