@@ -1,1 +1,1 @@
-"""Benchmarks beside torch, for any device. See docs/benchmarks.md."""
+"""Benchmarks beside torch, for any device. See docs/performance.md."""
