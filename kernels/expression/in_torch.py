@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx import Proxy
 
 from foretune.kernels.expression.program import Program
 
@@ -45,11 +46,10 @@ def evaluate_in_torch(program: Program, *arguments: Any) -> Tensor:
     tensors = [x for x in arguments[: program.tensors] if not isinstance(x, int | float)]
     if not tensors or not all(torch.overrides.is_tensor_like(x) for x in tensors):
         raise TypeError(f"expected tensors, not {', '.join(type(x).__name__ for x in arguments)}")
-    dtype = _result_dtype(tensors)
-    wide, device = torch.promote_types(dtype, torch.float32), _leading(tensors)[0].device
+    dtype, wide, device = _traced_types(tensors) if _has_proxy(arguments) else _types(tensors)
 
     def widen(x: Any) -> Tensor:
-        if isinstance(x, Tensor):
+        if isinstance(x, Tensor | Proxy):
             return x.to(wide)
         if isinstance(x, int | float) and abs(x) > _LARGEST_FLOAT32:
             # `full` refuses a number that arithmetic, and a kernel, would round.
@@ -70,11 +70,27 @@ def evaluate_in_torch(program: Program, *arguments: Any) -> Tensor:
         else:
             results.append(_PRIMITIVES[kind](*operands))
     # The result is new memory of the full shape, even if the expression ignores or just returns an argument.
-    shape = torch.broadcast_shapes(*[x.shape for x in tensors])
-    result = results[-1]
-    if result.shape != shape or program.steps[-1].kind == "tensor":
-        return result.expand(shape).to(dtype, copy=True)
-    return result.to(dtype)
+    # That is told from the program, since some tracers can't compare shapes.
+    used = [step for step in program.steps if step.kind == "tensor"]
+    if len(used) < program.tensors or program.steps[-1].kind == "tensor":
+        return torch.broadcast_tensors(results[-1], *tensors)[0].to(dtype, copy=True)
+    return results[-1].to(dtype)
+
+
+def _has_proxy(arguments: tuple[Any, ...]) -> bool:
+    return any(isinstance(x, Proxy) for x in arguments)
+
+
+def _types(tensors: list[Tensor]) -> tuple[torch.dtype, torch.dtype, torch.device]:
+    """The result's dtype, the one to compute in, and the device."""
+    dtype = _result_dtype(tensors)
+    return dtype, torch.promote_types(dtype, torch.float32), _leading(tensors)[0].device
+
+
+def _traced_types(tensors: list[Any]) -> tuple[Any, Any, Any]:
+    """`_types` as steps of an fx graph, which learns its dtypes only when it runs: torch promotes empty tensors."""
+    like = functools.reduce(torch.add, [x.new_zeros((0,) * x.dim()) for x in tensors]) * 1.0
+    return like.dtype, (like.new_empty(0) + like.new_empty(0, dtype=torch.float32)).dtype, like.device
 
 
 def _leading(tensors: list[Tensor]) -> list[Tensor]:

@@ -24,6 +24,10 @@ def _and_mul(activation: Elementwise) -> Gated:
     name = f"{activation.name}_and_mul"
 
     def reference(x: Tensor) -> Tensor:
+        if isinstance(x, torch.fx.Proxy) or torch.jit.is_tracing():
+            # These tracers can't branch on a size. The split refuses an odd one when their graph runs.
+            halves = x.split([x.size(-1) // 2] * 2, -1)
+            return activation.reference(halves[0]) * halves[1]
         width = half_width(name, x.shape)
         return activation.reference(x[..., :width]) * x[..., width:]
 
