@@ -1,14 +1,20 @@
 """What the call path needs of torch's private API, with a public fallback wherever it only buys speed."""
 
+import contextlib
 import functools
-from collections.abc import Callable
-from typing import Any
+import linecache
+import os
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.utils._device import DeviceContext
 
 from foretune.kernels.config import Shape
+
+AFunction = TypeVar("AFunction", bound=Callable[..., Any])
 
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
@@ -23,6 +29,15 @@ forward_mode: Any = forward_ad
 
 dispatch_modes: Callable[[], int] = torch._C._len_torch_dispatch_stack
 """How many dispatch modes are on. Ask at every call: a guard doesn't notice those of make_fx and fake tensors."""
+
+function_modes: Callable[[], int] = torch._C._len_torch_function_stack
+"""How many `TorchFunctionMode`s are on."""
+
+
+def is_rewritten() -> bool:
+    """Whether a function mode may change what torch's functions do. A default device's changes only factories."""
+    modes = [torch._C._get_function_stack_at(index) for index in range(function_modes())]
+    return not all(isinstance(mode, DeviceContext) for mode in modes)
 
 
 def is_plain(x: Tensor) -> bool:
@@ -50,6 +65,74 @@ def is_intercepted() -> bool:
 def is_saving_hooked() -> bool:
     """Whether hooks on saved tensors are on, as they are inside a checkpoint."""
     return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+def wanted_gradients(node: Any, needs: Sequence[bool]) -> Sequence[bool]:
+    """Those of a running node's `needs` that this backward pass has a use for: `inputs=` may name only some."""
+    if sum(needs) < 2 or torch._C._current_autograd_node() is not node:
+        return needs
+    return [needed and _will_run(edge[0]) for needed, edge in zip(needs, node.next_functions, strict=True)]
+
+
+def _will_run(node: Any) -> bool:
+    try:
+        return bool(torch._C._will_engine_execute_node(node))
+    except RuntimeError:  # It refuses to answer for just those leaves that `torch.autograd.grad` is to return.
+        return True
+
+
+@contextlib.contextmanager
+def shown_to_checkpoints_as(op: Any, *arguments: Tensor) -> Iterator[None]:
+    """Have the policies of selective checkpoints judge a registered op of ours as if it were this call of torch's."""
+
+    def ask(policy: Callable[..., Any], context: Any, asked: Any, *args: Any, **kwargs: Any) -> Any:
+        is_ours = getattr(asked, "namespace", None) == "foretune"
+        return policy(context, op, *arguments) if is_ours else policy(context, asked, *args, **kwargs)
+
+    modes: list[Any] = [torch._C._get_dispatch_stack_at(index) for index in range(dispatch_modes())]
+    policies = [(mode, mode.policy_fn) for mode in modes if hasattr(mode, "policy_fn")]
+    try:
+        for mode, policy in policies:
+            mode.policy_fn = functools.partial(ask, policy)
+        yield
+    finally:
+        for mode, policy in policies:
+            mode.policy_fn = policy
+
+
+def never_compiled_alone(function: AFunction) -> AFunction:
+    """Let `function`, and all that it calls, run eagerly where `torch.compile` has left its caller uncompiled.
+
+    After a graph break the compiler would take each Python function that is called for a graph of its own. A
+    caller that is being compiled still traces into this one. Unlike `torch.compiler.disable`, this adds nothing
+    to a call, and doesn't import the compiler.
+    """
+    frames: Any = getattr(getattr(torch._C, "_dynamo", None), "eval_frame", None)
+    if hasattr(frames, "set_code_exec_strategy"):
+        skip = frames._FrameAction.SKIP
+        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
+
+
+def filed_under_torch(function: AFunction) -> AFunction:
+    """Have `torch.compile` treat `function` as it does those of `torch.nn`.
+
+    It traces into those, and compiles one that it is handed, but makes no graph for one that uncompiled code calls.
+    It knows them only by their folder, so the function is given a file name in that one. Tracebacks and `inspect`
+    still get its source, from `linecache`.
+    """
+    path = function.__code__.co_filename
+    alias = os.path.join(os.path.dirname(torch.nn.__file__), "<foretune>", os.path.basename(path))
+    lines = linecache.getlines(path)
+    # With no time of last change, the entry is never checked against the disk.
+    linecache.cache[alias] = sum(map(len, lines)), None, lines, alias
+    function.__code__ = function.__code__.replace(co_filename=alias)
+    return function
+
+
+def compiled_like_torchs(function: AFunction) -> AFunction:
+    """For a public function, which then causes no graph or recompile that a function of torch's wouldn't."""
+    return never_compiled_alone(filed_under_torch(function))
 
 
 def guard_for(*tensors: Tensor) -> Callable[..., bool]:

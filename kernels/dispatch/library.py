@@ -4,6 +4,7 @@ Under `torch.compile` an op is normally traced as its torch reference, which the
 neighbours. Only `linear` stays opaque, and only where our kernel is known to be far ahead of torch's.
 """
 
+import contextlib
 import functools
 from typing import Any
 
@@ -11,11 +12,14 @@ import torch
 from torch import Tensor
 
 from foretune.kernels import backends, torch_internals
+from foretune.kernels.factory import node
 from foretune.kernels.factory.call_site import run_shared
-from foretune.kernels.factory.gradients import Forward, Rule, rule_of
+from foretune.kernels.factory.gradients import Rule, rule_of
+from foretune.kernels.modes import chosen_mode
 from foretune.kernels.ops import Op, Options, Scalars, all_ops, matmul
 from foretune.kernels.ops.geometry import Tensors
 from foretune.kernels.ops.pointwise import Elementwise
+from foretune.kernels.torch_internals import never_compiled_alone
 
 # With a smaller weight, a product may take less time than the step from the graph to Python and back.
 _LEAST_WEIGHT = 2**15
@@ -28,6 +32,12 @@ _library = torch.library.Library("foretune", "DEF")
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """Our linear as one node of a graph. Its config is looked up when the graph runs."""
     result: Tensor = torch.ops.foretune.linear.default(input, weight, bias)
+    return result
+
+
+def linear_in_out(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """`linear` for an [in, out] weight. It differs only in what is saved, and is `linear` once it is differentiated."""
+    result: Tensor = torch.ops.foretune.linear.in_out(input, weight, bias)
     return result
 
 
@@ -73,6 +83,7 @@ def _schema(op: Op) -> str:
     return ", ".join([f"Tensor {name}" for name in names[: op.tensor_count]] + scalars)
 
 
+@never_compiled_alone
 def _run(op: Op, *arguments: Any) -> Tensor:
     call = op.bind(*arguments)
     # Gradients are the dispatcher's job here. A graph relies on the strides, so they mustn't depend on whether
@@ -81,6 +92,7 @@ def _run(op: Op, *arguments: Any) -> Tensor:
         return run_shared(op, call.tensors, call.scalars, call.options).contiguous()
 
 
+@never_compiled_alone
 def _by_reference(op: Op, *arguments: Any) -> Tensor:
     call = op.bind(*arguments)
     return op.reference(*call.tensors, *call.scalars, *call.options).contiguous()
@@ -90,36 +102,35 @@ def _run_in_graph(op: Op, tensors: Tensors, scalars: Scalars, options: Options) 
     return linear(*tensors) if op is matmul.linear else run_shared(op, tensors, scalars, options)
 
 
-class ForetuneLibraryOp(torch.autograd.Function):
-    """The autograd node of a registered op."""
-
-    @staticmethod
-    def forward(ctx: Any, op: Op, rule: Rule, *arguments: Any) -> Tensor:
-        call, result = op.bind(*arguments), _without_autograd(op, arguments)
-        needs, shapes = [x.requires_grad for x in call.tensors], [x.shape for x in call.tensors]
-        ctx.save_for_backward(*rule.save(call.tensors, result, needs))
-        ctx.job = rule, Forward(op, shapes, call.scalars, call.options, needs, _run_in_graph)
-        return result
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        rule, forward = ctx.job
-        gradients = None, None, *rule.gradients(forward, grad, ctx.saved_tensors)
-        return *gradients, *[None] * (len(ctx.needs_input_grad) - len(gradients))
-
-
+@never_compiled_alone
 def _with_autograd(op: Op, rule: Rule, *arguments: Any) -> Tensor:
     # Not `torch.library.register_autograd`, which drops tangents silently and fails under `torch.func.grad`.
     if _is_transformed():
         return _by_reference(op, *arguments)
-    if torch.is_grad_enabled() and any(isinstance(x, Tensor) and x.requires_grad for x in arguments):
-        result: Tensor = ForetuneLibraryOp.apply(op, rule, *arguments)  # type: ignore[no-untyped-call]
-        return result
-    return _without_autograd(op, arguments)
+    needs_node = torch.is_grad_enabled() and any(isinstance(x, Tensor) and x.requires_grad for x in arguments)
+    is_checkpointed = op.family == "matmul" and torch_internals.is_saving_hooked()
+    if not (needs_node or is_checkpointed):
+        return _without_autograd(op, arguments)
+    call = op.bind(*arguments)
+    operands = rule.operands(call.tensors)
+    with _as_torchs_product(call.tensors[0], operands) if is_checkpointed else contextlib.nullcontext():
+        if not needs_node:
+            return _without_autograd(op, arguments)
+        job = node.Job(op, rule, call.scalars, call.options, _run_in_graph, chosen_mode.get())
+        return node.attach(job, functools.partial(_without_autograd, op, arguments), operands)
+
+
+def _as_torchs_product(x: Tensor, operands: Tensors) -> contextlib.AbstractContextManager[None]:
+    """A selective checkpoint's policy names the op that torch's linear would have come to."""
+    if len(operands) == 3 and (x.dim() == 2 or x.is_contiguous()):
+        return torch_internals.shown_to_checkpoints_as(torch.ops.aten.addmm.default, operands[2], *operands[:2])
+    return torch_internals.shown_to_checkpoints_as(torch.ops.aten.mm.default, *operands[:2])
 
 
 def _without_autograd(op: Op, arguments: tuple[Any, ...]) -> Tensor:
     with torch._C._AutoDispatchBelowAutograd():
+        if op is matmul.linear_in_out:
+            return linear(arguments[0], arguments[1].t(), *arguments[2:])
         result: Tensor = getattr(torch.ops.foretune, op.name).default(*arguments)
     return result
 
@@ -139,3 +150,9 @@ def _register(op: Op, rule: Rule) -> None:
 for _op in all_ops():
     if _rule := rule_of(_op):
         _register(_op, _rule)
+
+if _rule := rule_of(matmul.linear_in_out):
+    _library.define("linear.in_out(Tensor input, Tensor weight, Tensor? bias) -> Tensor")
+    _library.impl(
+        "linear.in_out", functools.partial(_with_autograd, matmul.linear_in_out, _rule), "CompositeImplicitAutograd"
+    )

@@ -14,6 +14,7 @@ from foretune.kernels.ops.backward import BACKWARDS, Reference, derive
 from foretune.kernels.ops.define import Expression, define
 from foretune.kernels.ops.pointwise import Elementwise
 from foretune.kernels.ops.registry import register, unregister
+from foretune.kernels.torch_internals import never_compiled_alone
 
 # The user's ops and their backward ops, each with the name of the function that it came from.
 _origins: dict[Op, str] = {}
@@ -29,6 +30,7 @@ class UserOp:
         out = inspect.Parameter("out", inspect.Parameter.KEYWORD_ONLY, default=None)
         self.__signature__ = op.signature.replace(parameters=[*op.signature.parameters.values(), out])
 
+    @never_compiled_alone
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         call = self._op.bind(*args, **kwargs)
         arguments: tuple[Any, ...] = call.tensors + call.scalars

@@ -1,15 +1,15 @@
-"""The autograd node of our kernels, and which calls are worth one."""
+"""Which eager calls are worth an autograd node of ours, and giving them one."""
 
 import functools
 import math
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from foretune.kernels.factory.gradients import Forward, Run, rule_of
+from foretune.kernels.factory import node
+from foretune.kernels.factory.gradients import Run, rule_of
 from foretune.kernels.factory.plan import Plan
-from foretune.kernels.modes import chosen_mode, current_mode
+from foretune.kernels.modes import current_mode
 from foretune.kernels.observe import hook
 from foretune.kernels.ops import Op, Scalars
 from foretune.kernels.ops.activations import ACTIVATIONS
@@ -54,39 +54,23 @@ def takes(op: Op, plan: Plan, first: Tensor) -> bool:
 
 def call(op: Op, plan: Plan, run: Run, tensors: Tensors, scalars: Scalars) -> Tensor:
     """Do a call so that its backward pass is ours, with its calls done by `run`."""
-    result: Tensor = ForetuneOp.apply((op, plan, run, scalars), *tensors)  # type: ignore[no-untyped-call]
-    return result
-
-
-class ForetuneOp(torch.autograd.Function):
-    """Transforms and tangents never reach this: a call under them has no plan."""
-
-    @staticmethod
-    def forward(ctx: Any, job: tuple[Op, Plan, Run, Scalars], *tensors: Tensor) -> Tensor:
-        op, plan, run, scalars = job
-        if plan.launch is None:
-            # Detached, since autograd forbids changing a view that was made in here.
-            result = op.reference(*tensors, *scalars, *plan.options).detach()
-        else:
-            result = plan.allocate()
-            plan.launch(result, tensors, scalars)
-        needs, rule = ctx.needs_input_grad[1:], rule_of(op)
-        assert rule is not None
-        ctx.save_for_backward(*rule.save(tensors, result, needs))
-        # An explicit config runs under any mode, so a call that it leads to mustn't be refused as untuned.
-        mode = "tuned" if plan.choice.source == "explicit" else plan.mode
-        ctx.job = rule, mode, Forward(op, [x.shape for x in tensors], scalars, plan.options, needs, run)
-        return result
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        rule, mode, forward = ctx.job
-        # This may be another thread, or long after the forward call's `with mode(...)`.
-        saved, token = ctx.saved_tensors, chosen_mode.set(mode)
-        try:
-            return None, *rule.gradients(forward, grad, saved)
-        finally:
-            chosen_mode.reset(token)
+    rule, launch = rule_of(op), plan.launch
+    assert rule is not None
+    # An explicit config runs under any mode, so a call that it leads to mustn't be refused as untuned.
+    job = node.Job(op, rule, scalars, plan.options, run, "tuned" if plan.choice.source == "explicit" else plan.mode)
+    operands = rule.operands(tensors)
+    if launch is None:
+        # Detached, since autograd forbids changing a view that was made inside a node.
+        return node.attach(job, lambda: op.reference(*tensors, *scalars, *plan.options).detach(), operands)
+    # The first operand is a view of the first tensor, or the dense copy that the launch would otherwise make again.
+    result, inputs = plan.allocate(), (operands[0], *tensors[1:])
+    if rule.saves_result:
+        launch(result, inputs, scalars)
+    attached = node.attach(job, lambda: result, operands)
+    # Torch saves inputs before it computes. A checkpoint's second run stops at its last save, and so skips that work.
+    if not rule.saves_result:
+        launch(result, inputs, scalars)
+    return attached
 
 
 def _earns_its_node(op: Op, plan: Plan, on_cpu: bool) -> bool:

@@ -17,6 +17,7 @@ from foretune.kernels.errors import UsageError
 from foretune.kernels.factory.call_site import CallSite
 from foretune.kernels.modes import current_mode
 from foretune.kernels.ops import Op, get_op
+from foretune.kernels.torch_internals import never_compiled_alone
 
 Device = str | int | torch.device | None
 
@@ -64,6 +65,7 @@ class Kernel:
         """Whether calls go to torch."""
         return self._choice.uses_torch
 
+    @never_compiled_alone
     def __call__(self, /, *args: Any, **kwargs: Any) -> Tensor:
         return self.call(*self._op.bind(*args, **kwargs))
 

@@ -18,7 +18,7 @@ from foretune.kernels.modes import chosen_mode
 from foretune.kernels.observe import hook
 from foretune.kernels.ops import Op, Options, Scalars
 from foretune.kernels.ops.geometry import Arrangement, Tensors, Walk
-from foretune.kernels.ops.matmul import Matmul, is_transposed
+from foretune.kernels.ops.matmul import Matmul
 
 Chooser = Callable[[torch.dtype, Shape, DeviceModel], Choice | None]
 """Gives a problem's config, or None to leave the call to torch."""
@@ -84,7 +84,7 @@ def make_plan(op: Op, tensors: Tensors, options: Options, choose: Chooser) -> Pl
     choice = choose(dtype, arrangement.shape, model)
     if choice is None:
         return None
-    if choice.entry and isinstance(op, Matmul) and is_transposed(tensors[1]):
+    if choice.entry and isinstance(op, Matmul) and op.is_transposed(tensors[1]):
         # Entries are measured on [n, k], and torch's speed on the other layout is nothing like it.
         is_ahead = backend.template(op).trusts_default(op, dtype, arrangement.shape, model)
         choice = replace(choice, uses_torch=not is_ahead)

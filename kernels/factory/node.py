@@ -1,0 +1,73 @@
+"""The autograd node of our ops, for eager calls and for `torch.ops.foretune.*` alike."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from foretune.kernels.factory.gradients import Forward, Gradients, Rule, Run
+from foretune.kernels.modes import chosen_mode
+from foretune.kernels.ops import Op, Options, Scalars
+from foretune.kernels.ops.geometry import Tensors
+from foretune.kernels.torch_internals import never_compiled_alone, wanted_gradients
+
+
+class Job(NamedTuple):
+    """A call that gets a node."""
+
+    op: Op
+    rule: Rule
+    scalars: Scalars
+    options: Options
+    run: Run
+    """Does the backward pass's calls."""
+    mode: str | None
+    """The mode that they run under."""
+
+
+def attach(job: Job, compute: Callable[[], Tensor], operands: Tensors) -> Tensor:
+    """The result of `compute()`, with gradients for `operands`, which are what the rule made of the call's tensors."""
+    results: Tensors = ForetuneOp.apply((job, compute), *operands)  # type: ignore[no-untyped-call]
+    return results[0]
+
+
+class ForetuneOp(torch.autograd.Function):
+    """Transforms and tangents never reach this: a call under them goes to torch."""
+
+    @staticmethod
+    def forward(ctx: Any, task: tuple[Job, Callable[[], Tensor]], *operands: Tensor) -> Tensors:
+        (op, rule, scalars, options, run, mode), compute = task
+        forward = Forward(op, scalars, options, run, ctx.needs_input_grad[1:], [rule.layout(x) for x in operands])
+        results = compute(), *rule.intermediates(forward, operands)
+        saved = rule.save(forward, operands, results)
+        ctx.save_for_backward(*saved)
+        # Zeros in place of an absent gradient would let an optimizer decay weights that took no part.
+        ctx.set_materialize_grads(False)
+        # As in torch, a node that has saved nothing may be run any number of times. Reading `saved_tensors` may not.
+        ctx.job = rule, mode, forward, None if [x for x in saved if x is not None] else saved
+        return results
+
+    @staticmethod
+    @never_compiled_alone
+    def backward(ctx: Any, *grads: Tensor | None) -> Gradients:
+        rule, mode, (op, scalars, options, run, needs, layouts), saved = ctx.job
+        if saved is None:
+            saved = ctx.saved_tensors
+        if grads[0] is None and grads[-1] is None:
+            return (None,) * (1 + len(needs))
+        if is_dynamo_compiling():
+            # Compiled autograd. Like any compiled graph, it gets torch's ops.
+            return None, *rule.gradients(Forward(op, scalars, options, _in_torch, needs, layouts), saved, *grads)
+        forward = Forward(op, scalars, options, run, wanted_gradients(ctx, needs), layouts)
+        # This may be another thread, or long after the forward call's `with mode(...)`.
+        token = chosen_mode.set(mode)
+        try:
+            return None, *rule.gradients(forward, saved, *grads)
+        finally:
+            chosen_mode.reset(token)
+
+
+def _in_torch(op: Op, tensors: Tensors, scalars: Scalars, options: Options) -> Tensor:
+    return op.reference(*tensors, *scalars, *options)
