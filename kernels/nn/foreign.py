@@ -2,38 +2,37 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from types import MethodType
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.jit import is_scripting  # type: ignore[attr-defined]
+from torch.compiler import is_dynamo_compiling
 
-from foretune.kernels.dispatch import functional
+from foretune.kernels.dispatch import functional, library
+from foretune.kernels.factory import site_of
 from foretune.kernels.nn.modules import REPLACEMENTS
+from foretune.kernels.nn.standing_in import as_shipped, stands_in
+from foretune.kernels.ops import matmul
+from foretune.kernels.torch_internals import PLAIN_TYPES
+
+_linear_in_out = site_of(matmul.linear_in_out)
 
 
 def _gelu(self: Any, input: Tensor) -> Tensor:
-    if is_scripting():
-        return F.gelu(input)
     return functional.gelu(input)
 
 
 def _gelu_tanh(self: Any, input: Tensor) -> Tensor:
-    if is_scripting():
-        return F.gelu(input, approximate="tanh")
     return functional.gelu(input, "tanh")
 
 
 def _silu(self: Any, input: Tensor) -> Tensor:
-    if is_scripting():
-        return F.silu(input)
     return functional.silu(input)
 
 
 def _mish(self: Any, input: Tensor) -> Tensor:
-    if is_scripting():
-        return F.mish(input)
     return functional.mish(input)
 
 
@@ -43,47 +42,99 @@ def _conv1d(self: Any, x: Tensor) -> Tensor:
     The weight is used as it lies. Restriding it would break `view` and safetensors, and a transposed copy that
     was kept would miss changes made through `.data`.
     """
-    weight = self.weight.t()
-    if is_scripting():
-        return F.linear(x, weight, self.bias)
+    weight, bias = self.weight, self.bias
+    if is_dynamo_compiling() and library.graph_gains_by_linear(x, weight, bias):
+        return library.linear_in_out(x, weight, bias)
+    tensors = (x, weight) if bias is None else (x, weight, bias)
     # Only the CPU's kernels read that layout in place. A GPU's would copy it at each call.
-    if x.is_cpu or weight.is_contiguous():
-        return functional.linear(x, weight, self.bias)
-    return F.linear(x, weight, self.bias)
+    if type(x) in PLAIN_TYPES and not (x.is_cpu or weight.t().is_contiguous()):
+        return matmul.linear_in_out.reference(*tensors)
+    return _linear_in_out.call(tensors)
 
 
-_FORWARDS: dict[str, Callable[[Any, Tensor], Tensor]] = {
-    "transformers.activations.GELUActivation": _gelu,
-    "transformers.activations.AccurateGELUActivation": _gelu_tanh,
-    "transformers.activations.FastGELUActivation": _gelu_tanh,
-    "transformers.activations.GELUTanh": _gelu_tanh,
-    "transformers.activations.NewGELUActivation": _gelu_tanh,
-    "transformers.activations.PytorchGELUTanh": _gelu_tanh,
-    "transformers.activations.MishActivation": _mish,
-    "transformers.activations.SiLUActivation": _silu,
-    "transformers.pytorch_utils.Conv1D": _conv1d,
+# What TorchScript compiles. It can't compile all of the originals.
+def _scripted_gelu(self: Any, input: Tensor) -> Tensor:
+    return F.gelu(input)
+
+
+def _scripted_gelu_tanh(self: Any, input: Tensor) -> Tensor:
+    return F.gelu(input, approximate="tanh")
+
+
+def _scripted_silu(self: Any, input: Tensor) -> Tensor:
+    return F.silu(input)
+
+
+def _scripted_mish(self: Any, input: Tensor) -> Tensor:
+    return F.mish(input)
+
+
+def _scripted_conv1d(self: Any, x: Tensor) -> Tensor:
+    return F.linear(x, self.weight.t(), self.bias)
+
+
+def _holding(name: str, **keywords: str) -> Callable[[Any], bool]:
+    """A test of whether a module's `act` is torch's function of this name, or the class's own Python version."""
+    function = as_shipped(F, name)
+
+    def holds(module: Any) -> bool:
+        act = getattr(module, "act", function)
+        if isinstance(act, functools.partial):
+            return act.func is function and not act.args and act.keywords == keywords
+        return (act is function and not keywords) or (isinstance(act, MethodType) and act.__self__ is module)
+
+    return holds
+
+
+class _Recipe(NamedTuple):
+    """Our `forward` for a class, and the arguments of `stands_in`."""
+
+    forward: Callable[[Any, Tensor], Tensor]
+    scripted: Callable[[Any, Tensor], Tensor]
+    calls: tuple[tuple[Any, str], ...] = ()
+    holds: Callable[[Any], bool] | None = None
+
+
+_TANH_FORMULA = _Recipe(_gelu_tanh, _scripted_gelu_tanh, ((torch, "tanh"), (torch, "pow")))
+_RECIPES = {
+    "transformers.activations.GELUActivation": _Recipe(_gelu, _scripted_gelu, (), _holding("gelu")),
+    "transformers.activations.AccurateGELUActivation": _TANH_FORMULA,
+    "transformers.activations.FastGELUActivation": _TANH_FORMULA,
+    "transformers.activations.GELUTanh": _Recipe(
+        _gelu_tanh, _scripted_gelu_tanh, (), _holding("gelu", approximate="tanh")
+    ),
+    "transformers.activations.NewGELUActivation": _TANH_FORMULA,
+    "transformers.activations.PytorchGELUTanh": _Recipe(_gelu_tanh, _scripted_gelu_tanh, ((F, "gelu"),)),
+    "transformers.activations.MishActivation": _Recipe(_mish, _scripted_mish, (), _holding("mish")),
+    "transformers.activations.SiLUActivation": _Recipe(_silu, _scripted_silu, ((F, "silu"),)),
+    "transformers.pytorch_utils.Conv1D": _Recipe(_conv1d, _scripted_conv1d, ((torch, "addmm"),)),
 }
 
 
 def replacement_for(original: type) -> type[nn.Module] | None:
     """Our subclass of exactly `original`, torch's or foreign, if there is one."""
-    forward = _FORWARDS.get(f"{original.__module__}.{original.__qualname__}")
-    return _subclass(original, forward) if forward else REPLACEMENTS.get(original)
+    recipe = _recipe_for(original)
+    return _subclass(original, recipe) if recipe else REPLACEMENTS.get(original)
 
 
-def is_equivalent(module: nn.Module, ours: type[nn.Module]) -> bool:
-    """Whether `ours` computes what `module` does.
+def _recipe_for(original: type) -> _Recipe | None:
+    return _RECIPES.get(f"{original.__module__}.{original.__qualname__}")
+
+
+def is_equivalent(module: nn.Module) -> bool:
+    """Whether our subclass computes what `module` does.
 
     A name is no proof: another release may mean something else by it, and some of these classes keep their
     function in an attribute. So a foreign activation is tried, in float64, which we leave to torch.
     """
-    if type(module) in REPLACEMENTS or ours.forward is _conv1d:
+    recipe = _recipe_for(type(module))
+    if recipe is None or recipe.forward is _conv1d:
         return True
     x = torch.tensor(_PROBES, dtype=torch.float64, device="cpu")
     try:
         with torch.no_grad():
             theirs = type(module).forward(module, x.clone())
-            return torch.allclose(theirs, ours.forward(module, x), rtol=1e-9, atol=1e-9)
+            return torch.allclose(theirs, recipe.forward(module, x), rtol=1e-9, atol=1e-9)
     except Exception:
         return False
 
@@ -92,14 +143,13 @@ _PROBES = (-1000.0, -30.0, -5.0, -2.5, -1.0, -0.25, 0.0, 0.25, 1.0, 2.5, 5.0, 30
 
 
 @functools.cache
-def _subclass(original: type[nn.Module], forward: Callable[[Any, Tensor], Tensor]) -> type[nn.Module]:
+def _subclass(original: type[nn.Module], recipe: _Recipe) -> type[nn.Module]:
     def reduce(self: nn.Module, protocol: int) -> tuple[Any, ...]:
         # Pickle can't find this class by name, so it is told how to make it.
         return _blank, (original,), self.__getstate__()
 
-    # A bound method, such as the one that a wrapper saves, is pickled by its function's name.
-    forward.__name__ = "forward"
-    return type(original.__name__, (original,), {"forward": forward, "__reduce_ex__": reduce})
+    kind = type(original.__name__, (original,), {"forward": recipe.forward, "__reduce_ex__": reduce})
+    return stands_in(*recipe.calls, scripted=recipe.scripted, holds=recipe.holds)(kind)
 
 
 def _blank(original: type[nn.Module]) -> nn.Module:

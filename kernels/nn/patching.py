@@ -13,9 +13,7 @@ from torch import nn
 
 from foretune.kernels.errors import UsageError
 from foretune.kernels.nn.foreign import is_equivalent, replacement_for
-
-# Tells a swapped module from one that was built as a `foretune.nn` class, also in copies and pickles.
-_MARK = "_foretune_patched"
+from foretune.kernels.nn.standing_in import MARK
 
 
 @dataclass(frozen=True)
@@ -44,15 +42,15 @@ def patch(model: nn.Module) -> PatchReport:
         ours = replacement_for(kind)
         if ours is None:
             known = next(filter(replacement_for, kind.__mro__), None)
-            if known and replacement_for(known) is not kind and _MARK not in vars(module):
+            if known and replacement_for(known) is not kind and MARK not in vars(module):
                 report.skipped[name] = f"{kind.__name__} is an unknown subclass of {known.__name__}"
         elif "forward" in vars(module) and not _saved_forwards(module):
             report.skipped[name] = "its forward has been replaced"
-        elif not is_equivalent(module, ours):
+        elif not is_equivalent(module):
             report.skipped[name] = f"this {kind.__name__} computes another function"
         else:
             _change_class(module, ours)
-            vars(module)[_MARK] = True
+            vars(module)[MARK] = True
             report.swapped[name] = kind.__name__
     return report
 
@@ -61,13 +59,13 @@ def unpatch(model: nn.Module) -> PatchReport:
     """Give the modules that `patch` swapped their own classes back."""
     report = PatchReport()
     for name, module in _modules(model, "unpatch"):
-        if _MARK not in vars(module):
+        if MARK not in vars(module):
             continue
         kind = type(module)
         original = kind.__bases__[0]
         if replacement_for(original) is kind:
             _change_class(module, original)
-            del vars(module)[_MARK]
+            del vars(module)[MARK]
             report.swapped[name] = original.__name__
         else:
             report.skipped[name] = f"it has become a {kind.__name__} since it was patched; undo that first"

@@ -1,0 +1,95 @@
+"""When a module of ours stands in for the original, and when the original's `forward` must run.
+
+Ours computes what the original class does as its library ships it. A program may replace that class's `forward`,
+or a function that it calls, at any time. So each call checks, and otherwise does what an unpatched module would.
+"""
+
+from collections.abc import Callable
+from types import BuiltinFunctionType, FunctionType
+from typing import Any, TypeVar
+
+from torch import nn
+from torch.compiler import is_dynamo_compiling
+
+from foretune.kernels.torch_internals import filed_under_torch, function_modes, is_rewritten, never_compiled_alone
+
+AClass = TypeVar("AClass", bound=type[nn.Module])
+
+MARK = "_foretune_patched"
+"""Tells a swapped module from one that was built as a `foretune.nn` class, also in copies and pickles."""
+
+
+def stands_in(
+    *calls: tuple[Any, str],
+    scripted: Callable[..., Any] | None = None,
+    holds: Callable[[Any], bool] | None = None,
+) -> Callable[[AClass], AClass]:
+    """Make a subclass's `forward` give way to its base's, whenever that is no longer the one that was shipped.
+
+    `calls` are the functions that the base's `forward` looks up, each as a Python module and a name. `holds` tests
+    an instance that keeps its function in an attribute. TorchScript compiles `scripted`, or the base's `forward`.
+    """
+
+    def decorate(kind: AClass) -> AClass:
+        original: Any = kind.__bases__[0]
+        ours, inherited = never_compiled_alone(kind.forward), original.forward
+        watched = tuple((owner, name, as_shipped(owner, name)) for owner, name in ((original, "forward"), *calls))
+
+        @never_compiled_alone
+        def is_intact(module: nn.Module) -> bool:
+            for owner, name, shipped in watched:
+                if getattr(owner, name) is not shipped and not _is_restored(owner, name, kind):
+                    return False
+            return not (function_modes() and is_rewritten()) and (holds is None or holds(module))
+
+        # A replacement may take other arguments. This can use no global, since it is given those of `source`.
+        def forward(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            if is_intact(self):
+                return ours(self, *args, **kwargs)
+            # A program may have put this very function on the original class, to patch every instance at once.
+            theirs = inherited if original.forward is kind.forward else original.forward
+            return theirs(self, *args, **kwargs)
+
+        def prepare_scriptable(self: nn.Module) -> nn.Module:
+            # TorchScript reads source and runs no check, so it must be shown the class that has the replacement.
+            if type(self) is kind and not is_intact(self):
+                self.__class__ = original
+                vars(self).pop(MARK, None)
+            return self
+
+        source = scripted or (inherited if isinstance(inherited, FunctionType) else ours)
+        kind.forward = _passing_for(source, forward, kind)
+        kind.__prepare_scriptable__ = prepare_scriptable  # type: ignore[assignment]
+        return kind
+
+    return decorate
+
+
+def _passing_for(source: Callable[..., Any], forward: Any, kind: type) -> Any:
+    """A copy of `forward` that TorchScript and fx take for `source`, and `torch.compile` treats as the original's."""
+    # The compiler keeps its graphs, and counts recompiles, by code object and by name.
+    code = forward.__code__.replace(co_name=f"{kind.__name__}_forward")
+    copy = FunctionType(code, source.__globals__, "forward", None, forward.__closure__)
+    copy.__module__, copy.__qualname__ = kind.__module__, f"{kind.__qualname__}.forward"
+    vars(copy)["__wrapped__"] = source
+    is_torchs = kind.__bases__[0].__module__.startswith("torch.")
+    return filed_under_torch(copy) if is_torchs else copy
+
+
+def _is_restored(owner: Any, name: str, kind: type[nn.Module]) -> bool:
+    """For a function that was a replacement when Foretune was imported, or that is now our own."""
+    return not is_dynamo_compiling() and (getattr(owner, name) is kind.forward or bool(as_shipped(owner, name)))
+
+
+def as_shipped(owner: Any, name: str) -> object:
+    """The function of this name in a class or Python module, if it is the one that was defined there, else None."""
+    function = getattr(owner, name)
+    if type(function) is BuiltinFunctionType:
+        return function if function.__name__ == name else None
+    if type(function) is not FunctionType:
+        return None
+    # `functools.wraps` copies a function's names, but not its globals.
+    home = function.__globals__.get("__name__"), function.__qualname__
+    if isinstance(owner, type):
+        return function if home in [(c.__module__, f"{c.__qualname__}.{name}") for c in owner.__mro__] else None
+    return function if home == (owner.__name__, name) else None
