@@ -1,0 +1,139 @@
+"""Every op and every module that `patch` swaps, each with its twin in torch, and a count of our kernels' launches."""
+
+import collections
+import contextlib
+import copy
+import functools
+import importlib.util
+from collections.abc import Callable
+from typing import NamedTuple
+
+import pytest
+import torch
+from torch import nn
+
+import foretune
+from foretune import math as fm
+from foretune.kernels import backends
+from foretune.kernels.factory import autograd, forget_plans
+from foretune.kernels.factory.gradients import rule_of
+from foretune.kernels.ops import all_ops, get_op, registry
+from foretune.kernels.ops.backward import BACKWARDS
+from support import release
+
+WIDTH = 8
+
+
+class Subject(NamedTuple):
+    """`build()` gives our module and torch's, with equal parameters. Both take one tensor of `WIDTH` columns."""
+
+    name: str
+    build: Callable[[], tuple[nn.Module, nn.Module]]
+    kind: str
+    """`op`, `user op`, `module`, or `formula` for a module that torch computes in many steps."""
+
+    @property
+    def has_products(self):
+        return self.name.lower().startswith(("linear", "conv1d"))
+
+
+class Calling(nn.Module):
+    """An op, with parameters for its tensors after the first."""
+
+    def __init__(self, function, shapes, rest):
+        super().__init__()
+        self.function, self.rest, self.names = function, rest, [f"p{index}" for index in range(len(shapes))]
+        for index, shape in enumerate(shapes):
+            setattr(self, f"p{index}", nn.Parameter(quarters(*shape, seed=index + 1)))
+
+    def forward(self, x):
+        return self.function(x, *[getattr(self, name) for name in self.names], *self.rest)
+
+
+def quarters(*shape, seed=0):
+    """Numbers with ties, values on the kinks, and exact sums."""
+    return torch.randint(-14, 15, shape, generator=torch.Generator().manual_seed(seed)) / 4
+
+
+def _op_pair(op, function, shapes, rest):
+    ours = function or foretune.get_kernel(op.name, torch.float32, op.default_shapes[0], device="cpu")
+    return Calling(ours, shapes, rest), Calling(op.reference, shapes, rest)
+
+
+def _module_pair(module):
+    ours = copy.deepcopy(module)
+    assert foretune.patch(ours).swapped
+    return ours, copy.deepcopy(module)
+
+
+def _op_subjects(op, function=None, kind="op"):
+    # The last axis of each example's first tensor is `WIDTH`, or half of it for a gated op.
+    example = op.example((WIDTH,) * len(op.axes))
+    rest = (-1, False) if example.options else example.scalars
+    function = function or getattr(foretune, op.name, None)
+    yield Subject(op.name, functools.partial(_op_pair, op, function, example.shapes[1:], rest), kind)
+    if op.family == "matmul":
+        yield Subject("linear_without_bias", functools.partial(_op_pair, op, function, [(5, WIDTH)], ()), kind)
+
+
+def _user_subjects():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(registry, "_OPS", dict(registry._OPS))
+
+        @foretune.elementwise
+        def blend(a, b, weight: float = 0.25):
+            return fm.tanh(a / 2) * b * weight + b
+
+        @foretune.elementwise
+        def masked(x, mask):
+            return fm.where(mask > 0, x * x, 0)
+
+        return [s for f in (blend, masked) for s in _op_subjects(get_op(f.__name__), f, "user op")]
+
+
+def _module_subjects():
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        modules = [*release.torch_modules()]
+        modules += release.foreign_modules() if importlib.util.find_spec("transformers") else []
+    for module in modules:
+        name = type(module).__name__
+        is_formula = name in ("AccurateGELUActivation", "FastGELUActivation", "NewGELUActivation")
+        yield Subject(name, functools.partial(_module_pair, module), "formula" if is_formula else "module")
+
+
+# A backward op is covered by the backward pass of its op.
+_BACKWARD_OPS = {op for backward in BACKWARDS.values() for op in backward.ops}
+OPS = [subject for op in all_ops() if op not in _BACKWARD_OPS for subject in _op_subjects(op)] + _user_subjects()
+MODULES = list(_module_subjects())
+
+
+@contextlib.contextmanager
+def on_our_kernels():
+    """Make calls of any size ours, on any processor. It gives the launches by op name."""
+    launches = collections.Counter()
+
+    def counting(prepare, op, *rest):
+        launch = prepare(op, *rest)
+        return lambda *arguments: launches.update([op.name]) or launch(*arguments)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(autograd, "_least_size", lambda op, *rest: 0 if rule_of(op) else 2**63)
+        for template in backends.backend_named("cpu").templates.values():
+            patch.setitem(vars(template), "trusts_default", lambda *problem: True)
+            patch.setitem(vars(template), "prepare", functools.partial(counting, template.prepare))
+        forget_plans()
+        try:
+            yield launches
+        finally:
+            forget_plans()
+
+
+def with_products(launches, run):
+    """What `run()` returns, and how many matrix products it took, be they torch's or ours."""
+    before = launches["linear"]
+    # A dispatch mode would count them too, but would send our calls to torch.
+    with torch.autograd.profiler.profile(use_kineto=False) as profile:
+        result = run()
+    names = [event.name for event in profile.function_events]
+    return result, launches["linear"] - before + sum(name in ("aten::mm", "aten::addmm", "aten::bmm") for name in names)
