@@ -48,7 +48,7 @@ def evaluate_in_torch(program: Program, *arguments: Any) -> Tensor:
         raise TypeError(f"expected tensors, not {', '.join(type(x).__name__ for x in arguments)}")
     dtype, wide, device = _traced_types(tensors) if _has_proxy(arguments) else _types(tensors)
 
-    def widen(x: Any) -> Tensor:
+    def widen(x: Any) -> Any:
         if isinstance(x, Tensor | Proxy):
             return x.to(wide)
         if isinstance(x, int | float) and abs(x) > _LARGEST_FLOAT32:
@@ -73,7 +73,8 @@ def evaluate_in_torch(program: Program, *arguments: Any) -> Tensor:
     # That is told from the program, since some tracers can't compare shapes.
     used = [step for step in program.steps if step.kind == "tensor"]
     if len(used) < program.tensors or program.steps[-1].kind == "tensor":
-        return torch.broadcast_tensors(results[-1], *tensors)[0].to(dtype, copy=True)
+        spread: Tensor = torch.broadcast_tensors(results[-1], *tensors)[0]
+        return spread.to(dtype, copy=True)
     return results[-1].to(dtype)
 
 

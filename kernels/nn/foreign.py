@@ -13,8 +13,9 @@ from torch.compiler import is_dynamo_compiling
 from foretune.kernels.dispatch import functional, library
 from foretune.kernels.factory import site_of
 from foretune.kernels.nn.modules import REPLACEMENTS
-from foretune.kernels.nn.standing_in import as_shipped, stands_in
+from foretune.kernels.nn.standing_in import stands_in
 from foretune.kernels.ops import matmul
+from foretune.kernels.ops.references import as_shipped
 from foretune.kernels.torch_internals import PLAIN_TYPES
 
 _linear_in_out = site_of(matmul.linear_in_out)

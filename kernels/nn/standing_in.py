@@ -5,12 +5,13 @@ or a function that it calls, at any time. So each call checks, and otherwise doe
 """
 
 from collections.abc import Callable
-from types import BuiltinFunctionType, FunctionType
+from types import FunctionType
 from typing import Any, TypeVar
 
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 
+from foretune.kernels.ops.references import as_shipped
 from foretune.kernels.torch_internals import filed_under_torch, function_modes, is_rewritten, never_compiled_alone
 
 AClass = TypeVar("AClass", bound=type[nn.Module])
@@ -59,7 +60,7 @@ def stands_in(
 
         source = scripted or (inherited if isinstance(inherited, FunctionType) else ours)
         kind.forward = _passing_for(source, forward, kind)
-        kind.__prepare_scriptable__ = prepare_scriptable  # type: ignore[assignment]
+        kind.__prepare_scriptable__ = prepare_scriptable  # type: ignore[attr-defined]
         return kind
 
     return decorate
@@ -79,17 +80,3 @@ def _passing_for(source: Callable[..., Any], forward: Any, kind: type) -> Any:
 def _is_restored(owner: Any, name: str, kind: type[nn.Module]) -> bool:
     """For a function that was a replacement when Foretune was imported, or that is now our own."""
     return not is_dynamo_compiling() and (getattr(owner, name) is kind.forward or bool(as_shipped(owner, name)))
-
-
-def as_shipped(owner: Any, name: str) -> object:
-    """The function of this name in a class or Python module, if it is the one that was defined there, else None."""
-    function = getattr(owner, name)
-    if type(function) is BuiltinFunctionType:
-        return function if function.__name__ == name else None
-    if type(function) is not FunctionType:
-        return None
-    # `functools.wraps` copies a function's names, but not its globals.
-    home = function.__globals__.get("__name__"), function.__qualname__
-    if isinstance(owner, type):
-        return function if home in [(c.__module__, f"{c.__qualname__}.{name}") for c in owner.__mro__] else None
-    return function if home == (owner.__name__, name) else None

@@ -11,6 +11,7 @@ from foretune.kernels.expression import functions as fn
 from foretune.kernels.expression.value import at_least, at_most, normal_cdf
 from foretune.kernels.ops.define import elementwise
 from foretune.kernels.ops.pointwise import Elementwise
+from foretune.kernels.ops.references import torchs
 from foretune.kernels.ops.registry import all_ops
 
 
@@ -24,29 +25,29 @@ def _elu(x: Value, alpha: Term, scale: float | None = None) -> Value:
     return fn.where(x > 0, x if scale is None else x * scale, alpha * fn.expm1(at_most(x, 0)))
 
 
-@elementwise(reference=F.relu, inplace=True)
+@elementwise(reference=torchs(F, "relu"), inplace=True)
 def relu(input: Value) -> Value:
     return at_least(input, 0, tie=0)
 
 
-@elementwise(reference=F.gelu)
+@elementwise(reference=torchs(F, "gelu"))
 def gelu(input: Value) -> Value:
     return input * normal_cdf(input)
 
 
-@elementwise(reference=functools.partial(F.gelu, approximate="tanh"))
+@elementwise(reference=functools.partial(torchs(F, "gelu"), approximate="tanh"))
 def gelu_tanh(input: Value) -> Value:
     # (1 + tanh(u)) / 2 is sigmoid(2u), which doesn't cancel for negative u.
     slope = 2 * math.sqrt(2 / math.pi)
     return input * fn.sigmoid(input * (input * input * (0.044715 * slope) + slope))
 
 
-@elementwise(reference=F.silu, inplace=True)
+@elementwise(reference=torchs(F, "silu"), inplace=True)
 def silu(input: Value) -> Value:
     return input * fn.sigmoid(input)
 
 
-@elementwise(reference=F.mish, inplace=True)
+@elementwise(reference=torchs(F, "mish"), inplace=True)
 def mish(input: Value) -> Value:
     # tanh(log(1 + e)) is n / (n + 2), and from x = 10 on that is 1 in float32.
     e = fn.exp(at_most(input, 10))
@@ -54,54 +55,54 @@ def mish(input: Value) -> Value:
     return input * (n / (n + 2))
 
 
-@elementwise(reference=F.selu, inplace=True)
+@elementwise(reference=torchs(F, "selu"), inplace=True)
 def selu(input: Value) -> Value:
     alpha, scale = 1.6732632423543772, 1.0507009873554805
     return _elu(input, alpha * scale, scale)
 
 
-@elementwise(reference=F.elu, inplace=True)
+@elementwise(reference=torchs(F, "elu"), inplace=True)
 def elu(input: Value, alpha: float = 1.0) -> Value:
     return _elu(input, alpha)
 
 
-@elementwise(reference=F.leaky_relu, inplace=True)
+@elementwise(reference=torchs(F, "leaky_relu"), inplace=True)
 def leaky_relu(input: Value, negative_slope: float = 0.01) -> Value:
     return fn.where(input > 0, input, input * negative_slope)
 
 
-@elementwise(reference=F.hardtanh, inplace=True, accepts=lambda min_val, max_val: min_val <= max_val)
+@elementwise(reference=torchs(F, "hardtanh"), inplace=True, accepts=lambda min_val, max_val: min_val <= max_val)
 def hardtanh(input: Value, min_val: float = -1.0, max_val: float = 1.0) -> Value:
     return _clip(input, min_val, max_val)
 
 
-@elementwise(reference=F.hardswish, inplace=True)
+@elementwise(reference=torchs(F, "hardswish"), inplace=True)
 def hardswish(input: Value) -> Value:
     return input * ((_clip(input, -3, 3) + 3) * (1 / 6))
 
 
-@elementwise(reference=F.hardsigmoid, inplace=True)
+@elementwise(reference=torchs(F, "hardsigmoid"), inplace=True)
 def hardsigmoid(input: Value) -> Value:
     return (_clip(input, -3, 3) + 3) * (1 / 6)
 
 
-@elementwise(reference=F.softplus)
+@elementwise(reference=torchs(F, "softplus"))
 def softplus(input: Value, beta: float = 1.0, threshold: float = 20.0) -> Value:
     z = input * beta
     return fn.where(z > threshold, input, (fn.maximum(z, 0) + fn.log1p(fn.exp(-abs(z)))) * (1 / beta))
 
 
-@elementwise(reference=torch.erf)
+@elementwise(reference=torchs(torch, "erf"))
 def erf(input: Value) -> Value:
     return fn.erf(input)
 
 
-@elementwise(reference=torch.sigmoid)
+@elementwise(reference=torchs(torch, "sigmoid"))
 def sigmoid(input: Value) -> Value:
     return fn.sigmoid(input)
 
 
-@elementwise(reference=torch.tanh)
+@elementwise(reference=torchs(torch, "tanh"))
 def tanh(input: Value) -> Value:
     return fn.tanh(input)
 

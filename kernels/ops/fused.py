@@ -7,6 +7,7 @@ from torch import Tensor
 
 from foretune.kernels.expression import Value, trace
 from foretune.kernels.ops.activations import ACTIVATIONS
+from foretune.kernels.ops.geometry import Tensors
 from foretune.kernels.ops.pointwise import Biased, Elementwise, Gated, half_width
 from foretune.kernels.ops.registry import register
 
@@ -24,9 +25,9 @@ def _and_mul(activation: Elementwise) -> Gated:
     name = f"{activation.name}_and_mul"
 
     def reference(x: Tensor) -> Tensor:
-        if isinstance(x, torch.fx.Proxy) or torch.jit.is_tracing():
+        if isinstance(x, torch.fx.Proxy) or torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
             # These tracers can't branch on a size. The split refuses an odd one when their graph runs.
-            halves = x.split([x.size(-1) // 2] * 2, -1)
+            halves: Tensors = x.split([x.size(-1) // 2] * 2, -1)
             return activation.reference(halves[0]) * halves[1]
         width = half_width(name, x.shape)
         return activation.reference(x[..., :width]) * x[..., width:]

@@ -5,11 +5,13 @@ from dataclasses import dataclass, replace
 from typing import ClassVar
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from foretune.kernels.config import Shape
 from foretune.kernels.ops.base import Call, Example, Op, Options
 from foretune.kernels.ops.geometry import Arrangement, Product, Tensors, dense_strides
+from foretune.kernels.ops.references import torchs
 from foretune.kernels.ops.registry import register
 
 # A narrower transposed weight fills no vectors as it lies, and is cheap to copy.
@@ -111,7 +113,6 @@ def _linear_in_out(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Ten
     return product.view(x.size()[:-1] + weight.size()[1:])
 
 
-# This is `F.linear`, under a name that a program hasn't replaced before importing us.
-linear = register(Matmul("linear", torch._C._nn.linear))
+linear = register(Matmul("linear", torchs(F, "linear")))
 linear_in_out = InOutMatmul("linear", _linear_in_out)
 """Not registered: it shares the entries of `linear`."""
