@@ -135,5 +135,7 @@ def with_products(launches, run):
     # A dispatch mode would count them too, but would send our calls to torch.
     with torch.autograd.profiler.profile(use_kineto=False) as profile:
         result = run()
-    names = [event.name for event in profile.function_events]
-    return result, launches["linear"] - before + sum(name in ("aten::mm", "aten::addmm", "aten::bmm") for name in names)
+    called = [event for event in profile.function_events if event.name in ("aten::mm", "aten::addmm", "aten::bmm")]
+    # A checkpoint may stop a call at its last save. One that goes on to multiply first resolves its operands.
+    done = [event for event in called if "aten::resolve_conj" in [child.name for child in event.cpu_children]]
+    return result, launches["linear"] - before + len(done)

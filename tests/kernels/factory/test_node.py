@@ -48,7 +48,8 @@ def test_registered_op_follows_torch_for_swapped_weights_and_absent_gradients(na
         return x.grad, module.p0.grad, torch.autograd.grad(y.sum(), x)
 
     torch.testing.assert_close(observe(getattr(torch.ops.foretune, name)), observe(get_op(name).reference))
-    assert launches[name] == 2
+    # Two forward calls, and a linear's input gradient is a third.
+    assert launches[name] == (3 if name == "linear" else 2)
 
 
 def test_fused_bias_add_needs_no_further_entry_for_a_strict_forward_pass(monkeypatch, launches):
