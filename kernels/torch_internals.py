@@ -67,6 +67,11 @@ def is_saving_hooked() -> bool:
     return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
 
 
+def viewed_tensor(x: Tensor) -> Tensor:
+    """The tensor that `x` is a view of, or else `x`."""
+    return x if x._base is None else x._base
+
+
 def wanted_gradients(node: Any, needs: Sequence[bool]) -> Sequence[bool]:
     """Those of a running node's `needs` that this backward pass has a use for: `inputs=` may name only some."""
     if sum(needs) < 2 or torch._C._current_autograd_node() is not node:

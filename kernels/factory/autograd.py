@@ -5,17 +5,18 @@ import math
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
+from foretune.kernels.config import Problem
 from foretune.kernels.factory import node
 from foretune.kernels.factory.gradients import Run, rule_of
 from foretune.kernels.factory.plan import Plan
-from foretune.kernels.modes import current_mode
 from foretune.kernels.observe import hook
 from foretune.kernels.ops import Op, Scalars
 from foretune.kernels.ops.activations import ACTIVATIONS
 from foretune.kernels.ops.geometry import Tensors
 from foretune.kernels.ops.pointwise import Biased, Elementwise, Gated
-from foretune.kernels.torch_internals import is_saving_hooked
+from foretune.kernels.torch_internals import is_saving_hooked, viewed_tensor
 
 _NODE_US = 50
 """What a node written in Python costs more than torch's, over both passes."""
@@ -41,27 +42,20 @@ def takes(op: Op, plan: Plan, first: Tensor) -> bool:
     if not (plan.has_gradients and torch.is_grad_enabled()):
         return False
     if plan.choice.source == "explicit":
-        return rule_of(op) is not None
-    if hook.active:
-        # Or the backward ops of a small or untuned call would never be recorded.
-        wanted = current_mode() != "torch" and rule_of(op) is not None
-    else:
-        wanted = plan.launch is not None and _earns_its_node(op, plan, first.is_cpu)
+        return plan.launch is not None and rule_of(op) is not None
     # A checkpoint runs the call again, maybe under another mode, and expects the same tensors to be saved. Only
     # torch, which every mode allows, is sure to do that.
-    return wanted and not is_saving_hooked()
+    return plan.launch is not None and _earns_its_node(op, plan, first.is_cpu) and not is_saving_hooked()
 
 
 def call(op: Op, plan: Plan, run: Run, tensors: Tensors, scalars: Scalars) -> Tensor:
     """Do a call so that its backward pass is ours, with its calls done by `run`."""
     rule, launch = rule_of(op), plan.launch
     assert rule is not None
+    assert launch is not None
     # An explicit config runs under any mode, so a call that it leads to mustn't be refused as untuned.
     job = node.Job(op, rule, scalars, plan.options, run, "tuned" if plan.choice.source == "explicit" else plan.mode)
     operands = rule.operands(tensors)
-    if launch is None:
-        # Detached, since autograd forbids changing a view that was made inside a node.
-        return node.attach(job, lambda: op.reference(*tensors, *scalars, *plan.options).detach(), operands)
     # The first operand is a view of the first tensor, or the dense copy that the launch would otherwise make again.
     result, inputs = plan.allocate(), (operands[0], *tensors[1:])
     if rule.saves_result:
@@ -71,6 +65,27 @@ def call(op: Op, plan: Plan, run: Run, tensors: Tensors, scalars: Scalars) -> Te
     if not rule.saves_result:
         launch(result, inputs, scalars)
     return attached
+
+
+def note_backward(op: Op, plan: Plan, tensors: Tensors, result: Tensor) -> None:
+    """When torch's node for `result` runs, tell the recorder the problems that ours would have met.
+
+    Otherwise they would never be tuned, and a call that only their entries make worth our node would stay torch's.
+    """
+    # The node of a view is dropped if the view is changed in place.
+    rule, torchs = rule_of(op), viewed_tensor(result).grad_fn
+    if rule is None or torchs is None or plan.choice.source == "explicit" or is_saving_hooked():
+        return
+    problems = [
+        Problem(each.name, plan.problem.dtype, shape)
+        for each, shape in rule.problems(tensors, result, plan.problem.shape)
+    ]
+
+    def note(grads: tuple[Tensor | None, ...]) -> None:
+        if not is_dynamo_compiling() and grads[0] is not None:
+            hook.note(problems)
+
+    torchs.register_prehook(note)
 
 
 def _earns_its_node(op: Op, plan: Plan, on_cpu: bool) -> bool:

@@ -84,7 +84,10 @@ class CallSite:
             if plan and out is None and not inplace and autograd.takes(self.op, plan, tensors[0]):
                 run = self._run_alike if plan.choice.source == "explicit" else run_shared
                 return autograd.call(self.op, plan, run, tensors, scalars)
-            return self.in_torch(tensors, scalars, options, out, inplace)
+            result = self.in_torch(tensors, scalars, options, out, inplace)
+            if hook.recorders and plan and out is None and not inplace and is_grad_enabled():
+                autograd.note_backward(self.op, plan, tensors, result)
+            return result
         if out is None and not inplace:
             out = plan.allocate()
             plan.launch(out, tensors, scalars)

@@ -7,7 +7,7 @@ each rule saves what torch's node would, be that an argument, a view of one or a
 import contextlib
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -25,6 +25,7 @@ from foretune.kernels.torch_internals import is_saving_hooked
 
 Run = Callable[[Op, Tensors, Scalars, Options], Tensor]
 Gradients = Sequence[Tensor | None]
+Problems = Iterator[tuple[Op, Shape]]
 
 
 class Forward(NamedTuple):
@@ -66,6 +67,10 @@ class Rule(ABC):
     def gradients(self, forward: Forward, saved: Tensors, *grads: Any) -> Gradients:
         """One for each operand, given one for each result. Any but not all of those may be None."""
 
+    def problems(self, tensors: Tensors, result: Tensor, shape: Shape) -> Problems:
+        """The calls that the node would make for a call of the stored `shape`, with a gradient laid out as `result`."""
+        yield from ()
+
 
 @functools.cache
 def rule_of(op: Op) -> Rule | None:
@@ -79,7 +84,7 @@ def rule_of(op: Op) -> Rule | None:
         return _Gated(backward) if isinstance(op, Gated) else _Activation(op) if op.vetted else _Expression(op)
     if isinstance(op, matmul.Matmul):
         return _Linear(op)
-    return {reductions.total: _Sum(), reductions.amax: _Amax()}.get(op)
+    return _Sum() if op is reductions.total else _Amax() if op is reductions.amax else None
 
 
 class _Activation(Rule):
@@ -99,12 +104,15 @@ class _Activation(Rule):
         result = _evaluate(self._partial, forward.run, grads[0], saved, forward.scalars)
         return [as_torch_lays_out(result, self._partial.op, grads[0], saved[0])]
 
+    def problems(self, tensors: Tensors, result: Tensor, shape: Shape) -> Problems:
+        return _problems_of([self._partial], result)
+
 
 class _BiasAdd(Rule):
     """Torch's add saves nothing, so neither argument is saved: an activation that reads its input gets their sum."""
 
     def __init__(self, activation: Elementwise | None) -> None:
-        self._activation, self._rule = activation, activation and _Activation(activation)
+        self._activation, self._rule = activation, _Activation(activation) if activation else None
         self.saves_result = bool(self._rule and self._rule.saves_result)
 
     def intermediates(self, forward: Forward, operands: Tensors) -> Tensors:
@@ -126,6 +134,12 @@ class _BiasAdd(Rule):
             grad = grads[1] if grad is None else grad + grads[1]
         return [_sum_to(grad, forward, index) if needed else None for index, needed in enumerate(forward.needs)]
 
+    def problems(self, tensors: Tensors, result: Tensor, shape: Shape) -> Problems:
+        if self._rule is not None:
+            yield from [] if self.saves_result else [(fused.BIAS_ADDS[None], shape)]
+            yield from self._rule.problems(tensors, result, shape)
+        yield from _sums_to([x for x in tensors if x.requires_grad], result)
+
 
 class _Gated(Rule):
     def __init__(self, backward: Backward) -> None:
@@ -144,6 +158,9 @@ class _Gated(Rule):
         halves = saved[0].chunk(2, -1)
         parts = [_evaluate(partial, forward.run, grads[0], halves, ()) for partial in self._partials]
         return [torch.cat(parts, -1).contiguous()]
+
+    def problems(self, tensors: Tensors, result: Tensor, shape: Shape) -> Problems:
+        return _problems_of(self._partials, result)
 
 
 class _Expression(Rule):
@@ -183,6 +200,13 @@ class _Expression(Rule):
                     full[name] = _evaluate(partial, forward.run, grads[0], now, forward.scalars)
                 gradients[index] = _sum_to(full[name], forward, index)
         return gradients
+
+    def problems(self, tensors: Tensors, result: Tensor, shape: Shape) -> Problems:
+        wanted = [
+            (x, partial) for x, partial in zip(tensors, self._partials, strict=True) if partial and x.requires_grad
+        ]
+        yield from _problems_of([partial for _, partial in wanted], result)
+        yield from _sums_to([x for x, _ in wanted], result)
 
 
 class _Sum(Rule):
@@ -240,6 +264,23 @@ class _Linear(Rule):
             gradients[2] = grads[0] if is_dynamo_compiling() else _summed(grads[0], forward.layouts[2][0], run)
         return gradients
 
+    def problems(self, tensors: Tensors, result: Tensor, shape: Shape) -> Problems:
+        m, k, n = shape
+        products = zip(tensors, [(m, n, k), (n, m, k)], strict=False)
+        yield from [(matmul.linear, product) for x, product in products if x.requires_grad]
+        yield from _sums_to([bias for bias in tensors[2:] if bias.requires_grad], result)
+
+
+def _problems_of(partials: Sequence[Partial], result: Tensor) -> Problems:
+    return ((op, (result.numel(),)) for op in dict.fromkeys(partial.op for partial in partials) if op)
+
+
+def _sums_to(tensors: Sequence[Tensor], result: Tensor) -> Problems:
+    for x in tensors:
+        options = _spread_axes(x.shape, result.dim()), False
+        if x.shape != result.shape and (arrangement := reductions.total.arrange((result,), options)):
+            yield reductions.total, arrangement.shape
+
 
 def _evaluate(partial: Partial, run: Run, grad: Tensor, operands: Tensors, scalars: Scalars) -> Tensor:
     if partial.op is None:
@@ -280,10 +321,14 @@ def _sum_to(grad: Tensor, forward: Forward, index: int) -> Tensor:
 def _summed(grad: Tensor, shape: Shape, run: Run) -> Tensor:
     if grad.shape == shape:
         return grad
-    extra = grad.dim() - len(shape)
-    spread = [axis for axis, size in enumerate(shape, extra) if size == 1]
-    total = run(reductions.total, (grad,), (), ((*range(extra), *spread), False))
-    return total.reshape(shape) if spread else total
+    total = run(reductions.total, (grad,), (), (_spread_axes(shape, grad.dim()), False))
+    return total.reshape(shape) if 1 in shape else total
+
+
+def _spread_axes(shape: Shape, rank: int) -> tuple[int, ...]:
+    """The axes along which `shape` is repeated when it is broadcast to `rank` axes."""
+    extra = rank - len(shape)
+    return *range(extra), *[axis for axis, size in enumerate(shape, extra) if size == 1]
 
 
 def _axes(options: Options, rank: int) -> list[int]:

@@ -6,7 +6,7 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar, runtime_checkable
 
 from torch import Tensor
 
@@ -18,6 +18,9 @@ T = TypeVar("T")
 
 active = False
 """Whether anything is watching. Read it as `hook.active`, since it changes."""
+
+recorders: "tuple[Recorder, ...]" = ()
+"""Those of the observers that `note` tells."""
 
 now: Callable[[], int] = time.perf_counter_ns
 
@@ -40,6 +43,12 @@ class Observer(Protocol):
         """Call `run` once, and return its result."""
 
 
+@runtime_checkable
+class Recorder(Protocol):
+    def note(self, problem: Problem) -> None:
+        """Count one call."""
+
+
 class _ThisThread(threading.local):
     op: Op | None = None
     compile_ns: int | None = None
@@ -52,18 +61,19 @@ _lock = threading.RLock()
 
 def attach(observer: Observer, innermost: bool = False) -> None:
     """Show `observer` the calls of every thread. What the `innermost` one runs includes no other's work."""
-    global _observers, active
     with _lock:
         if observer not in _observers:
-            _observers = (observer, *_observers) if innermost else (*_observers, observer)
-            active = True
+            _set_observers((observer, *_observers) if innermost else (*_observers, observer))
 
 
 def detach(observer: Observer) -> None:
-    global _observers, active
     with _lock:
-        _observers = tuple(other for other in _observers if other is not observer)
-        active = bool(_observers)
+        _set_observers(tuple(other for other in _observers if other is not observer))
+
+
+def _set_observers(observers: tuple[Observer, ...]) -> None:
+    global _observers, active, recorders
+    _observers, active, recorders = observers, bool(observers), tuple(o for o in observers if isinstance(o, Recorder))
 
 
 def is_attached(observer: Observer) -> bool:
@@ -108,6 +118,13 @@ def start() -> int:
 def report(problem: Problem, source: str, arguments: Sequence[Any], started: int, run: Callable[[], T]) -> T:
     """Report a call that has no call site, which `run()` does. The tensors in `arguments` are its traffic."""
     return _show(problem.op, problem, source, arguments, started, run)
+
+
+def note(problems: Sequence[Problem]) -> None:
+    """Report problems that torch solves where we can't watch, as in a backward pass of its own."""
+    for recorder in recorders:
+        for problem in problems:
+            recorder.note(problem)
 
 
 @contextlib.contextmanager

@@ -43,11 +43,15 @@ class _Recorder:
 
     def watch(self, sighting: hook.Sighting, run: Callable[[], T]) -> T:
         result = run()
-        if sighting.problem is not None and self._count(sighting.problem):
+        if sighting.problem is not None:
+            self.note(sighting.problem)
+        return result
+
+    def note(self, problem: Problem) -> None:
+        if self._count(problem):
             # The counts are kept, and the last save reports the fault if it is still there.
             with contextlib.suppress(FileError):
                 self.save()
-        return result
 
     def _count(self, problem: Problem) -> bool:
         """Count a call, and say whether a save is due."""

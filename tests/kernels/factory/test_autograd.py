@@ -123,13 +123,6 @@ def test_small_tanh_gelu_has_no_nan_gradient_where_torchs_overflows():
     assert x.grad.tolist() == [1, 0]
 
 
-def test_small_calls_backward_ops_are_seen_by_the_recorder():
-    x, bias, weight = leaves((4, 8), (8,), (3, 8))
-    with watching() as seen:
-        foretune.linear(foretune.bias_add(x, bias, "relu"), weight).add_(1).sum().backward()
-    assert [op for op, _ in seen] == ["bias_add_relu", "linear", "linear", "linear", "relu_backward", "sum"]
-
-
 def test_explicit_config_carries_over_to_the_backward_pass_under_any_mode():
     with foretune.mode("strict"), watching() as seen:
         explicit("bias_add_relu")(*leaves((4, 8), (8,))).sum().backward()

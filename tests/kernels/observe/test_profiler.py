@@ -13,6 +13,7 @@ from foretune.kernels.config import Problem
 from foretune.kernels.configs.config_file import save_entries
 from foretune.kernels.configs.entry import Entry
 from foretune.kernels.observe import hook, profiler
+from support.beside_torch import on_our_kernels
 
 X = torch.ones(4, 8)
 PROBLEM = Problem("mine", "float32", (32,))
@@ -88,6 +89,7 @@ def test_each_source_of_a_config_is_told_apart(config_dir):
     assert "torch 3, exact 1" in profile.format()
 
 
+@on_our_kernels()
 def test_forward_and_backward_belong_to_their_module_even_in_another_thread():
     model = patched(nn.SiLU(), nn.Sequential(nn.Tanh()))
     y = model(X.clone().requires_grad_())
@@ -103,6 +105,7 @@ def test_forward_and_backward_belong_to_their_module_even_in_another_thread():
     }
 
 
+@on_our_kernels()
 def test_recomputed_forward_counts_as_backward_under_the_same_name():
     class Model(nn.Module):
         def __init__(self):
@@ -183,6 +186,7 @@ def test_real_gpu_calls_have_a_time():
     assert rows()["", "relu", "forward/kernel"]["total_us"] > 0
 
 
+@on_our_kernels()
 def test_call_that_goes_to_torch_for_its_gradient_is_shown_as_torchs():
     x = X.clone().requires_grad_()
     foretune.relu(x + 1, inplace=True)
