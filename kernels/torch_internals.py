@@ -62,6 +62,16 @@ def is_intercepted() -> bool:
     )
 
 
+def is_transformed() -> bool:
+    """Whether tensors may carry tangents, or a `torch.func` transform is on."""
+    return forward_mode._current_level >= 0 or torch._C._are_functorch_transforms_active()
+
+
+def below_autograd() -> Any:
+    """A context in which a registered op's call skips its autograd kernel."""
+    return torch._C._AutoDispatchBelowAutograd()
+
+
 def is_saving_hooked() -> bool:
     """Whether hooks on saved tensors are on, as they are inside a checkpoint."""
     return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
@@ -103,6 +113,12 @@ def shown_to_checkpoints_as(op: Any, *arguments: Tensor) -> Iterator[None]:
     finally:
         for mode, policy in policies:
             mode.policy_fn = policy
+
+
+def constant_when_compiled(function: AFunction) -> AFunction:
+    """What `torch.compiler.assume_constant_result` does, without importing the compiler, which takes seconds."""
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
 
 
 def never_compiled_alone(function: AFunction) -> AFunction:

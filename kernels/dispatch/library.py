@@ -44,7 +44,7 @@ def linear_in_out(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 def graph_gains_by_linear(input: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
     """Whether the call that is being compiled should be `linear`, and not torch's."""
     # An exported program must run where Foretune isn't installed.
-    if torch.compiler.is_exporting() or _is_transformed() or torch.is_autocast_enabled("cpu"):
+    if torch.compiler.is_exporting() or torch_internals.is_transformed() or torch.is_autocast_enabled("cpu"):
         return False
     for x in (input, weight) if bias is None else (input, weight, bias):
         if type(x) not in torch_internals.PLAIN_TYPES or x.layout != torch.strided or x.is_nested:
@@ -54,11 +54,7 @@ def graph_gains_by_linear(input: Tensor, weight: Tensor, bias: Tensor | None) ->
     return weight.dim() == 2 and _is_far_ahead(input.dtype) and weight.numel() >= _LEAST_WEIGHT
 
 
-def _is_transformed() -> bool:
-    """Whether tensors may carry tangents, or a `torch.func` transform is on."""
-    return torch_internals.forward_mode._current_level >= 0 or torch._C._are_functorch_transforms_active()
-
-
+@torch_internals.constant_when_compiled
 def _is_far_ahead(dtype: torch.dtype) -> bool:
     """In float32 the vendor's library is close enough that fusing around it is worth more."""
     device = torch.device("cpu")
@@ -67,10 +63,6 @@ def _is_far_ahead(dtype: torch.dtype) -> bool:
         return False
     template = backend.template(matmul.linear)
     return template.trusts_default(matmul.linear, dtype, _TYPICAL_PRODUCT, backend.identify(device))
-
-
-# What `torch.compiler.assume_constant_result` does, without importing the compiler, which takes seconds.
-_is_far_ahead._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def _schema(op: Op) -> str:
@@ -105,7 +97,7 @@ def _run_in_graph(op: Op, tensors: Tensors, scalars: Scalars, options: Options) 
 @never_compiled_alone
 def _with_autograd(op: Op, rule: Rule, *arguments: Any) -> Tensor:
     # Not `torch.library.register_autograd`, which drops tangents silently and fails under `torch.func.grad`.
-    if _is_transformed():
+    if torch_internals.is_transformed():
         return _by_reference(op, *arguments)
     needs_node = torch.is_grad_enabled() and any(isinstance(x, Tensor) and x.requires_grad for x in arguments)
     is_checkpointed = op.family == "matmul" and torch_internals.is_saving_hooked()
@@ -128,7 +120,7 @@ def _as_torchs_product(x: Tensor, operands: Tensors) -> contextlib.AbstractConte
 
 
 def _without_autograd(op: Op, arguments: tuple[Any, ...]) -> Tensor:
-    with torch._C._AutoDispatchBelowAutograd():
+    with torch_internals.below_autograd():
         if op is matmul.linear_in_out:
             return linear(arguments[0], arguments[1].t(), *arguments[2:])
         result: Tensor = getattr(torch.ops.foretune, op.name).default(*arguments)
