@@ -176,6 +176,7 @@ def _calls(fold: Fold, tile: _Tile, most_parts: int) -> tuple[int, list[tuple[in
     blocks, step = _extent(fold, tile)
     span = ceil_div(fold.reduced, most_parts * step) * step
     parts = ceil_div(fold.reduced, span)
+    numbers: tuple[int, ...]
     if fold.inner == 1:
         numbers = span // tile.width, fold.outer, fold.reduced
     else:
