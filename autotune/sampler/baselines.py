@@ -2,6 +2,7 @@
 
 import math
 import random
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -12,7 +13,7 @@ from foretune.autotune.sampler.study import create_study_quietly
 
 Measure = Callable[[dict[str, Any]], float]
 
-# TPE can propose configs that cost no trial for ever.
+# Optuna's samplers can propose configs that cost no trial for ever.
 _PROPOSALS_PER_TRIAL = 20
 
 
@@ -23,15 +24,29 @@ def random_search(recording: Recording, measure: Measure, trials: int, seed: int
 
 
 def stock_tpe(recording: Recording, measure: Measure, trials: int, seed: int) -> dict[str, Any]:
-    """Run Optuna's TPE over categorical knobs. Repeats and invalid configs cost no trial."""
-    study = create_study_quietly(optuna.samplers.TPESampler(seed=seed))
+    """Run Optuna's `TPESampler`."""
+    return _stock_search(optuna.samplers.TPESampler(seed=seed), recording, measure, trials)
+
+
+def stock_gp(recording: Recording, measure: Measure, trials: int, seed: int) -> dict[str, Any]:
+    """Run Optuna's `GPSampler`, which needs SciPy."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Clip non-finite values")  # It takes a failure as the slowest time seen.
+        return _stock_search(optuna.samplers.GPSampler(seed=seed), recording, measure, trials)
+
+
+def _stock_search(
+    sampler: optuna.samplers.BaseSampler, recording: Recording, measure: Measure, trials: int
+) -> dict[str, Any]:
+    """Minimise the logarithm of the time, over categorical knobs. Repeats and invalid configs cost no trial."""
+    study = create_study_quietly(sampler)
     measured: set[tuple[Any, ...]] = set()
     for _ in range(trials * _PROPOSALS_PER_TRIAL):
         trial = study.ask()
         config = {name: trial.suggest_categorical(name, values) for name, values in recording.space.items()}
         if recording.valid(config):
             measured.add(tuple(config.values()))
-        study.tell(trial, measure(config) if recording.valid(config) else math.inf)
+        study.tell(trial, math.log(measure(config)) if recording.valid(config) else math.inf)
         if len(measured) >= min(trials, len(recording.timings)):
             break
     return study.best_params

@@ -1,4 +1,4 @@
-"""Score the search on recorded tuning spaces, beside random search and Optuna's stock TPE."""
+"""Score the search on recorded tuning spaces, beside random search and Optuna's own samplers."""
 
 import argparse
 import math
@@ -8,17 +8,18 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from foretune.autotune.sampler.baselines import Measure, random_search, stock_tpe
+from foretune.autotune.sampler.baselines import Measure, random_search, stock_gp, stock_tpe
 from foretune.autotune.sampler.recording import Recording, read_recording
 from foretune.autotune.sampler.result import AllTrialsFailedError
 from foretune.autotune.sampler.search import search
 from foretune.kernels.errors import FileError
 
 Method = Callable[[Recording, Measure, int, int], dict[str, Any] | None]
-_METHODS = ("random", "tpe", "foretune", "warm")
+_USUAL_METHODS = ("random", "tpe", "foretune", "warm")
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = parser.parse_args(argv)
     if min(args.trials, args.seeds) < 1 or args.first_seed < 0:
         parser.error("--trials and --seeds must be 1 or more, and --first-seed 0 or more")
+    if "gp" in (args.method or ()) and not find_spec("scipy"):
+        parser.error("Optuna's GPSampler needs SciPy: pip install scipy")
     try:
         recordings = [read_recording(path) for path in args.files]
     except FileError as error:
@@ -56,7 +59,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 1
     seeds = range(args.first_seed, args.first_seed + args.seeds)
     print(f"{'method':<9} {'noise':<6} {'space':<24} share  error  ms/trial")
-    for name in args.method or _METHODS:
+    for name in args.method or _USUAL_METHODS:
         for noise in [args.noise] if args.noise else ["off", "on"]:
             shares = []
             for recording in recordings:
@@ -76,7 +79,7 @@ def _method(name: str, recording: Recording, recordings: Sequence[Recording]) ->
         peers = [other for other in recordings if other is not recording]
         start = [peer.winner() for peer in peers if peer.space.keys() == recording.space.keys()]
         return partial(_foretune, start=start) if start else None
-    methods: dict[str, Method] = {"random": random_search, "tpe": stock_tpe, "foretune": _foretune}
+    methods: dict[str, Method] = {"random": random_search, "tpe": stock_tpe, "gp": stock_gp, "foretune": _foretune}
     return methods[name]
 
 
@@ -99,7 +102,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument(
         "--method",
         action="append",
-        choices=_METHODS,
-        help="repeatable (default: all); warm starts from the winners of other files with the same knobs",
+        choices=[*_USUAL_METHODS, "gp"],
+        help="repeatable (default: all but gp, which is slow); warm starts from other files' winners",
     )
     return parser
