@@ -26,7 +26,7 @@ class EvenTimer(Timer):
 
 @pytest.mark.parametrize(("kind", "activation"), [("gpt2", "gelu_tanh"), ("llama", "silu")])
 def test_tuned_model_writes_the_same_greedy_tokens(kind, activation, tmp_path, monkeypatch):
-    monkeypatch.setattr("foretune.autotune.run.station.Worker", InProcessWorker)
+    monkeypatch.setattr("foretune.autotune.run.device_tuner.ChildWorker", InProcessWorker)
     monkeypatch.setattr(backend_named("cpu"), "timer", lambda device: EvenTimer())
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(kind, intermediate_size=32, **SIZES, **OTHER)

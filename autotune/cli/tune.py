@@ -9,10 +9,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from foretune.autotune.arguments import add_options, import_modules, parse_devices, whole_number
-from foretune.autotune.run.fleet import Run
-from foretune.autotune.run.ledger import Request
+from foretune.autotune.run.device_tuner import DeviceTuner, LocalTuner
+from foretune.autotune.run.output_file import TuningRequest
 from foretune.autotune.run.plan import Selection, group_workload, tunable
-from foretune.autotune.run.station import LocalStation, Station
+from foretune.autotune.run.scheduler import Run
 from foretune.autotune.run.summary import progress, report, say
 from foretune.kernels.config import Problem
 from foretune.kernels.configs.workload import read_workload
@@ -40,28 +40,28 @@ def run(args: argparse.Namespace) -> int:
         stack.enter_context(contextlib.redirect_stdout(sys.stderr))
         import_modules(imports)
         request = _request(args)
-        stations: Sequence[Station]
-        gaps: list[str] = []
+        tuners: Sequence[DeviceTuner]
+        errors: list[str] = []
         if args.ray is None:
-            stations = [LocalStation(device, imports, say) for device in parse_devices(args.device)]
+            tuners = [LocalTuner(device, imports, say) for device in parse_devices(args.device)]
         else:
-            from foretune.autotune.run.cluster import cluster_stations
+            from foretune.autotune.run.cluster import cluster_tuners
 
-            stations, gaps = stack.enter_context(cluster_stations(args.ray, args.device, imports))
-        tuning = Run(request, stations)
+            tuners, errors = stack.enter_context(cluster_tuners(args.ray, args.device, imports))
+        tuning = Run(request, tuners)
         if resumed := sum(map(len, tuning.outcomes.values())):
             say(f"resuming an interrupted run: {resumed} done, {tuning.total} to go")
         with progress(tuning.total) as advance:
             tuning.execute(advance)
     report(tuning, args.json)
-    gaps += (ledger.gap for ledger in tuning.ledgers.values() if ledger.gap)
-    for gap in gaps:
-        say(f"error: {gap}")
+    errors += (file.error for file in tuning.files.values() if file.error)
+    for error in errors:
+        say(f"error: {error}")
     failed = any(outcome.entry is None for outcomes in tuning.outcomes.values() for outcome in outcomes)
-    return int(failed or bool(gaps))
+    return int(failed or bool(errors))
 
 
-def _request(args: argparse.Namespace) -> Request:
+def _request(args: argparse.Namespace) -> TuningRequest:
     selection = Selection.parse(args.op, args.dtype, args.shape)
     problems: list[Problem] | None = None
     if args.workload:
@@ -78,7 +78,9 @@ def _request(args: argparse.Namespace) -> Request:
     if folder.suffix == ".json" and not folder.is_dir():
         raise UsageError(f"--out takes a folder, as the file is named after the device; try {folder.parent}")
     devices = f"{args.device} {args.ray}"
-    return Request(folder, selection, problems, args.missing, bool(args.workload), args.trials, args.seed, devices)
+    return TuningRequest(
+        folder, selection, problems, args.missing, bool(args.workload), args.trials, args.seed, devices
+    )
 
 
 def _recorded(paths: list[Path], selection: Selection) -> list[Problem]:

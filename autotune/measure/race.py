@@ -5,7 +5,7 @@ import statistics
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
-from foretune.autotune.measure.timing import Timing, shuffled, take_sample
+from foretune.autotune.measure.timing import Name, Timing, shuffled, take_sample
 from foretune.kernels.backends.base import Sampler
 
 TORCH = "torch"
@@ -14,6 +14,7 @@ TORCH = "torch"
 CLEARLY_SLOWER = 1.3
 """A candidate that takes this many times the leader's time can't be the best, whatever the noise."""
 
+_MOST_FINALISTS = 10
 _FEWEST_ROUNDS, _FULL_ROUNDS, _MOST_ROUNDS = 3, 7, 41
 _RACE_BUDGET_US = 450_000
 # A timer repeats a short call for about this long to make one sample.
@@ -45,10 +46,18 @@ def first_look(sampler: Sampler, leader: Leader | None) -> float:
     return max(time / max(slowdown, 1), leader.time)
 
 
-def race(samplers: Mapping[str, Sampler], holders: Collection[str], seed: int) -> dict[str, Timing]:
+def pick_finalists(times: Mapping[Name, float], incumbents: Collection[Name]) -> list[Name]:
+    """The fastest candidates at first look, as far as they could be the best, and the `incumbents` that have a time."""
+    ranked = sorted(times, key=times.__getitem__)
+    close = [name for name in ranked[:_MOST_FINALISTS] if times[name] <= times[ranked[0]] * CLEARLY_SLOWER]
+    return close + [name for name in incumbents if name in times and name not in close]
+
+
+def race(samplers: Mapping[str, Sampler], incumbents: Collection[str], seed: int) -> dict[str, Timing]:
     """Time the contenders in interleaved rounds. Each drops out once the result no longer depends on it.
 
-    `holders` win a tie, so they stay until they are beaten. Those that last have the most samples.
+    `incumbents`, the entry on file and the default, win a tie, so they stay until they are beaten.
+    Those that last have the most samples.
     """
     samples: dict[str, list[float]] = {name: [] for name in samplers}
     running, shuffler, spent = list(samplers), random.Random(seed), 0.0
@@ -59,9 +68,9 @@ def race(samplers: Mapping[str, Sampler], holders: Collection[str], seed: int) -
             spent += 0 if name == TORCH else max(samples[name][-1], _SHORTEST_SAMPLE_US)
         if rounds >= _FEWEST_ROUNDS and rounds % 2:
             timings = {name: Timing(tuple(samples[name])) for name in running}
-            running = _still_running(timings, holders, rounds)
-            # The fastest of many is partly just lucky, so it takes longer to unseat a holder that is close.
-            enough = 2 * _FULL_ROUNDS if any(name in holders for name in running[1:]) else _FULL_ROUNDS
+            running = _still_running(timings, incumbents, rounds)
+            # The fastest of many is partly just lucky, so it takes longer to unseat an incumbent that is close.
+            enough = 2 * _FULL_ROUNDS if any(name in incumbents for name in running[1:]) else _FULL_ROUNDS
             if rounds >= _FULL_ROUNDS and spent > _RACE_BUDGET_US:
                 break
             if rounds >= enough and _is_settled(timings, running):
@@ -78,14 +87,14 @@ def _ranked(timings: Mapping[str, Timing]) -> list[str]:
     return sorted(ours, key=lambda name: ours[name].over(pace).median)
 
 
-def _still_running(timings: Mapping[str, Timing], holders: Collection[str], rounds: int) -> list[str]:
+def _still_running(timings: Mapping[str, Timing], incumbents: Collection[str], rounds: int) -> list[str]:
     ranked = _ranked(timings)
     best = timings[ranked[0]]
     # With few rounds the noise is itself a guess.
-    margin, holders_margin = (0.12, 0.5) if rounds < _FULL_ROUNDS else (_MARGIN_TO_UNSEAT, 0.1)
-    close = [n for n in ranked if not best.beats(timings[n], holders_margin if n in holders else margin)]
+    margin, wide_margin = (0.12, 0.5) if rounds < _FULL_ROUNDS else (_MARGIN_TO_UNSEAT, 0.1)
+    close = [n for n in ranked if not best.beats(timings[n], wide_margin if n in incumbents else margin)]
     places = max(3, 12 - rounds)
-    running = [name for place, name in enumerate(close) if place < places or name in holders]
+    running = [name for place, name in enumerate(close) if place < places or name in incumbents]
     if TORCH in timings and not best.beats(timings[TORCH], CLEARLY_SLOWER - 1):
         running.append(TORCH)
     return running
@@ -97,12 +106,12 @@ def _is_settled(timings: Mapping[str, Timing], running: list[str]) -> bool:
     return all(best.beats(rival) or rival.beats(best) or rival.over(best).noise < _MARGIN for rival in rivals)
 
 
-def choose_winner(timings: Mapping[str, Timing], default: str, incumbent: str | None) -> str:
+def choose_winner(timings: Mapping[str, Timing], default: str, on_file: str | None) -> str:
     """The entry on file keeps its place, and else the default, unless beaten by more than the noise."""
     ranked = _ranked(timings)
-    winner, *challengers = [name for name in (incumbent, default, ranked[0]) if name in ranked and name]
+    winner, *challengers = [name for name in (on_file, default, ranked[0]) if name in ranked and name]
     for challenger in challengers:
-        margin = _MARGIN_TO_UNSEAT if winner == incumbent else _MARGIN
+        margin = _MARGIN_TO_UNSEAT if winner == on_file else _MARGIN
         if timings[challenger].beats(timings[winner], margin):
             winner = challenger
     return winner

@@ -14,9 +14,9 @@ import torch
 from foretune.autotune import arguments
 from foretune.autotune.benchmarks.child import child_environment
 from foretune.autotune.benchmarks.results import Row
+from foretune.autotune.processes.jobs import Ended, Job, run_jobs
 from foretune.autotune.qualify.report import Progress, Report
 from foretune.autotune.qualify.stages import bench_jobs, by_importance, compiling_jobs, tuning_jobs
-from foretune.autotune.selftest.jobs import Ended, Job, run_jobs
 from foretune.autotune.selftest.run import processes_for, selftest
 from foretune.autotune.tables import plain, print_line
 from foretune.kernels.backends import parse_device, require_backend

@@ -11,7 +11,7 @@ from foretune.autotune.benchmarks.cases import Selection
 from foretune.autotune.benchmarks.harness import Bench
 from foretune.autotune.benchmarks.results import Row
 from foretune.autotune.benchmarks.suites import get_suite, suite_names
-from foretune.autotune.selftest.jobs import Job
+from foretune.autotune.processes.jobs import Job
 from foretune.autotune.verify.verifier import Verifier
 from foretune.kernels.backends import require_backend
 from foretune.kernels.backends.base import Backend

@@ -1,4 +1,4 @@
-"""The devices of a Ray cluster as stations. Each is an actor that wraps a `LocalStation`."""
+"""The devices of a Ray cluster. Each has an actor that wraps a `LocalTuner`."""
 
 import contextlib
 import logging
@@ -8,15 +8,15 @@ import socket
 import sys
 import threading
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, cast
 
 from foretune.autotune.arguments import import_modules
 from foretune.autotune.failures import first_line
-from foretune.autotune.run.problem import Outcome, Task
-from foretune.autotune.run.station import LocalStation, StationLostError
-from foretune.autotune.run.worker import Stopped
+from foretune.autotune.processes.supervisor import Result, Stopped
+from foretune.autotune.run.device_tuner import DeviceLostError, LocalTuner
+from foretune.autotune.run.problem import TuningOutcome, TuningTask
 from foretune.kernels.backends import parse_device
 from foretune.kernels.config import DeviceModel, Problem
 from foretune.kernels.configs.entry import Entry
@@ -35,10 +35,10 @@ _GPU_NAMES = ("cuda", "gpu", "hip", "rocm")
 
 
 @contextlib.contextmanager
-def cluster_stations(
+def cluster_tuners(
     address: str, device: str | None, imports: Sequence[str]
-) -> Iterator[tuple[list["RayStation"], list[str]]]:
-    """A station for each GPU in the cluster, or for each node's CPU, and a message for each node with none.
+) -> Iterator[tuple[list["RayTuner"], list[str]]]:
+    """A tuner for each GPU in the cluster, or for each node's CPU, and a message for each node with none.
 
     Such a node's model is unknown, so it may end up with no file.
     """
@@ -46,24 +46,24 @@ def cluster_stations(
     if kind not in ("all", "cpu", *_GPU_NAMES):
         raise UsageError(f"with --ray, --device is cpu, cuda or all, not {quote(kind)}")
     _connect(address)
-    stations: list[RayStation] = []
+    tuners: list[RayTuner] = []
     pool = ThreadPoolExecutor(64)
     try:
-        stations = _stations(kind, imports)
-        started = [s for s, is_up in zip(stations, pool.map(_starts, stations), strict=True) if is_up]
+        tuners = _tuners(kind, imports)
+        started = [s for s, is_up in zip(tuners, pool.map(_starts, tuners), strict=True) if is_up]
         if not started:
             raise ForetuneError("no device of the cluster could be used")
-        used = {station.node["NodeID"] for station in started}
-        unused = {s.node["NodeID"]: s.node for s in stations if s.node["NodeID"] not in used}
-        gaps = [
+        used = {tuner.node["NodeID"] for tuner in started}
+        unused = {s.node["NodeID"]: s.node for s in tuners if s.node["NodeID"] not in used}
+        errors = [
             f"no device of Ray node {node['NodeManagerAddress']} was used, so its model may not be tuned; "
             "once it is usable, run again with --missing"
             for node in unused.values()
         ]
-        yield started, gaps
+        yield started, errors
     finally:
-        for station in stations:
-            station.close()
+        for tuner in tuners:
+            tuner.close()
         pool.shutdown(cancel_futures=True)
         ray.shutdown()
 
@@ -82,16 +82,16 @@ def _connect(address: str) -> None:
         raise ForetuneError(f"can't reach Ray at {quote(address)}: {first_line(error)}") from error
 
 
-def _stations(kind: str, imports: Sequence[str]) -> list["RayStation"]:
+def _tuners(kind: str, imports: Sequence[str]) -> list["RayTuner"]:
     nodes = [node for node in ray.nodes() if node["Alive"]]
     gpus = [node for node in nodes for _ in range(int(node["Resources"].get("GPU", 0)))]
     if kind in _GPU_NAMES and not gpus:
         raise UsageError(f'device {quote(kind)} was asked for, but the cluster has no GPU; the CPU is "cpu"')
     if gpus and kind != "cpu":
-        return [RayStation(node, "cuda", _gpu_claim(node["Resources"]), imports) for node in gpus]
+        return [RayTuner(node, "cuda", _gpu_claim(node["Resources"]), imports) for node in gpus]
     # Claiming every core keeps Ray's other work off the node while we time on it.
     cores = [(node, node["Resources"].get("CPU", 0)) for node in nodes]
-    return [RayStation(node, "cpu", {"num_cpus": count}, imports) for node, count in cores if count]
+    return [RayTuner(node, "cpu", {"num_cpus": count}, imports) for node, count in cores if count]
 
 
 def _gpu_claim(resources: dict[str, float]) -> dict[str, float]:
@@ -99,10 +99,10 @@ def _gpu_claim(resources: dict[str, float]) -> dict[str, float]:
     return {"num_gpus": 1, "num_cpus": min(1, math.floor(100 * resources.get("CPU", 0) / resources["GPU"]) / 100)}
 
 
-def _starts(station: "RayStation") -> bool:
+def _starts(tuner: "RayTuner") -> bool:
     try:
-        station.start()
-    except StationLostError as error:
+        tuner.start()
+    except DeviceLostError as error:
         warnings.warn(str(error), ForetuneWarning, stacklevel=1)
         return False
     return True
@@ -112,14 +112,14 @@ class _Actor:
     def start(self, device: str, imports: Sequence[str], path: Sequence[str]) -> DeviceModel:
         sys.path += [folder for folder in path if folder not in sys.path]
         import_modules(imports)
-        self._station = LocalStation(parse_device(device), imports)
-        return self._station.model
+        self._tuner = LocalTuner(parse_device(device), imports)
+        return self._tuner.model
 
-    def call(self, method: str, argument: object) -> object:
-        return getattr(self._station, method)(argument)
+    def call(self, request: Callable[[LocalTuner], Result]) -> Result:
+        return request(self._tuner)
 
 
-class RayStation:
+class RayTuner:
     """One device of one node. If its actor dies, another takes its place and does the problem again."""
 
     model: DeviceModel
@@ -142,22 +142,21 @@ class RayStation:
             model = self._wait(self._actor.start.remote(*self._setup), _START_LIMIT_S)
         except (ray.exceptions.RayError, TimeoutError) as error:
             self._end_actor()
-            raise StationLostError(f"{self._name} can't be used: {_cause(error)}") from None
+            raise DeviceLostError(f"{self._name} can't be used: {_cause(error)}") from None
         if model != getattr(self, "model", model):
-            raise StationLostError(f"{self._name} came back as another model, {model}")
+            raise DeviceLostError(f"{self._name} came back as another model, {model}")
         self.model = model
 
     def current(self, entries: Sequence[Entry]) -> set[Problem]:
-        return set(self._call("current", entries))
+        return self._call(lambda local: local.current(entries))
 
-    def tune(self, task: Task) -> Outcome:
-        outcome: Outcome = self._call("tune", task)
-        return outcome
+    def tune(self, task: TuningTask) -> TuningOutcome:
+        return self._call(lambda local: local.tune(task))
 
     def finish(self, run: str) -> None:
         if self._actor is not None:
             with contextlib.suppress(ray.exceptions.RayError, TimeoutError):
-                self._wait(self._actor.call.remote("finish", run), _START_LIMIT_S)
+                self._wait(self._actor.call.remote(lambda local: local.finish(run)), _START_LIMIT_S)
 
     def close(self) -> None:
         self._closed.set()
@@ -168,18 +167,18 @@ class RayStation:
         if actor is not None:
             ray.kill(actor)
 
-    def _call(self, method: str, argument: object) -> Any:
+    def _call(self, request: Callable[[LocalTuner], Result]) -> Result:
         for _ in range(_ATTEMPTS):
             if self._closed.is_set():
                 raise Stopped
             if self._actor is None:
                 self.start()
             try:
-                return self._wait(self._actor.call.remote(method, argument))
+                return cast(Result, self._wait(self._actor.call.remote(request)))
             except ray.exceptions.RayError as error:
                 cause = _cause(error)
                 self._end_actor()
-        raise StationLostError(f"{self._name} was lost {_ATTEMPTS} times over: {cause}")
+        raise DeviceLostError(f"{self._name} was lost {_ATTEMPTS} times over: {cause}")
 
     def _wait(self, reference: Any, limit_s: float = float("inf")) -> Any:
         waited_s = 0.0

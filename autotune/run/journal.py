@@ -1,9 +1,8 @@
-"""What an unfinished run has found, kept in Optuna's journal storage so that it can be resumed."""
+"""What an unfinished run keeps in the cache, so that it can be resumed."""
 
 import contextlib
 import hashlib
 import json
-import logging
 import shutil
 import time
 import warnings
@@ -12,54 +11,31 @@ from typing import Any
 
 from optuna.storages import JournalStorage
 from optuna.storages.journal import BaseJournalBackend
-from optuna.study import StudyDirection
-from optuna.trial import TrialState, create_trial
 
-from foretune.autotune.failures import Failure
+from foretune.autotune.sampler.space import Space
+from foretune.autotune.sampler.study import Study
 from foretune.kernels.errors import ForetuneWarning
 from foretune.kernels.folders import cache_folder
 
-_STUDY = 0
 # After this long, times say little about the machine as it is now.
 _KEPT_FOR_S = 7 * 24 * 3600
 
-logging.getLogger(JournalStorage.__module__).addFilter(lambda record: record.levelno > logging.INFO)
+
+def digest(key: object) -> str:
+    """A file name for `key`."""
+    return hashlib.sha256(ascii(key).encode()).hexdigest()[:20]
 
 
-def digest(*parts: object) -> str:
-    """A file name for `parts`."""
-    return hashlib.sha256(ascii(parts).encode()).hexdigest()[:20]
-
-
-class Journal:
-    """The results, by name, of one part of the run `run`. A later result for a name replaces an earlier."""
-
-    def __init__(self, run: str, *part: object) -> None:
-        path = _folder() / run / f"{digest(*part)}.log"
-        try:
-            self._load(_Lines(path, resume=True))
-        except Exception:  # Whatever the damage, it only costs measuring again.
-            self._load(_Lines(path, resume=False))
-
-    def _load(self, lines: "_Lines") -> None:
-        self._storage = JournalStorage(lines)
-        if not self._storage.get_all_studies():
-            self._storage.create_new_study([StudyDirection.MINIMIZE], "trials")
-        self.results: dict[str, float | Failure] = {}
-        self.details: dict[str, Any] = {}
-        for trial in self._storage.get_all_trials(_STUDY, deepcopy=False):
-            name, detail = trial.user_attrs["name"], trial.user_attrs["detail"]
-            self.results[name] = Failure(*detail) if trial.value is None else trial.value
-            self.details[name] = detail
-
-    def record(self, name: str, result: float | Failure, detail: Any = None) -> None:
-        """Keep a time, with any JSON `detail`, or a failure."""
-        if isinstance(result, Failure):
-            trial = create_trial(state=TrialState.FAIL, user_attrs={"name": name, "detail": result})
-        else:
-            trial = create_trial(value=result, user_attrs={"name": name, "detail": detail})
-        self._storage.create_new_trial(_STUDY, trial)
-        self.results[name], self.details[name] = result, trial.user_attrs["detail"]
+def stored_study(run: str, key: object, space: Space) -> Study:
+    """The run's study for `key`, with any trials that it has from before."""
+    # Optuna doesn't let a knob's values change within a study.
+    key = key, [(knob.name, knob.labels) for knob in space.knobs]
+    try:
+        study = Study(space, JournalStorage(Journal(run, key)))
+        study.results()
+    except Exception:  # Whatever the damage, it only costs measuring again.
+        return Study(space, JournalStorage(Journal(run, key, resume=False)))
+    return study
 
 
 def forget_run(run: str) -> None:
@@ -79,17 +55,18 @@ def _folder() -> Path:
     return cache_folder() / "journals"
 
 
-class _Lines(BaseJournalBackend):
-    """Optuna's own file format, with one writer.
+class Journal(BaseJournalBackend):
+    """A file of JSON lines with one writer, which is the format of Optuna's `JournalFileBackend` too.
 
-    Its file backend would wait out a lock that a killed tuner left, and stop the run on a full disk.
+    That backend would wait out a lock that a killed tuner left, and stop the run on a full disk.
     """
 
-    def __init__(self, path: Path, resume: bool) -> None:
+    def __init__(self, run: str, key: object, resume: bool = True) -> None:
+        path = _folder() / run / f"{digest(key)}.log"
         self._path: Path | None = path
         self._logs: list[dict[str, Any]] = []
         self._bytes_kept = 0
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(OSError, ValueError):
             whole_lines = path.read_bytes().rpartition(b"\n")[0] if resume else b""
             self._logs = [json.loads(line) for line in whole_lines.splitlines()]
             self._bytes_kept = len(whole_lines) + bool(whole_lines)

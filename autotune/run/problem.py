@@ -3,47 +3,50 @@
 import json
 import math
 from collections import Counter
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Literal
 
-from foretune.autotune import search
-from foretune.autotune.failures import CandidateError, Failure
-from foretune.autotune.measure.race import CLEARLY_SLOWER, TORCH, choose_winner, doubt, torch_wins
-from foretune.autotune.measure.timing import Timing
-from foretune.autotune.run.journal import Journal
-from foretune.autotune.run.worker import ProblemFailed, StepFailed, Worker
-from foretune.autotune.sampler.result import AllTrialsFailedError
-from foretune.autotune.sampler.space import OneOf
-from foretune.autotune.targets.base import DeviceProblem, Knobs, knobs_key
+from foretune.autotune.failures import Failure
+from foretune.autotune.measure.measurer import Measurer, Verdict
+from foretune.autotune.measure.race import TORCH, pick_finalists
+from foretune.autotune.processes.supervisor import RequestError
+from foretune.autotune.run.journal import stored_study
+from foretune.autotune.run.worker import ProblemError, Worker
+from foretune.autotune.sampler.space import OneOf, Point, Space
+from foretune.autotune.sampler.study import Result, times_of
+from foretune.autotune.targets.base import DeviceProblem, Knobs, KnobSpace, knobs_key
 from foretune.kernels.config import Problem
 from foretune.kernels.configs.entry import Entry
 
-_MOST_FINALISTS = 10
+Status = Literal["new", "changed", "kept", "resumed", "failed"]
+
 _CAUSES_SHOWN = 3
 
 
 @dataclass(frozen=True)
-class Task:
-    """A problem to tune. `run` names the journals, and `starts` are configs to try early."""
+class TuningTask:
+    """A problem to tune. `starts` are configs to try early.
+
+    Tasks with the same `run` and problem share a study, so a later one with more `trials` adds to it.
+    """
 
     problem: Problem
     run: str
     trials: int | None = None
     seed: int = 0
-    incumbent: Entry | None = None
+    on_file: Entry | None = None
     starts: tuple[Knobs, ...] = ()
 
 
 @dataclass(frozen=True)
-class Outcome:
+class TuningOutcome:
     """How a problem ended: with an `entry` that holds today's times, or with the `cause` of its failure.
 
     `kept` means that the entry on file held its own. `resumed` means that an interrupted run had finished it.
     """
 
     problem: Problem
-    status: Literal["new", "changed", "kept", "resumed", "failed"]
+    status: Status
     entry: Entry | None = None
     cause: str = ""
     trials: int = 0
@@ -54,144 +57,125 @@ class Outcome:
     remark: str = ""
 
 
-def tune_problem(task: Task, subject: DeviceProblem, worker: Worker) -> Outcome:
+def tune_problem(task: TuningTask, subject: DeviceProblem, worker: Worker) -> TuningOutcome:
     """Search, race the finalists, and check the winner in full. Nothing is saved here."""
     tuning = _Tuning(task, subject, worker)
     try:
         tuning.search()
         outcome = tuning.decide()
-    except ProblemFailed as error:
-        outcome = Outcome(task.problem, "failed", cause=str(error))
-    failures = tuple((json.loads(name), failure) for name, failure in tuning.failures().items())
+    except ProblemError as error:
+        outcome = TuningOutcome(task.problem, "failed", cause=str(error))
     return replace(
         outcome,
-        trials=sum(not isinstance(r, Failure) or r.kind != "dropped" for r in tuning.results.values()),
-        failures=failures,
+        trials=len(times_of(tuning.study.results())),
+        failures=tuple((json.loads(name), failure) for name, failure in tuning.failures().items()),
         bytes_moved=subject.bytes_moved(),
         remark=subject.remark(),
     )
 
 
 class _Tuning:
-    def __init__(self, task: Task, subject: DeviceProblem, worker: Worker) -> None:
+    """The study knows a config as a point of its space, and the worker knows it by its `knobs_key`."""
+
+    def __init__(self, task: TuningTask, subject: DeviceProblem, worker: Worker) -> None:
         self._task, self._subject, self._worker = task, subject, worker
+        candidates, default = subject.candidates(), subject.default()
+        self._listed: list[Knobs] = []
+        if isinstance(candidates, list):
+            self._listed, rule = candidates, OneOf([*candidates, default])
+            candidates = KnobSpace(rule.space, rule)
+        self._space, self._valid = Space(candidates.values), candidates.valid
+        # A point has every knob, and a listed config may have fewer.
+        self._names = {self._space.point(config): knobs_key(config) for config in (*self._listed, default)}
+        if (default_point := self._space.point(default)) is None:
+            raise ProblemError(f"the default config, {knobs_key(default)}, is outside the space")
+        self._default = default_point
+        on_file = task.on_file
+        self._on_file = self._space.point(on_file.config) if on_file and subject.allows(on_file.config) else None
+        self._incumbents = [point for point in dict.fromkeys((self._on_file, self._default)) if point is not None]
         self._provenance = subject.kernel_hash(), subject.compiler()
-        self._journal = Journal(task.run, subject.model, task.problem, self._provenance)
-        self.results = self._journal.results
-        self._default = knobs_key(subject.default())
-        on_file = task.incumbent
-        self._incumbent = knobs_key(on_file.config) if on_file and subject.allows(on_file.config) else None
-        self._holders = [name for name in dict.fromkeys((self._incumbent, self._default)) if name]
+        self.study = stored_study(task.run, (subject.model, task.problem, self._provenance), self._space)
+
+    def _name(self, point: Point) -> str:
+        return self._names.get(point) or knobs_key(self._space.config(point))
 
     def failures(self) -> dict[str, Failure]:
-        return {name: result for name, result in self.results.items() if isinstance(result, Failure)}
+        return {self._name(point): r for point, r in self.study.results().items() if isinstance(r, Failure)}
 
-    def _times(self) -> dict[str, float]:
-        """The candidates that are still in, fastest first."""
-        times = {name: result for name, result in self.results.items() if not isinstance(result, Failure)}
-        return dict(sorted(times.items(), key=lambda item: item[1]))
-
-    def _ask(self, method: str, *arguments: Any) -> Any:
-        return self._worker.ask(self._subject, method, *arguments)
+    def _times(self) -> dict[Point, float]:
+        """The candidates that are still in."""
+        return {point: r for point, r in self.study.results().items() if not isinstance(r, Failure)}
 
     def search(self) -> None:
-        dropped = self._screen()
-        for name in self._holders:
-            self._measure(name)
+        self._screen()
+        for point in self._incumbents:
+            if point not in self.study.results():
+                self.study.add(point, self._measure(point))
         trials = self._task.trials or self._subject.trials
-        starts = [*map(json.loads, self._holders), *self._task.starts]
-        candidates = self._subject.candidates()
-        listed: dict[str, Knobs] = {}
-        if isinstance(candidates, list):
-            rule = OneOf(config for config in candidates if knobs_key(config) not in dropped)
-            if not rule.configs:
-                return
-            values, valid = rule.space, rule
-            listed = {_without_blanks(config): dict(config) for config in rule.configs}
-            if len(listed) <= trials:  # All will be measured, so there is nothing to choose.
-                starts += [dict.fromkeys(values) | config for config in listed.values()]
-        else:
-            values, valid = candidates  # type: ignore[assignment]
+        starts = [*map(self._space.config, self._incumbents), *self._task.starts]
+        dropped = sum(failure.kind == "dropped" for failure in self.failures().values())
+        if len(self._names) - dropped <= trials:  # All will be measured, so there is nothing to choose.
+            starts += [dict.fromkeys(knob.name for knob in self._space.knobs) | config for config in self._listed]
+        self.study.extend(self._measure, trials, self._task.seed, self._valid, starts)
 
-        def measure(config: Knobs) -> float:
-            # The search gives every config every knob, and the listed one may have fewer.
-            result = self._measure(knobs_key(listed.get(_without_blanks(config), config)))
-            if isinstance(result, Failure):
-                raise CandidateError(result)
-            return result
-
+    def _screen(self) -> None:
         try:
-            search(measure, values, trials, self._task.seed, valid, starts)
-        except AllTrialsFailedError:
+            dropped = self._worker.call(self._subject, Measurer.screen)
+        except RequestError:  # Whichever candidate did it will do it again by itself, and be blamed then.
             return
+        known = self.study.results()
+        for config, reason in dropped:
+            if (point := self._space.point(config)) is not None and point not in known:
+                self.study.add(point, Failure("dropped", reason))
 
-    def _screen(self) -> set[str]:
-        try:
-            dropped = {knobs_key(config): reason for config, reason in self._ask("screen")}
-        except StepFailed:  # Whichever candidate did it will do it again by itself, and be blamed then.
-            return set()
-        for name in dropped.keys() - self.results.keys():
-            self._journal.record(name, Failure("dropped", dropped[name]))
-        return set(dropped)
-
-    def _measure(self, name: str) -> float | Failure:
-        while name not in self.results:
-            leader = next(iter(self._times().items()), None)
+    def _measure(self, point: Point) -> Result:
+        config = json.loads(self._name(point))
+        while True:
+            times = self._times()
+            best = min(times, key=times.__getitem__, default=None)
+            leader = None if best is None else (json.loads(self._name(best)), times[best])
             try:
-                time = self._ask("measure", json.loads(name), leader and (json.loads(leader[0]), leader[1]))
-                self._journal.record(name, time)
-            except StepFailed as error:
-                self._journal.record(error.culprit or name, error.failure)
-        return self.results[name]
+                return self._worker.call(self._subject, Measurer.measure, config, leader)
+            except RequestError as error:
+                if best is None or error.step != self._name(best):
+                    return error.failure
+                self.study.add(best, error.failure)
 
-    def decide(self) -> Outcome:
+    def decide(self) -> TuningOutcome:
+        default, on_file = self._name(self._default), None if self._on_file is None else self._name(self._on_file)
+        entry = self._task.on_file
+        use_on_file = entry.use if entry and self._subject.is_current(entry) else None
         while times := self._times():
-            best = min(times.values())
-            close = [name for name, time in times.items() if time <= best * CLEARLY_SLOWER]
-            finalists = dict.fromkeys([*close[:_MOST_FINALISTS], *filter(times.__contains__, self._holders)])
-            winner = ""
+            finalists = {self._name(point): point for point in pick_finalists(times, self._incumbents)}
             try:
-                timings = self._ask("finals", [*map(json.loads, finalists)], self._holders, self._task.seed)
-                winner = choose_winner(timings, self._default, self._incumbent)
-                duel = None
-                if TORCH in timings:
-                    duel = self._ask("per_call", json.loads(winner), timings[winner], timings[TORCH])
-                crowding = self._ask("crowding")
-                self._ask("confirm", json.loads(winner))
-            except StepFailed as error:
-                culprit = error.culprit or winner
-                if culprit not in finalists:
-                    raise ProblemFailed(f"timing {culprit or 'the finalists'} failed: {error}") from None
-                self._journal.record(culprit, error.failure)
+                verdict = self._worker.call(
+                    self._subject, Measurer.decide, [*finalists], default, on_file, use_on_file, self._task.seed
+                )
+            except RequestError as error:
+                if error.step not in finalists:
+                    raise ProblemError(f"timing {error.step or 'the finalists'} failed: {error}") from None
+                self.study.add(finalists[error.step], error.failure)
             else:
-                return replace(self._outcome(winner, timings, duel), crowding=crowding)
+                return self._outcome(verdict, use_on_file if verdict.winner == on_file else None)
         causes = Counter(map(str, self.failures().values())).most_common()
         shown = "; ".join(f"{count} x {cause}" for cause, count in causes[:_CAUSES_SHOWN])
         more = f"; and {len(causes) - _CAUSES_SHOWN} more causes" if len(causes) > _CAUSES_SHOWN else ""
-        raise ProblemFailed(f"every candidate failed ({shown}{more})")
+        raise ProblemError(f"every candidate failed ({shown}{more})")
 
-    def _outcome(self, winner: str, timings: Mapping[str, Timing], duel: tuple[Timing, Timing] | None) -> Outcome:
-        ours, on_file = timings[winner], self._task.incumbent
-        holds = on_file if on_file and winner == self._incumbent and self._subject.is_current(on_file) else None
-
-        def time_of(name: str) -> float | None:
-            # Through the rounds that both ran, since one that dropped out saw only the start of the race.
-            return _rounded(ours.median * timings[name].over(ours).median) if name in timings else None
-
-        to_torch = duel is not None and torch_wins(*duel, holds.use if holds else None)
+    def _outcome(self, verdict: Verdict, use_to_keep: str | None) -> TuningOutcome:
+        times = {name: _rounded(time) for name, time in verdict.times.items()}
         entry = Entry(
             self._task.problem,
-            json.loads(winner),
-            "torch" if to_torch else "kernel",
-            *map(time_of, (winner, self._default, TORCH)),  # type: ignore[arg-type]
+            json.loads(verdict.winner),
+            "torch" if verdict.to_torch else "kernel",
+            time_us=times[verdict.winner],
+            default_us=times.get(self._name(self._default)),
+            torch_us=times.get(TORCH),
+            kernel_hash=self._provenance[0],
+            compiler=self._provenance[1],
         )
-        entry = replace(entry, kernel_hash=self._provenance[0], compiler=self._provenance[1])
-        outcome = Outcome(entry.problem, "changed" if on_file else "new", entry, doubt=doubt(timings, winner))
-        return replace(outcome, status="kept") if holds and holds.use == entry.use else outcome
-
-
-def _without_blanks(config: Mapping[str, Any]) -> str:
-    return knobs_key({name: value for name, value in config.items() if value is not None})
+        status: Status = "kept" if entry.use == use_to_keep else "changed" if self._task.on_file else "new"
+        return TuningOutcome(entry.problem, status, entry, doubt=verdict.doubt, crowding=verdict.crowding)
 
 
 def _rounded(time: float) -> float:

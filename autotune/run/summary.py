@@ -17,8 +17,8 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 
 from foretune.autotune.review.figures import config_cell
 from foretune.autotune.run.cells import HEADERS, entry_cells
-from foretune.autotune.run.fleet import Run
-from foretune.autotune.run.problem import Outcome
+from foretune.autotune.run.problem import TuningOutcome
+from foretune.autotune.run.scheduler import Run
 from foretune.autotune.tables import plain, print_line, print_table
 from foretune.kernels.configs.config_file import read_config_file
 from foretune.kernels.configs.entry import Entry, entry_fields
@@ -36,7 +36,7 @@ def say(text: object) -> None:
 
 
 @contextlib.contextmanager
-def progress(total: int) -> Iterator[Callable[[Outcome], None]]:
+def progress(total: int) -> Iterator[Callable[[TuningOutcome], None]]:
     """A bar on a terminal, and a line for each problem in a log."""
     if not sys.stderr.isatty():
         done = count(1)
@@ -56,14 +56,14 @@ def report(run: Run, as_json: bool) -> None:
         files = [
             {
                 "device": asdict(model),
-                "path": str(run.ledgers[model].path),
+                "path": str(run.files[model].path),
                 "results": [*map(_fields, outcomes)],
             }
             for model, outcomes in run.outcomes.items()
         ]
         print(json.dumps({"files": files}, indent=2))
     for model, outcomes in run.outcomes.items():
-        path, tuned = run.ledgers[model].path, [outcome for outcome in outcomes if outcome.entry]
+        path, tuned = run.files[model].path, [outcome for outcome in outcomes if outcome.entry]
         if not as_json:
             if tuned:
                 rows = [[*entry_cells(o.entry, o.bytes_moved), o.status] for o in tuned if o.entry]
@@ -81,7 +81,7 @@ def report(run: Run, as_json: bool) -> None:
             say(f"error: {error}")
 
 
-def _fields(outcome: Outcome) -> Mapping[str, Any]:
+def _fields(outcome: TuningOutcome) -> Mapping[str, Any]:
     return {
         **(entry_fields(outcome.entry) if outcome.entry else {**outcome.problem._asdict(), "cause": outcome.cause}),
         "status": outcome.status,
@@ -90,9 +90,9 @@ def _fields(outcome: Outcome) -> Mapping[str, Any]:
     }
 
 
-def _failures(outcomes: Sequence[Outcome]) -> Iterator[str]:
+def _failures(outcomes: Sequence[TuningOutcome]) -> Iterator[str]:
     """One line for each cause. Causes that differ only in their figures are one."""
-    alike: dict[str, list[Outcome]] = {}
+    alike: dict[str, list[TuningOutcome]] = {}
     for outcome in outcomes:
         if outcome.status == "failed":
             alike.setdefault(re.sub(r"[0-9][0-9.,]*", "0", outcome.cause), []).append(outcome)
@@ -101,7 +101,7 @@ def _failures(outcomes: Sequence[Outcome]) -> Iterator[str]:
         yield f"{subject} not tuned: {first.cause}"
 
 
-def _rejections(outcomes: Sequence[Outcome]) -> Iterator[str]:
+def _rejections(outcomes: Sequence[TuningOutcome]) -> Iterator[str]:
     """One line for each kind of failure, with its first case. Being dropped is routine."""
     cases = [(o.problem, config, failure) for o in outcomes for config, failure in o.failures]
     for kind, total in Counter(failure.kind for *_, failure in cases if failure.kind != "dropped").items():
@@ -110,7 +110,7 @@ def _rejections(outcomes: Sequence[Outcome]) -> Iterator[str]:
         yield f"{total} candidate{'s' * (total > 1)} rejected ({kind}), such as {example}"
 
 
-def _noise(outcomes: Sequence[Outcome]) -> Iterator[str]:
+def _noise(outcomes: Sequence[TuningOutcome]) -> Iterator[str]:
     if noisy := [outcome for outcome in outcomes if outcome.doubt > _TOO_NOISY]:
         worst = max(noisy, key=lambda outcome: outcome.doubt)
         yield (
@@ -124,7 +124,7 @@ def _noise(outcomes: Sequence[Outcome]) -> Iterator[str]:
         )
 
 
-def _shadows(path: Path, outcomes: Sequence[Outcome]) -> Iterator[str]:
+def _shadows(path: Path, outcomes: Sequence[TuningOutcome]) -> Iterator[str]:
     """Say if lookup will find other entries than those just saved."""
     folders = [os.path.realpath(folder) for folder in config_folders()]
     own = os.path.realpath(path.parent)

@@ -1,7 +1,7 @@
 """Which config to measure next."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -29,11 +29,13 @@ _RUNNERS_UP = 100
 class Chooser:
     """Opens with random draws, then takes the candidate with the greatest expected improvement.
 
-    The first `starts` trials are the caller's. A config that won elsewhere is often slow here because of
+    The caller's `starts` come before both. A config that won elsewhere is often slow here because of
     a knob or two, so its values are favoured one by one, even where its time would not lead the model there.
     """
 
-    def __init__(self, space: Space, pool: Pool, rng: np.random.Generator, trials: int, starts: int = 0) -> None:
+    def __init__(
+        self, space: Space, pool: Pool, rng: np.random.Generator, trials: int, starts: Sequence[Point]
+    ) -> None:
         self._pool = pool
         self._rng = rng
         self._features = Features(space)
@@ -41,14 +43,17 @@ class Chooser:
         self._starts = starts
         # However many start configs there are, half the opening stays: a model that saw only them would
         # stay near them.
-        self._opening = min(trials // 5, _LONGEST_OPENING) // (2 if starts else 1)
+        self._opening_ends = len(starts) + min(trials // 5, _LONGEST_OPENING) // (2 if starts else 1)
         self._modelled_choices = 0
         self._runners_up: Points = np.empty((0, len(space.shape)), np.intp)
 
-    def choose(self, points: Sequence[Point], times: Sequence[float]) -> Point:
-        """Pick an untried point, given those measured so far. A failure's time is infinite."""
-        if self._opening > 0 or len(set(times)) < 2:
-            self._opening -= 1
+    def choose(self, measured: Mapping[Point, float]) -> Point:
+        """Pick an untried point, given the times so far. A failure's time is infinite."""
+        for point in self._starts:
+            if point not in measured:
+                return point
+        points, times = list(measured), list(measured.values())
+        if len(points) < self._opening_ends or len(set(times)) < 2:
             untried = self._pool.untried()
             return tuple(untried[self._draw(untried, 1)[0]].tolist())
 
@@ -62,7 +67,7 @@ class Chooser:
         self._modelled_choices += 1
 
         promise = self._model.expected_improvement(known, merit, self._features.encode(candidates))
-        hints = [points[index] for index in range(self._starts) if math.isfinite(times[index])]
+        hints = [point for point in self._starts if math.isfinite(measured[point])]
         if hints:
             likeness = self._features.likeness(candidates, np.array(hints))
             promise = promise * np.exp(_PULL_OF_STARTS * (likeness - likeness.max()))

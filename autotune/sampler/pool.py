@@ -1,7 +1,7 @@
 """The valid points that the search knows of: all of a small space, a growing part of a large one."""
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -57,9 +57,10 @@ class Pool:
         rows = rows[~np.isin(rows, self._taken)]
         return rows - np.sort(self._taken).searchsorted(rows)
 
-    def take(self, point: Point) -> None:
-        """Never offer `point` again."""
-        self._taken.append(self._rows[point])
+    def take(self, points: Collection[Point]) -> None:
+        """Never offer these points, none of which was taken before."""
+        self._add(points)
+        self._taken += map(self._rows.__getitem__, points)
 
     def replenish(self) -> bool:
         """Make sure that there is an untried point, and say whether that worked."""

@@ -5,8 +5,9 @@ import numbers
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+from foretune.autotune.failures import Failure
 from foretune.autotune.sampler.result import AllTrialsFailedError, SearchResult, Trial
-from foretune.autotune.sampler.space import Space
+from foretune.autotune.sampler.space import OneOf, Space
 from foretune.kernels.errors import UsageError, quote
 
 
@@ -42,9 +43,24 @@ def search(
     knobs, first = Space(space), _listed(start)
 
     # Optuna and NumPy take long to import, and most commands never search.
-    from foretune.autotune.sampler.study import run_study
+    from foretune.autotune.sampler.pool import SCAN_LIMIT
+    from foretune.autotune.sampler.study import Study
 
-    history = run_study(lambda config: _try(measure, config), knobs, int(trials), int(seed), valid, first)
+    study = Study(knobs)
+    study.extend(lambda point: _try(measure, knobs.config(point)), int(trials), int(seed), valid, first)
+    history = [
+        Trial(knobs.config(point), None, result.cause)
+        if isinstance(result, Failure)
+        else Trial(knobs.config(point), result)
+        for point, result in study.results().items()
+    ]
+    if not history and (knobs.size <= SCAN_LIMIT or isinstance(valid, OneOf)):
+        raise UsageError("valid allows no config of the space; loosen the rule or add knob values")
+    if not history:
+        raise UsageError(
+            f"valid allows none of {SCAN_LIMIT:,} configs drawn from {knobs.size:,}; "
+            "narrow the space, or give a valid config in start"
+        )
     timed = [(trial.time, index) for index, trial in enumerate(history) if trial.time is not None]
     if not timed:
         raise AllTrialsFailedError(history)
@@ -52,19 +68,16 @@ def search(
     return SearchResult(dict(history[index].config), time, tuple(history))
 
 
-def _try(measure: Callable[[dict[str, Any]], float], config: dict[str, Any]) -> Trial:
+def _try(measure: Callable[[dict[str, Any]], float], config: dict[str, Any]) -> float | Failure:
     try:
-        # A copy, so that `measure` may pop knobs from it.
-        answer = measure(dict(config))
+        answer = measure(config)
     except Exception as error:
-        return Trial(config, None, f"{type(error).__name__}: {error}".removesuffix(": "))
+        return Failure("error", f"{type(error).__name__}: {error}".removesuffix(": "))
     try:
         time = math.nan if isinstance(answer, str | bytes | bool) else float(answer)
     except (TypeError, ValueError, OverflowError, RuntimeError):
         time = math.nan
-    if not math.isfinite(time):
-        return Trial(config, None, f"measure returned {answer!r}, which is not a time")
-    return Trial(config, time)
+    return time if math.isfinite(time) else Failure("error", f"measure returned {answer!r}, which is not a time")
 
 
 def _check_function(name: str, value: object) -> None:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Hashable, Iterable, Mapping, Set
 from dataclasses import dataclass
+from functools import cached_property
 from numbers import Real
 from typing import Any
 
@@ -19,6 +20,18 @@ class Knob:
     name: str
     values: tuple[Any, ...]
     positions: Mapping[Hashable, int]
+
+    @cached_property
+    def labels(self) -> tuple[Any, ...]:
+        """The values as Optuna's params, which must be JSON scalars that differ under `==`."""
+        is_plain = all(map(_is_plain, self.values))
+        labels = self.values if is_plain and len(set(self.values)) == len(self.values) else map(repr, self.values)
+        distinct = tuple(dict.fromkeys(labels))
+        return distinct if len(distinct) == len(self.values) else tuple(range(len(self.values)))
+
+    @cached_property
+    def label_positions(self) -> dict[Any, int]:
+        return {label: position for position, label in enumerate(self.labels)}
 
     def position(self, value: Any) -> int | None:
         """Find `value`, or else one that equals it, as 2.0 does 2."""
@@ -44,6 +57,13 @@ class Space:
     def config(self, point: Point) -> dict[str, Any]:
         """Build a new dict, which the caller may keep or change."""
         return {knob.name: knob.values[i] for knob, i in zip(self.knobs, point, strict=True)}
+
+    def params(self, point: Point) -> dict[str, Any]:
+        """The params of an Optuna trial at `point`."""
+        return {knob.name: knob.labels[i] for knob, i in zip(self.knobs, point, strict=True)}
+
+    def point_of_params(self, params: Mapping[str, Any]) -> Point:
+        return tuple(knob.label_positions[params[knob.name]] for knob in self.knobs)
 
     def locate(self, config: Mapping[str, Any]) -> dict[int, int] | None:
         """Give the position, by axis, of each knob that `config` sets, or None if one is out of the space."""
@@ -80,6 +100,11 @@ class OneOf:
         """The smallest space that holds every listed config."""
         names = dict.fromkeys(name for config in self.configs for name in config)
         return {name: _knob(name, [config.get(name) for config in self.configs]).values for name in names}
+
+
+def _is_plain(value: Any) -> bool:
+    # Optuna takes every number through a float.
+    return type(value) in (type(None), bool, str) or (type(value) in (int, float) and abs(value) < 2**53)
 
 
 def _settings(config: Mapping[str, Any]) -> Hashable:

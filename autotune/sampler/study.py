@@ -1,5 +1,6 @@
-"""The Optuna study, and the sampler that connects it to the chooser."""
+"""A search as an Optuna study. Its trials are all the state there is, so a stored study can be taken up again."""
 
+import contextlib
 import logging
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -7,41 +8,119 @@ from typing import Any
 
 import numpy as np
 import optuna
-from optuna.distributions import BaseDistribution, IntDistribution
-from optuna.trial import FrozenTrial, TrialState
+from optuna.distributions import BaseDistribution, CategoricalDistribution, IntDistribution
+from optuna.storages import BaseStorage, InMemoryStorage, JournalStorage
+from optuna.trial import FrozenTrial, TrialState, create_trial
 
+from foretune.autotune.failures import Failure
 from foretune.autotune.sampler.chooser import Chooser
-from foretune.autotune.sampler.pool import SCAN_LIMIT, Pool
-from foretune.autotune.sampler.result import Trial
-from foretune.autotune.sampler.space import OneOf, Point, Space
-from foretune.kernels.errors import UsageError
+from foretune.autotune.sampler.pool import Pool
+from foretune.autotune.sampler.space import Point, Space
+
+Result = float | Failure
+"""A config's time, or why it has none."""
+
+
+class Study:
+    """The trials of one space, in memory or in a `storage` that holds nothing else.
+
+    A trial's params are its knobs, and its value is its time. One that failed has the user attributes `kind` and
+    `cause`, and is pruned if it was dropped without being run. One that was interrupted stays running, and is ignored.
+    """
+
+    def __init__(self, space: Space, storage: BaseStorage | None = None) -> None:
+        self._space, self._distributions = space, _distributions(space)
+        self._study = create_study_quietly(optuna.samplers.RandomSampler(), storage)
+
+    def results(self) -> dict[Point, Result]:
+        """What is known of each config, in the order first tried. A config's last trial counts."""
+        return _results(self._study, self._space)
+
+    def add(self, point: Point, result: Result) -> None:
+        """Add a trial that the sampler didn't choose."""
+        state, value, attributes = _fields(result)
+        params = self._space.params(point)
+        self._study.add_trial(
+            create_trial(
+                state=state, value=value, params=params, distributions=self._distributions, user_attrs=attributes
+            )
+        )
+
+    def extend(
+        self,
+        measure: Callable[[Point], Result],
+        trials: int,
+        seed: int,
+        valid: Callable[[dict[str, Any]], object] | None,
+        start: Sequence[Mapping[str, Any]],
+    ) -> None:
+        """Measure untried valid configs, those of `start` first, until the study has `trials` or none is left."""
+        rng = np.random.default_rng(seed)
+        pool = Pool(self._space, valid, rng)
+        known = self.results()
+        measured = times_of(known)
+        dropped = known.keys() - measured.keys()
+        first = [p for p in dict.fromkeys(map(pool.complete, start)) if p is not None and p not in dropped]
+        self._study.sampler = _Sampler(self._space, Chooser(self._space, pool, rng, trials, first))
+        pool.take(known)
+        for _ in range(trials - len(measured)):
+            if not pool.replenish():
+                break
+            trial = self._study.ask(self._distributions)
+            point = self._space.point_of_params(trial.params)
+            pool.take([point])
+            state, value, attributes = _fields(measure(point))
+            for name, text in attributes.items():
+                trial.set_user_attr(name, text)
+            self._study.tell(trial, value, state)
+
+
+def times_of(results: Mapping[Point, Result]) -> dict[Point, float]:
+    """The times of the configs that were run, and so cost a trial. A failure's time is infinite."""
+    return {
+        point: math.inf if isinstance(result, Failure) else result
+        for point, result in results.items()
+        if not isinstance(result, Failure) or result.kind != "dropped"
+    }
+
+
+def _distributions(space: Space) -> dict[str, BaseDistribution]:
+    # Optuna goes through all the choices of a categorical knob at every trial, and a range may be long.
+    return {
+        knob.name: IntDistribution(min(knob.labels), max(knob.labels))
+        if {*map(type, knob.labels)} == {int}
+        else CategoricalDistribution(knob.labels)
+        for knob in space.knobs
+    }
+
+
+def _fields(result: Result) -> tuple[TrialState, float | None, dict[str, str]]:
+    if isinstance(result, Failure):
+        return TrialState.PRUNED if result.kind == "dropped" else TrialState.FAIL, None, result._asdict()
+    return TrialState.COMPLETE, result, {}
+
+
+def _results(study: optuna.Study, space: Space) -> dict[Point, Result]:
+    return {
+        space.point_of_params(trial.params): Failure(**trial.user_attrs) if trial.value is None else trial.value
+        for trial in study.get_trials(deepcopy=False)
+        if trial.state.is_finished()
+    }
 
 
 class _Sampler(optuna.samplers.BaseSampler):
-    """Picks all knobs at once from the study's finished trials. A parameter is a value's position."""
+    """Picks all knobs at once from the study's finished trials, since a config is valid or not as a whole."""
 
     def __init__(self, space: Space, chooser: Chooser) -> None:
-        self._chooser = chooser
-        self.distributions: dict[str, BaseDistribution] = {
-            knob.name: IntDistribution(0, len(knob.values) - 1) for knob in space.knobs
-        }
-
-    def point(self, params: Mapping[str, int]) -> Point:
-        return tuple(params[name] for name in self.distributions)
-
-    def params(self, point: Point) -> dict[str, int]:
-        return dict(zip(self.distributions, point, strict=True))
+        self._space, self._chooser, self._distributions = space, chooser, _distributions(space)
 
     def infer_relative_search_space(self, study: optuna.Study, trial: FrozenTrial) -> dict[str, BaseDistribution]:
-        return self.distributions
+        return self._distributions
 
     def sample_relative(
         self, study: optuna.Study, trial: FrozenTrial, search_space: dict[str, BaseDistribution]
     ) -> dict[str, Any]:
-        finished = study.get_trials(deepcopy=False, states=(TrialState.COMPLETE, TrialState.FAIL))
-        points = [self.point(past.params) for past in finished]
-        times = [math.inf if past.value is None else past.value for past in finished]
-        return self.params(self._chooser.choose(points, times))
+        return self._space.params(self._chooser.choose(times_of(_results(study, self._space))))
 
     def sample_independent(
         self, study: optuna.Study, trial: FrozenTrial, param_name: str, param_distribution: BaseDistribution
@@ -49,50 +128,18 @@ class _Sampler(optuna.samplers.BaseSampler):
         raise AssertionError(f"knob {param_name} was left out of the joint sample")
 
 
-def run_study(
-    attempt: Callable[[dict[str, Any]], Trial],
-    space: Space,
-    trials: int,
-    seed: int,
-    valid: Callable[[dict[str, Any]], object] | None,
-    start: Sequence[Mapping[str, Any]],
-) -> list[Trial]:
-    """Attempt up to `trials` distinct valid configs, those of `start` first."""
-    rng = np.random.default_rng(seed)
-    pool = Pool(space, valid, rng)
-    first = [point for point in dict.fromkeys(map(pool.complete, start)) if point is not None]
-    sampler = _Sampler(space, Chooser(space, pool, rng, trials, len(first)))
-    study = create_study_quietly(sampler)
-    for point in first[:trials]:
-        study.enqueue_trial(sampler.params(point))
-
-    history: list[Trial] = []
-    while len(history) < trials and pool.replenish():
-        asked = study.ask(sampler.distributions)
-        point = sampler.point(asked.params)
-        pool.take(point)
-        trial = attempt(space.config(point))
-        study.tell(asked, trial.time, TrialState.FAIL if trial.time is None else TrialState.COMPLETE)
-        history.append(trial)
-    if history:
-        return history
-    if space.size <= SCAN_LIMIT or isinstance(valid, OneOf):
-        raise UsageError("valid allows no config of the space; loosen the rule or add knob values")
-    raise UsageError(
-        f"valid allows none of {SCAN_LIMIT:,} configs drawn from {space.size:,}; "
-        "narrow the space, or give a valid config in start"
-    )
-
-
-def create_study_quietly(sampler: optuna.samplers.BaseSampler) -> optuna.Study:
-    """Drop Optuna's announcement of the study, without touching the verbosity that the user set."""
-    logger = logging.getLogger(optuna.storages.InMemoryStorage.__module__)
+def create_study_quietly(sampler: optuna.samplers.BaseSampler, storage: BaseStorage | None = None) -> optuna.Study:
+    """The one study of `storage`. Drops Optuna's announcement of it, without touching the user's verbosity."""
 
     def is_important(record: logging.LogRecord) -> bool:
         return record.levelno > logging.INFO
 
-    logger.addFilter(is_important)
-    try:
-        return optuna.create_study(sampler=sampler, pruner=optuna.pruners.NopPruner())
-    finally:
-        logger.removeFilter(is_important)
+    with contextlib.ExitStack() as stack:
+        for announcer in (optuna.Study, InMemoryStorage, JournalStorage):
+            logger = logging.getLogger(announcer.__module__)
+            logger.addFilter(is_important)
+            stack.callback(logger.removeFilter, is_important)
+        pruner = optuna.pruners.NopPruner()
+        return optuna.create_study(
+            storage=storage, sampler=sampler, pruner=pruner, study_name="foretune", load_if_exists=True
+        )

@@ -9,8 +9,8 @@ import torch
 
 from foretune.autotune.benchmarks.sweep import nearest_first
 from foretune.autotune.failures import CandidateError, failure_of
+from foretune.autotune.processes.jobs import Doing
 from foretune.autotune.selftest import layouts
-from foretune.autotune.selftest.jobs import Doing
 from foretune.autotune.selftest.layouts import KernelCall, Way
 from foretune.autotune.verify.verifier import OpCase, Verifier, make_case
 from foretune.kernels.backends import require_backend

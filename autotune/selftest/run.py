@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
+from foretune.autotune.processes.jobs import Ended, Job, run_jobs
 from foretune.autotune.selftest.checks import HUGE, Outcome, check_huge, check_op
-from foretune.autotune.selftest.jobs import Ended, Job, run_jobs
 from foretune.kernels.backends import require_backend
 from foretune.kernels.dtypes import dtype_name
 from foretune.kernels.ops import Op

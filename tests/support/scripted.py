@@ -13,7 +13,7 @@ import threading
 from pathlib import Path
 
 from foretune.autotune.failures import WrongResultError
-from foretune.autotune.run import station
+from foretune.autotune.run import device_tuner
 from foretune.autotune.targets.base import DeviceProblem, KnobSpace, Timed, TuningTarget
 from foretune.autotune.targets.registry import SOURCES
 from foretune.kernels.backends.base import Timer
@@ -22,7 +22,7 @@ from foretune.kernels.config import Problem
 VARIABLE = "SCRIPTED_KERNEL"
 
 if VARIABLE in os.environ:  # A tuner that a test started takes its locks in that test's folder.
-    station._LOCK_FOLDER = tempfile.gettempdir()
+    device_tuner._LOCK_FOLDER = tempfile.gettempdir()
 
 
 class Script:

@@ -7,31 +7,32 @@ import time
 from pathlib import Path
 
 from foretune.autotune.failures import failure_of
-from foretune.autotune.run.bench import Bench
-from foretune.autotune.run.worker import ProblemFailed, StepFailed
+from foretune.autotune.measure.measurer import Measurer
+from foretune.autotune.processes.supervisor import RequestError
+from foretune.autotune.run.worker import ProblemError
 from foretune.kernels.configs.config_file import read_config_file
 
 TUNE_SCRIPTED = ("tune", "--device", "cpu", "--import", "support.scripted", "--op", "scripted")
 
 
 class InProcessWorker:
-    """Stands in for `tuning.station.Worker`, which saves two seconds and lets patches reach the bench."""
+    """Stands in for `ChildWorker`, which saves two seconds and lets patches reach the measurer."""
 
     def __init__(self, imports=()):
-        self._marks, self._opened = [], None
-        self._bench = Bench(self._marks.append)
+        self._steps, self._opened = [], None
+        self._measurer = Measurer(self._steps.append)
 
-    def ask(self, subject, method, *arguments):
-        self._marks[:] = [""]
+    def call(self, subject, method, *arguments):
+        self._steps[:] = [""]
         try:
             if subject is not self._opened:
-                self._bench.open(subject.problem, subject.model, subject.device)
+                self._measurer.open(subject.problem, subject.model, subject.device)
                 self._opened = subject
-            return getattr(self._bench, method)(*arguments)
+            return method(self._measurer, *arguments)
         except Exception as error:
             if subject is not self._opened:
-                raise ProblemFailed(str(failure_of(error))) from error
-            raise StepFailed(failure_of(error), self._marks[-1]) from error
+                raise ProblemError(str(failure_of(error))) from error
+            raise RequestError(failure_of(error), self._steps[-1]) from error
 
     def close(self):
         pass

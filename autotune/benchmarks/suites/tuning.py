@@ -12,8 +12,8 @@ from foretune.autotune.benchmarks.compare import Contender, compare
 from foretune.autotune.benchmarks.harness import Bench
 from foretune.autotune.benchmarks.results import Chart, Finding, Row, average, by_labels, lowest
 from foretune.autotune.benchmarks.sweep import scout
-from foretune.autotune.run.problem import Task
-from foretune.autotune.run.station import LocalStation
+from foretune.autotune.run.device_tuner import LocalTuner
+from foretune.autotune.run.problem import TuningTask
 from foretune.kernels.config import Config, Problem, parse_config
 from foretune.kernels.dtypes import dtype_name
 from foretune.kernels.errors import ForetuneError
@@ -26,12 +26,12 @@ _TIMES_THE_ROUNDS = 2
 
 def measure(bench: Bench) -> Iterator[Row]:
     cases, patient = bench.cases(_PLAN), replace(bench, rounds=bench.rounds * _TIMES_THE_ROUNDS)
-    with contextlib.closing(LocalStation(bench.device, bench.imports, bench.note)) as station:
+    with contextlib.closing(LocalTuner(bench.device, bench.imports, bench.note)) as tuner:
         for case in cases[:1]:
-            _tune(station, case, trials=1)  # Starting the tuner's process is no part of a problem's time.
+            _tune(tuner, case, trials=1)  # Starting the tuner's process is no part of a problem's time.
         for case in cases:
             start = time.perf_counter()
-            winner, trials = _tune(station, case)
+            winner, trials = _tune(tuner, case)
             tuned = time.perf_counter()
             ranking = list(scout(bench, case, bench.space(case), bench.rounds))
             best = next(iter(scout(bench, case, ranking[:_FINALISTS], patient.rounds)))
@@ -68,13 +68,13 @@ def chart(rows: Sequence[Row]) -> Chart:
     return Chart("of_best", "Speed, as a share of the exhaustive best's", ("op", "dtype"), ("choice",), ("shape",))
 
 
-def _tune(station: LocalStation, case: Case, trials: int | None = None) -> tuple[Config, int]:
+def _tune(tuner: LocalTuner, case: Case, trials: int | None = None) -> tuple[Config, int]:
     """The tuner's winner from a standing start, and how many configs it measured. Nothing is saved."""
     run = f"bench-{uuid.uuid4().hex}"
     try:
-        outcome = station.tune(Task(Problem(case.op.name, dtype_name(case.dtype), case.stored), run, trials))
+        outcome = tuner.tune(TuningTask(Problem(case.op.name, dtype_name(case.dtype), case.stored), run, trials))
     finally:
-        station.finish(run)
+        tuner.finish(run)
     if outcome.entry is None:
         raise ForetuneError(f"tuning {case} failed: {outcome.cause}")
     return parse_config(outcome.entry.config), outcome.trials

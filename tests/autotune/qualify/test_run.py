@@ -10,11 +10,11 @@ import torch
 
 from foretune.autotune.benchmarks.results import Row
 from foretune.autotune.benchmarks.suites import suite_names
+from foretune.autotune.processes.jobs import Ended
 from foretune.autotune.qualify import run
 from foretune.autotune.qualify.stages import bench_jobs, by_importance, compiling_jobs, tuning_jobs, tuning_steps
 from foretune.autotune.selftest import run as selftest_run
 from foretune.autotune.selftest.checks import Outcome
-from foretune.autotune.selftest.jobs import Ended
 from foretune.kernels.backends import backend_named
 from foretune.kernels.configs.config_file import read_config_file
 from foretune.kernels.ops import all_ops

@@ -15,12 +15,12 @@ def _own_locks(tmp_path_factory, monkeypatch):
     folder = str(tmp_path_factory.mktemp("tmp"))
     monkeypatch.setenv("TMPDIR", folder)
     monkeypatch.setattr(tempfile, "tempdir", folder)
-    monkeypatch.setattr("foretune.autotune.run.station._LOCK_FOLDER", folder)
+    monkeypatch.setattr("foretune.autotune.run.device_tuner._LOCK_FOLDER", folder)
 
 
 @pytest.fixture
 def in_process(monkeypatch):
-    monkeypatch.setattr("foretune.autotune.run.station.Worker", InProcessWorker)
+    monkeypatch.setattr("foretune.autotune.run.device_tuner.ChildWorker", InProcessWorker)
     # Other tests compete for the cores, which would bring a warning now and then.
     monkeypatch.setattr("foretune.autotune.measure.crowding.waited_s", lambda: 0.0)
 

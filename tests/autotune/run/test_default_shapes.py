@@ -2,7 +2,7 @@
 
 import pytest
 
-from foretune.autotune.run.ledger import Ledger, Request
+from foretune.autotune.run.output_file import OutputFile, TuningRequest
 from foretune.autotune.run.plan import Selection
 from foretune.kernels.ops import get_op
 
@@ -13,7 +13,7 @@ from support.recording_driver import H100
 
 def planned(folder, shapes):
     selection = Selection(["relu"], ["float16"], shapes)
-    todo, _ = Ledger(Request(folder, selection, selection.problems()), H100).plan(station=None)
+    todo, _ = OutputFile(TuningRequest(folder, selection, selection.problems()), H100).plan(tuner=None)
     return [problem.shape for problem in todo]
 
 

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from foretune.autotune.review.check import Checker
-from foretune.autotune.run.ledger import Ledger, Request
+from foretune.autotune.run.output_file import OutputFile, TuningRequest
 from foretune.autotune.run.plan import Selection, group_workload
 from foretune.kernels.config import Problem
 from foretune.kernels.configs.config_file import save_entries
@@ -35,9 +35,9 @@ def grouping(folder, count):
 
 def planning(folder, count):
     save_entries(folder, DEVICE, [Entry(problem, {}) for problem in spread(count)])
-    ledger = Ledger(Request(folder, Selection(), spread(count, 2), missing=True, from_workload=True), DEVICE)
-    station = SimpleNamespace(current=lambda entries: {entry.problem for entry in entries})
-    return lambda: [ledger.task(problem) for problem in ledger.plan(station)[0]]
+    file = OutputFile(TuningRequest(folder, Selection(), spread(count, 2), missing=True, from_workload=True), DEVICE)
+    tuner = SimpleNamespace(current=lambda entries: {entry.problem for entry in entries})
+    return lambda: [file.task(problem) for problem in file.plan(tuner)[0]]
 
 
 @pytest.mark.parametrize("job", [checking, grouping, planning])

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from foretune.autotune.run import station
+from foretune.autotune.run import device_tuner
 from foretune.kernels.backends.cpu import host, runtime
 from support.programs import run_python
 
@@ -23,7 +23,7 @@ def test_tuning_with_fewer_threads_than_the_device_usually_has_warns_once(
     model = replace(host.host_model(), units=8)
     monkeypatch.setattr(host, "host_model", lambda: model)
     monkeypatch.setattr(runtime, "usable_cores", lambda: 8)
-    monkeypatch.setattr(station, "physical_cores", lambda: 4, raising=False)
+    monkeypatch.setattr(device_tuner, "physical_cores", lambda: 4, raising=False)
     monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
     for name in ("OMP_NUM_THREADS", "MKL_NUM_THREADS"):
         monkeypatch.delenv(name, raising=False)
@@ -37,14 +37,14 @@ def test_tuning_with_fewer_threads_than_the_device_usually_has_warns_once(
 @pytest.mark.skipif(not hasattr(os, "sched_getaffinity"), reason="needs thread affinity")
 def test_worker_of_a_pinned_tuner_starts_with_all_the_cores():
     code = """
-        import os, subprocess, threading
-        from foretune.autotune.run import worker
+        import os, subprocess
+        from foretune.autotune.processes import supervisor
 
         def note_cores(*args, **kwargs):
             print(sorted(os.sched_getaffinity(0)))
             raise SystemExit
 
         subprocess.Popen = note_cores
-        worker._Process(threading.Event())
+        supervisor.Supervisor().call(int, 1)
     """
     assert run_python(code, OMP_PROC_BIND="CLOSE") == str(sorted(os.sched_getaffinity(0)))

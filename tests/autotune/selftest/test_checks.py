@@ -1,4 +1,5 @@
 import json
+import os
 import textwrap
 
 import pytest
@@ -110,8 +111,8 @@ def test_huge_check_reaches_past_its_limit_or_says_why_not(spoil):
 
 def test_command_reports_a_wrong_op_and_a_crash_and_goes_on(tmp_path, capsys):
     (tmp_path / "faulty_kernels.py").write_text(
-        textwrap.dedent("""
-        import multiprocessing, os
+        textwrap.dedent(f"""
+        import os
         from foretune.kernels.backends import backend_named
         from foretune.kernels.ops import get_op
 
@@ -123,7 +124,7 @@ def test_command_reports_a_wrong_op_and_a_crash_and_goes_on(tmp_path, capsys):
                 return lambda *arguments: os.kill(os.getpid(), 9)
             return prepare(get_op("silu") if op.name == "gelu" else op, *rest)
 
-        if multiprocessing.parent_process():
+        if os.getpid() != {os.getpid()}:
             template.prepare = faulty
         """)
     )

@@ -15,7 +15,7 @@ import triton.language as tl  # noqa: E402
 
 import foretune  # noqa: E402
 from foretune.autotune.cli import main  # noqa: E402
-from foretune.autotune.run.bench import Bench  # noqa: E402
+from foretune.autotune.measure.measurer import Measurer  # noqa: E402
 from foretune.autotune.run.plan import Selection  # noqa: E402
 from foretune.autotune.targets.base import DeviceProblem  # noqa: E402
 from foretune.kernels.factory import forget_plans  # noqa: E402
@@ -46,7 +46,7 @@ def run(capsys, monkeypatch):
     def run(command, worker=InProcessWorker):
         with interpreting(), monkeypatch.context() as patch:
             if worker:
-                patch.setattr("foretune.autotune.run.station.Worker", worker)
+                patch.setattr("foretune.autotune.run.device_tuner.ChildWorker", worker)
             status = main(shlex.split(command))
         return status, " ".join("".join(capsys.readouterr()).split())
 
@@ -103,7 +103,7 @@ def test_config_that_is_fast_but_wrong_is_rejected(run, config_dir, fault, refer
 
 
 def test_finals_build_no_second_set_of_inputs(run, monkeypatch):
-    built, in_finals, finals = [], [], Bench.finals
+    built, in_finals, finals = [], [], Measurer.finals
 
     def counted(key, dtype, device):
         built.append(device)
@@ -115,7 +115,7 @@ def test_finals_build_no_second_set_of_inputs(run, monkeypatch):
         in_finals.append(list(built))
         return timings
 
-    monkeypatch.setattr(Bench, "finals", watched)
+    monkeypatch.setattr(Measurer, "finals", watched)
     define(configs=blocks(32, 64), inputs=counted)
     assert run(f"tune {ONE}")[0] == 0
     assert in_finals == [[]]

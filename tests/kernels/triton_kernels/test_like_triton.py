@@ -26,7 +26,7 @@ pytestmark = [pytest.mark.triton, pytest.mark.filterwarnings("error::foretune.Fo
 def _pretended_gpu(monkeypatch):
     timer = user.ScriptedTimer(lambda knobs: 10 + abs(knobs["BLOCK"] - 64) - knobs.get("UNROLL", 0))
     monkeypatch.setattr(DeviceProblem, "timer", lambda subject: timer)
-    monkeypatch.setattr("foretune.autotune.run.station.Worker", InProcessWorker)
+    monkeypatch.setattr("foretune.autotune.run.device_tuner.ChildWorker", InProcessWorker)
     with user.own_registry(), interpreting():
         yield
 

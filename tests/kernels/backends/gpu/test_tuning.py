@@ -6,8 +6,8 @@ import torch
 pytest.importorskip("triton")
 
 import foretune
-from foretune.autotune.run.bench import Bench
-from foretune.autotune.run.problem import Task, tune_problem
+from foretune.autotune.measure.measurer import Measurer
+from foretune.autotune.run.problem import TuningTask, tune_problem
 from foretune.autotune.targets.base import DeviceProblem
 from foretune.autotune.targets.registry import get_target
 from foretune.kernels.backends.base import Timer
@@ -54,7 +54,7 @@ def test_the_tuners_winner_is_launched_unless_the_host_is_too_slow(config_dir, m
     with recording(MODEL, run=True) as gpu:
         monkeypatch.setattr(DeviceProblem, "timer", lambda subject: ScriptedTimer(gpu, our_host_us))
         subject = get_target("relu").on_device(PROBLEM, MODEL, torch.device("cpu"))
-        outcome = tune_problem(Task(PROBLEM, run=tmp_path.name), subject, InProcessWorker())
+        outcome = tune_problem(TuningTask(PROBLEM, run=tmp_path.name), subject, InProcessWorker())
         assert outcome.entry, outcome.cause
         assert (outcome.entry.config, outcome.entry.use) == (CANDIDATES[1].as_dict(), use)
         assert outcome.entry.compiler == BACKEND.compiler()
@@ -86,7 +86,7 @@ def test_a_crowded_host_counts_only_while_the_hosts_time_is_taken(monkeypatch, s
     monkeypatch.setattr("foretune.autotune.measure.crowding.waited_s", lambda: waited[-1])
     monkeypatch.setattr(DeviceProblem, "timer", lambda subject: CrowdedTimer())
     with recording(MODEL):
-        bench, config = Bench(lambda name: None), CANDIDATES[0].as_dict()
-        bench.open(PROBLEM, MODEL, torch.device("cpu"))
-        bench.per_call(config, *bench.finals([config], [], 0).values())
-    assert bench.crowding() == (stage == "host")
+        measurer, config = Measurer(lambda name: None), CANDIDATES[0].as_dict()
+        measurer.open(PROBLEM, MODEL, torch.device("cpu"))
+        measurer.per_call(config, *measurer.finals([config], [], 0).values())
+    assert measurer.crowding() == (stage == "host")

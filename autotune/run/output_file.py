@@ -6,11 +6,12 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
+from foretune.autotune.run.device_tuner import DeviceTuner
 from foretune.autotune.run.journal import Journal, digest
 from foretune.autotune.run.plan import Selection, near_shape, tunable, with_filling_shapes
-from foretune.autotune.run.problem import Outcome, Task
-from foretune.autotune.run.station import Station
+from foretune.autotune.run.problem import TuningOutcome, TuningTask
 from foretune.autotune.targets.base import Knobs
 from foretune.kernels.config import DeviceModel, Problem
 from foretune.kernels.configs.config_file import ConfigFile, check_can_save, read_config_file, save_entries
@@ -23,7 +24,7 @@ _NEIGHBOURS, _OTHER_DEVICES = 3, 4
 
 
 @dataclass(frozen=True)
-class Request:
+class TuningRequest:
     """What one `tune` command asks for. With no `problems`, it is for whichever are on file already."""
 
     folder: Path
@@ -65,16 +66,19 @@ class _Winners:
         return [(gap, other, self.entries[other]) for gap, other in found[:count]]
 
 
-class Ledger:
-    """Shared by the stations of one model. `gap` says why its plan is empty, if that is a failure."""
+class OutputFile:
+    """Shared by the tuners of one model. `error` says why its plan is empty, if that is a failure."""
 
-    gap = ""
+    error = ""
 
-    def __init__(self, request: Request, model: DeviceModel) -> None:
+    def __init__(self, request: TuningRequest, model: DeviceModel) -> None:
         self._request, self._run, self.model = request, request.run, model
         self.path = check_can_save(request.folder, model)
         self._lock = threading.Lock()
-        self._finished = Journal(self._run, model)
+        self._journal = Journal(self._run, model)
+        self._saved_before: dict[str, Any] = {}
+        with contextlib.suppress(KeyError, TypeError):  # Damage only costs tuning again.
+            self._saved_before = {line["problem"]: line["outcome"] for line in self._journal.read_logs(0)}
         self._read()
         # Winners by op: this model's, and then those of each other model.
         self._known: dict[DeviceModel, dict[str, _Winners]] = {model: defaultdict(_Winners)}
@@ -89,13 +93,13 @@ class Ledger:
         self._on_file = dict(file.entries)
         self._faulty = {fault.problem for fault in file.faults if fault.problem}
 
-    def plan(self, station: Station) -> tuple[list[Problem], list[Outcome]]:
+    def plan(self, tuner: DeviceTuner) -> tuple[list[Problem], list[TuningOutcome]]:
         """The problems to tune, and the outcomes of those that an interrupted run has finished."""
         request = self._request
         asked = request.problems
         if asked is None:
             if not self.path.exists():
-                self.gap = f"there is no {self.path} to renew; check --out, or name a --workload or an --op"
+                self.error = f"there is no {self.path} to renew; check --out, or name a --workload or an --op"
             on_file = sorted(self._on_file.keys() | self._faulty)
             asked = tunable(on_file, self.path, request.selection)
         elif not (request.selection.shapes or request.from_workload):
@@ -104,12 +108,12 @@ class Ledger:
         wanted = [
             entry
             for problem, entry in self._on_file.items()
-            if problem.op in ops and (request.missing or str(problem) in self._finished.results)
+            if problem.op in ops and (request.missing or str(problem) in self._saved_before)
         ]
-        current = station.current(wanted) - self._faulty if wanted else set()
-        finished = [problem for problem in asked if problem in current and str(problem) in self._finished.results]
+        current = tuner.current(wanted) - self._faulty if wanted else set()
+        finished = [problem for problem in asked if problem in current and str(problem) in self._saved_before]
         resumed = [
-            Outcome(problem, "resumed", self._on_file[problem], **self._finished.details[str(problem)])
+            TuningOutcome(problem, "resumed", self._on_file[problem], **self._saved_before[str(problem)])
             for problem in finished
         ]
         done = current if request.missing else set(finished)
@@ -119,11 +123,11 @@ class Ledger:
             todo = [p for p in todo if p in self._on_file or near_shape(p.shape, tuned[p[:2]]) is None]
         return todo, resumed
 
-    def task(self, problem: Problem) -> Task:
+    def task(self, problem: Problem) -> TuningTask:
         request = self._request
         with self._lock:
-            incumbent = self._known[self.model][problem.op].entries.get(problem)
-            return Task(problem, self._run, request.trials, request.seed, incumbent, self._starts(problem))
+            on_file = self._known[self.model][problem.op].entries.get(problem)
+            return TuningTask(problem, self._run, request.trials, request.seed, on_file, self._starts(problem))
 
     def _starts(self, problem: Problem) -> tuple[Knobs, ...]:
         """This model's winners for the nearest problems, stale or not, and then other models' winners."""
@@ -131,13 +135,13 @@ class Ledger:
         foreign = sorted((best for winners in others for best in winners.nearest(problem, 1)), key=lambda best: best[0])
         return tuple(entry.config for *_, entry in own.nearest(problem, _NEIGHBOURS) + foreign[:_OTHER_DEVICES])
 
-    def settle(self, outcome: Outcome) -> Outcome:
+    def save(self, outcome: TuningOutcome) -> TuningOutcome:
         """Save the winner, unless the file holds it already."""
         problem, entry = outcome.problem, outcome.entry
         if entry is None:
             return outcome
         with self._lock:
-            if problem not in self._on_file:  # Its incumbent, if it had one, is in another folder.
+            if problem not in self._on_file:  # The entry that it faced, if any, is in another folder.
                 outcome = replace(outcome, status="new")
             if outcome.status == "kept":
                 entry = self._on_file[problem]
@@ -146,7 +150,7 @@ class Ledger:
             self._on_file[problem] = entry
             self._known[self.model][problem.op].add(entry)
             detail = {"trials": outcome.trials, "bytes_moved": outcome.bytes_moved, "remark": outcome.remark}
-            self._finished.record(str(problem), entry.time_us or 0.0, detail)
+            self._journal.append_logs([{"problem": str(problem), "outcome": detail}])
         return outcome
 
 

@@ -1,4 +1,4 @@
-"""Spreading a run over stations. Every device model tunes every problem, on whichever station is free."""
+"""Spreading a run over devices. Every device model tunes every problem, on whichever device is free."""
 
 import contextlib
 import queue
@@ -7,11 +7,11 @@ import warnings
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 
+from foretune.autotune.processes.supervisor import Stopped
+from foretune.autotune.run.device_tuner import DeviceLostError, DeviceTuner
 from foretune.autotune.run.journal import forget_run
-from foretune.autotune.run.ledger import Ledger, Request
-from foretune.autotune.run.problem import Outcome
-from foretune.autotune.run.station import Station, StationLostError
-from foretune.autotune.run.worker import Stopped
+from foretune.autotune.run.output_file import OutputFile, TuningRequest
+from foretune.autotune.run.problem import TuningOutcome
 from foretune.kernels.config import DeviceModel, Problem
 from foretune.kernels.errors import ForetuneWarning
 
@@ -20,10 +20,10 @@ _WIND_DOWN_S = 10.0
 
 
 class _Backlog:
-    """One model's problems. A station with nothing to do waits, as a lost one's problem may come back."""
+    """One model's problems. A device with nothing to do waits, as a lost one's problem may come back."""
 
-    def __init__(self, problems: Sequence[Problem], stations: int) -> None:
-        self._waiting, self._held, self._stations = deque(problems), 0, stations
+    def __init__(self, problems: Sequence[Problem], tuners: int) -> None:
+        self._waiting, self._held, self._tuners = deque(problems), 0, tuners
         self._changed = threading.Condition()
 
     def __iter__(self) -> Iterator[Problem]:
@@ -42,12 +42,12 @@ class _Backlog:
             self._changed.notify_all()
 
     def abandon(self, problem: Problem) -> list[Problem]:
-        """Take back a lost station's problem. Returns those that no station is left to tune."""
+        """Take back a lost device's problem. Returns those that no device is left to tune."""
         with self._changed:
             self._waiting.appendleft(problem)
-            self._stations -= 1
+            self._tuners -= 1
             self.done()
-            return [] if self._stations else list(self._waiting)
+            return [] if self._tuners else list(self._waiting)
 
     def cancel(self) -> None:
         with self._changed:
@@ -57,24 +57,24 @@ class _Backlog:
 
 
 class Run:
-    """A request on some stations. Making one checks that the files can be saved, and plans the work."""
+    """A request on some devices. Making one checks that the files can be saved, and plans the work."""
 
-    def __init__(self, request: Request, stations: Sequence[Station]) -> None:
-        self._name, self._stations = request.run, stations
-        self.ledgers: dict[DeviceModel, Ledger] = {}
-        self.outcomes: dict[DeviceModel, list[Outcome]] = {}
+    def __init__(self, request: TuningRequest, tuners: Sequence[DeviceTuner]) -> None:
+        self._name, self._tuners = request.run, tuners
+        self.files: dict[DeviceModel, OutputFile] = {}
+        self.outcomes: dict[DeviceModel, list[TuningOutcome]] = {}
         self._backlogs: dict[DeviceModel, _Backlog] = {}
         self.total = 0
-        for model, station in {station.model: station for station in stations}.items():
-            self.ledgers[model] = Ledger(request, model)
-            todo, self.outcomes[model] = self.ledgers[model].plan(station)
-            self._backlogs[model] = _Backlog(todo, sum(other.model == model for other in stations))
+        for model, tuner in {tuner.model: tuner for tuner in tuners}.items():
+            self.files[model] = OutputFile(request, model)
+            todo, self.outcomes[model] = self.files[model].plan(tuner)
+            self._backlogs[model] = _Backlog(todo, sum(other.model == model for other in tuners))
             self.total += len(todo)
-        self._arrivals: queue.SimpleQueue[tuple[DeviceModel, Outcome] | BaseException] = queue.SimpleQueue()
+        self._arrivals: queue.SimpleQueue[tuple[DeviceModel, TuningOutcome] | BaseException] = queue.SimpleQueue()
 
-    def execute(self, on_outcome: Callable[[Outcome], None]) -> None:
-        """Tune everything, saving each winner as it arrives, and close the stations."""
-        threads = [threading.Thread(target=self._staff, args=[s], daemon=True) for s in self._stations]
+    def execute(self, on_outcome: Callable[[TuningOutcome], None]) -> None:
+        """Tune everything, saving each winner as it arrives, and close the tuners."""
+        threads = [threading.Thread(target=self._tune_backlog, args=[s], daemon=True) for s in self._tuners]
         try:
             for thread in threads:
                 thread.start()
@@ -83,17 +83,17 @@ class Run:
                 self.outcomes[model].append(outcome)
                 on_outcome(outcome)
             forget_run(self._name)
-            for station in self._stations:
-                station.finish(self._name)
+            for tuner in self._tuners:
+                tuner.finish(self._name)
         finally:
             for backlog in self._backlogs.values():
                 backlog.cancel()
-            for station in self._stations:
-                station.close()
+            for tuner in self._tuners:
+                tuner.close()
             for thread in filter(threading.Thread.is_alive, threads):
                 thread.join(_WIND_DOWN_S)
 
-    def _next_arrival(self) -> tuple[DeviceModel, Outcome]:
+    def _next_arrival(self) -> tuple[DeviceModel, TuningOutcome]:
         while True:
             # Ctrl-C doesn't end an endless wait on every platform.
             with contextlib.suppress(queue.Empty):
@@ -102,19 +102,19 @@ class Run:
                     raise arrival
                 return arrival
 
-    def _staff(self, station: Station) -> None:
-        ledger, backlog = self.ledgers[station.model], self._backlogs[station.model]
+    def _tune_backlog(self, tuner: DeviceTuner) -> None:
+        file, backlog = self.files[tuner.model], self._backlogs[tuner.model]
         try:
             for problem in backlog:
                 try:
-                    outcome = station.tune(ledger.task(problem))
-                except StationLostError as error:
+                    outcome = tuner.tune(file.task(problem))
+                except DeviceLostError as error:
                     warnings.warn(str(error), ForetuneWarning, stacklevel=1)
                     for orphan in backlog.abandon(problem):
                         cause = "every device of this model was lost"
-                        self._arrivals.put((station.model, Outcome(orphan, "failed", cause=cause)))
+                        self._arrivals.put((tuner.model, TuningOutcome(orphan, "failed", cause=cause)))
                     return
-                self._arrivals.put((station.model, ledger.settle(outcome)))
+                self._arrivals.put((tuner.model, file.save(outcome)))
                 backlog.done()
         except Stopped:
             return

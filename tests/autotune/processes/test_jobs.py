@@ -1,29 +1,29 @@
 import functools
-import itertools
-import multiprocessing
+import os
 import signal
-import time
 
-from foretune.autotune.selftest import jobs
-from foretune.autotune.selftest.jobs import Ended, Job, run_jobs
+from foretune.autotune.processes import jobs
+from foretune.autotune.processes.jobs import Ended, Job, run_jobs
+from support.tuning import is_running, wait_until
 
 
 def test_deadline_stops_a_job_midway_and_starts_no_other(monkeypatch):
     clock = [0.0]
     monkeypatch.setattr(jobs, "monotonic", lambda: clock[0])
-    endless, later = Job("endless", itertools.count), Job("later", functools.partial(range, 3))
-    before, heard = set(multiprocessing.active_children()), []
+    endless, later = Job("endless", functools.partial(iter, os.getpid, 0)), Job("later", functools.partial(range, 3))
+    heard = []
     for job, finding in run_jobs([endless, later], deadline=100):
         heard.append((job.name, finding))
         clock[0] += 50
-    assert heard == [("endless", 0), ("endless", 1), ("endless", Ended("out of time"))]
-    assert set(multiprocessing.active_children()) <= before
+    child = heard[0][1]
+    assert heard == [("endless", child), ("endless", child), ("endless", Ended("out of time"))]
+    wait_until(lambda: not is_running(child))
 
 
 def test_silent_job_is_given_up(monkeypatch):
-    monkeypatch.setattr(jobs, "monotonic", functools.partial(next, itertools.count(time.monotonic(), 1000)))
+    monkeypatch.setattr(jobs, "_SILENCE_LIMIT_S", 0.25)
     silent = Job("silent", signal.pause)
-    assert list(run_jobs([silent])) == [(silent, Ended("failed", "no answer for 600 s"))]
+    assert list(run_jobs([silent])) == [(silent, Ended("failed", "no answer in 0.25 s"))]
 
 
 def test_exclusive_jobs_take_turns_and_an_error_costs_only_its_job():

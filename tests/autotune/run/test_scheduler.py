@@ -1,4 +1,4 @@
-"""Many devices: the scheduler on stand-in stations, and then a real Ray."""
+"""Many devices: the scheduler on stand-in tuners, and then a real Ray."""
 
 import json
 import os
@@ -14,11 +14,11 @@ import pytest
 import torch
 
 from foretune.autotune.arguments import parse_devices
-from foretune.autotune.run.fleet import Run
-from foretune.autotune.run.ledger import Request
+from foretune.autotune.run.device_tuner import DeviceLostError
+from foretune.autotune.run.output_file import TuningRequest
 from foretune.autotune.run.plan import Selection
-from foretune.autotune.run.problem import Outcome
-from foretune.autotune.run.station import StationLostError
+from foretune.autotune.run.problem import TuningOutcome
+from foretune.autotune.run.scheduler import Run
 from foretune.kernels.config import DeviceModel, Problem
 from foretune.kernels.configs.config_file import read_config_file
 from foretune.kernels.configs.entry import Entry
@@ -36,7 +36,7 @@ class StandIn:
     def tune(self, task):
         self._before()
         self.tuned.append(task.problem)
-        return Outcome(task.problem, "new", Entry(task.problem, {"by": self.model.name}, time_us=1.0))
+        return TuningOutcome(task.problem, "new", Entry(task.problem, {"by": self.model.name}, time_us=1.0))
 
     def finish(self, run):
         pass
@@ -46,21 +46,21 @@ class StandIn:
 
 
 def lose():
-    raise StationLostError("it is gone")
+    raise DeviceLostError("it is gone")
 
 
-def execute(folder, stations):
-    run = Run(Request(folder, Selection(), PROBLEMS), stations)
+def execute(folder, tuners):
+    run = Run(TuningRequest(folder, Selection(shapes=[problem.shape for problem in PROBLEMS]), PROBLEMS), tuners)
     run.execute(lambda outcome: None)
-    assert all(station.is_closed for station in stations)
+    assert all(tuner.is_closed for tuner in tuners)
     return run
 
 
-def test_stations_work_at_once_and_each_model_gets_a_complete_file(config_dir):
+def test_devices_work_at_once_and_each_model_gets_a_complete_file(config_dir):
     together = threading.Barrier(2, timeout=60).wait
-    stations = [StandIn(SMALL, together), StandIn(SMALL, together), StandIn(LARGE)]
-    execute(config_dir, stations)
-    assert [len(station.tuned) for station in stations] == [3, 3, 6]
+    tuners = [StandIn(SMALL, together), StandIn(SMALL, together), StandIn(LARGE)]
+    execute(config_dir, tuners)
+    assert [len(tuner.tuned) for tuner in tuners] == [3, 3, 6]
     for model in (SMALL, LARGE):
         entries = read_config_file(config_dir / model.file_name).entries
         assert {problem: entry.config["by"] for problem, entry in entries.items()} == dict.fromkeys(
@@ -68,7 +68,7 @@ def test_stations_work_at_once_and_each_model_gets_a_complete_file(config_dir):
         )
 
 
-def test_lost_stations_problem_goes_to_one_that_had_run_out_of_work(config_dir):
+def test_lost_devices_problem_goes_to_one_that_had_run_out_of_work(config_dir):
     taken = threading.Event()
     survivor = StandIn(SMALL, lambda: taken.wait(60))
     doomed = StandIn(SMALL, lambda: (taken.set(), wait_until(lambda: len(saved(config_dir)) == 5), lose()))
@@ -77,7 +77,7 @@ def test_lost_stations_problem_goes_to_one_that_had_run_out_of_work(config_dir):
     assert sorted(survivor.tuned) == PROBLEMS
 
 
-def test_model_with_no_station_left_fails_and_the_others_finish(config_dir):
+def test_model_with_no_device_left_fails_and_the_others_finish(config_dir):
     with pytest.warns(ForetuneWarning):
         run = execute(config_dir, [StandIn(SMALL, lose), StandIn(LARGE)])
     assert [outcome.status for outcome in run.outcomes[SMALL]] == ["failed"] * 6
@@ -157,14 +157,14 @@ from foretune.autotune.run import cluster
 
 nodes = Cluster(initialize_head=True, head_node_args={"num_cpus": 1, "include_dashboard": False})
 nodes.add_node(num_cpus=1, resources={"taken": 1})
-start = cluster.RayStation.start
+start = cluster.RayTuner.start
 
-def start_unless_taken(station):
-    if "taken" in station.node["Resources"]:
-        raise cluster.StationLostError("it wasn't free")
-    start(station)
+def start_unless_taken(tuner):
+    if "taken" in tuner.node["Resources"]:
+        raise cluster.DeviceLostError("it wasn't free")
+    start(tuner)
 
-cluster.RayStation.start = start_unless_taken
+cluster.RayTuner.start = start_unless_taken
 try:
     sys.exit(main([*sys.argv[1:], "--ray", nodes.address]))
 finally:
@@ -181,6 +181,6 @@ def test_ray_node_that_is_left_out_fails_the_run_once_the_others_finish(script, 
 
 
 def test_device_lock_is_the_same_under_any_tmpdir():
-    code = "import torch, foretune.autotune.run.station as s; print(s.lock_path(torch.device('cpu')))"
+    code = "import torch, foretune.autotune.run.device_tuner as s; print(s.lock_path(torch.device('cpu')))"
     assert os.environ["TMPDIR"] != "/tmp"
     assert spawn("-c", code).communicate()[0] == "/tmp/foretune-cpu.lock\n"

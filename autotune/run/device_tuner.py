@@ -1,4 +1,4 @@
-"""A station is one device that tunes problems, one at a time."""
+"""Tuning problems on one device, one at a time."""
 
 import contextlib
 import os
@@ -16,14 +16,14 @@ import filelock
 import torch
 
 from foretune.autotune.failures import first_line
+from foretune.autotune.processes.supervisor import Stopped
 from foretune.autotune.run.journal import forget_old_runs, forget_run
-from foretune.autotune.run.problem import Outcome, Task, tune_problem
-from foretune.autotune.run.worker import Stopped, Worker
+from foretune.autotune.run.problem import TuningOutcome, TuningTask, tune_problem
+from foretune.autotune.run.worker import ChildWorker
 from foretune.autotune.targets.base import DeviceProblem
 from foretune.autotune.targets.registry import get_target
 from foretune.kernels.backends import require_backend
 from foretune.kernels.backends.cpu.host import physical_cores
-from foretune.kernels.backends.cpu.runtime import threads_available
 from foretune.kernels.config import DeviceModel, Problem
 from foretune.kernels.configs.entry import Entry
 from foretune.kernels.errors import ForetuneError, ForetuneWarning
@@ -34,18 +34,18 @@ _LOCK_POLL_S = 0.2
 _LOCK_FOLDER = tempfile.gettempdir() if sys.platform == "win32" else "/tmp"
 
 
-class StationLostError(ForetuneError):
-    """The station is gone for good, and the problem that it held should go to another."""
+class DeviceLostError(ForetuneError):
+    """The device is gone for good, and the problem that it held should go to another."""
 
 
-class Station(Protocol):
+class DeviceTuner(Protocol):
     model: DeviceModel
 
     def current(self, entries: Sequence[Entry]) -> set[Problem]:
-        """The problems whose entries were tuned with the kernels and compiler that this station has."""
+        """The problems whose entries were tuned with the kernels and compiler that this device has."""
 
-    def tune(self, task: Task) -> Outcome:
-        """Tune a problem, or raise `StationLostError`."""
+    def tune(self, task: TuningTask) -> TuningOutcome:
+        """Tune a problem, or raise `DeviceLostError`."""
 
     def finish(self, run: str) -> None:
         """Forget a run, all of whose results are saved."""
@@ -54,7 +54,7 @@ class Station(Protocol):
         """Stop whatever is in progress. Any thread may call this."""
 
 
-class LocalStation:
+class LocalTuner:
     """A device of this machine. `say` tells the user what is going on, if they are here to be told."""
 
     def __init__(
@@ -62,7 +62,7 @@ class LocalStation:
     ) -> None:
         self.model = require_backend(device).identify(device)
         self._device, self._say = device, say
-        self._worker = Worker(imports)
+        self._worker = ChildWorker(imports)
         self._closed = threading.Event()
         self._handicap = _missing_threads(self.model) if device.type == "cpu" else ""
         forget_old_runs()
@@ -78,7 +78,7 @@ class LocalStation:
                     found.add(entry.problem)
         return found
 
-    def tune(self, task: Task) -> Outcome:
+    def tune(self, task: TuningTask) -> TuningOutcome:
         if self._handicap and self._say:
             self._say(f"warning: {self._handicap}")
             self._handicap = ""
@@ -86,12 +86,12 @@ class LocalStation:
         # From another machine, only a remark reaches the user.
         return replace(outcome, remark=outcome.remark or self._handicap)
 
-    def _tune(self, task: Task) -> Outcome:
+    def _tune(self, task: TuningTask) -> TuningOutcome:
         with self._device_to_ourselves():
             try:
                 return tune_problem(task, self._subject(task.problem), self._worker)
             except Exception as error:  # A user's rule that raises must not cost the other problems.
-                return Outcome(task.problem, "failed", cause=first_line(error))
+                return TuningOutcome(task.problem, "failed", cause=first_line(error))
 
     def finish(self, run: str) -> None:
         forget_run(run)
@@ -105,12 +105,14 @@ class LocalStation:
         """Hold a lock that every tuner on this machine shares, and that the system frees if we die."""
         lock = filelock.FileLock(lock_path(self._device), mode=0o666)
         try:
-            if not _acquire(lock, 0):
+            try:
+                lock.acquire(blocking=False)
+            except filelock.Timeout:
                 if self._say:
                     self._say(f"waiting for another tuner that is using {self._device}")
-                while not _acquire(lock, _LOCK_POLL_S):
-                    if self._closed.is_set():
-                        raise Stopped
+                lock.acquire(poll_interval=_LOCK_POLL_S, cancel_check=self._closed.is_set)
+        except filelock.Timeout:
+            raise Stopped from None
         except (OSError, NotImplementedError) as error:
             message = f"can't lock {self._device} ({first_line(error)}); run no other tuner on it meanwhile"
             warnings.warn(message, ForetuneWarning, stacklevel=1)
@@ -122,6 +124,9 @@ class LocalStation:
 
 def _missing_threads(model: DeviceModel) -> str:
     """A warning, if timings here would have fewer threads than calls on this CPU usually have."""
+    # Here, since tuning a GPU must not load the CPU's compiler.
+    from foretune.kernels.backends.cpu.runtime import threads_available
+
     threads = threads_available()
     limits = [f"{name}={os.environ[name]}" for name in _THREAD_LIMITS if os.environ.get(name)]
     # Left alone, torch starts a thread for each physical core, which is no handicap.
@@ -139,11 +144,3 @@ def lock_path(device: torch.device) -> Path:
     if device.type == "cuda":
         name = f"gpu-{getattr(torch.cuda.get_device_properties(device), 'uuid', device.index)}"
     return Path(_LOCK_FOLDER, f"foretune-{re.sub(r'[^A-Za-z0-9-]', '', name)}.lock")
-
-
-def _acquire(lock: filelock.BaseFileLock, timeout_s: float) -> bool:
-    try:
-        lock.acquire(timeout=timeout_s)
-    except filelock.Timeout:
-        return False
-    return True

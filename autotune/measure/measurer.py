@@ -1,25 +1,46 @@
-"""The work that touches the device. It runs in the worker, where a candidate can take nothing else down."""
+"""The part of tuning that touches the device: checking and timing candidates, and holding the finals."""
 
+import json
 from collections.abc import Callable, Collection
+from typing import NamedTuple
 
 import torch
 
 from foretune.autotune.measure.crowding import Crowding
-from foretune.autotune.measure.race import CLEARLY_SLOWER, TORCH, Leader, first_look, race
+from foretune.autotune.measure.race import (
+    CLEARLY_SLOWER,
+    TORCH,
+    Leader,
+    choose_winner,
+    doubt,
+    first_look,
+    race,
+    torch_wins,
+)
 from foretune.autotune.measure.timing import Timing, interleave
 from foretune.autotune.targets.base import DeviceProblem, Knobs, Timed, knobs_key
 from foretune.autotune.targets.registry import get_target
 from foretune.kernels.backends.base import Sampler
 from foretune.kernels.config import DeviceModel, Problem
 
-_DUEL_ROUNDS = 21
+_PER_CALL_ROUNDS = 21
 _DISPATCH_MATTERS_US = 500
 _USED_ROUNDS, _USED_MARGIN = 7, 0.1
 _LEAST_HOST_WAIT_S = 0.005
 """The host's rounds on a GPU take some tens of milliseconds in all."""
 
 
-class Bench:
+class Verdict(NamedTuple):
+    """How the finals ended. `times` has the winner's, and those of the other finalists and of torch."""
+
+    winner: str
+    times: dict[str, float]
+    to_torch: bool
+    doubt: float
+    crowding: float
+
+
+class Measurer:
     """Holds one open problem. `mark(name)` is called before each step, so that a death can be blamed."""
 
     _subject: DeviceProblem
@@ -51,16 +72,40 @@ class Bench:
         ahead = Leader(self._samplers[knobs_key(leader[0])], leader[1]) if leader else None
         return first_look(self._samplers[knobs_key(config)], ahead)
 
-    def finals(self, configs: list[Knobs], holders: Collection[str], seed: int) -> dict[str, Timing]:
+    def decide(
+        self, finalists: list[str], default: str, on_file: str | None, use_on_file: str | None, seed: int
+    ) -> Verdict:
+        """Race the finalists, weigh the winner against torch, and check it in full.
+
+        `use_on_file` is where the entry on file sends calls, if that entry is current.
+        """
+        incumbents = [name for name in (on_file, default) if name]
+        timings = self.finals([*map(json.loads, finalists)], incumbents, seed)
+        winner = choose_winner(timings, default, on_file)
+        config, ours = json.loads(winner), timings[winner]
+        to_torch = TORCH in timings and torch_wins(
+            *self.per_call(config, ours, timings[TORCH]), use_on_file if winner == on_file else None
+        )
+        crowding = self.crowding()
+        self._samplers = {}
+        self._mark(winner)
+        self._subject.confirm(config)
+        # Through the rounds that both ran, since one that dropped out saw only the start of the race.
+        times = {name: ours.median * timing.over(ours).median for name, timing in timings.items()}
+        return Verdict(winner, times, to_torch, doubt(timings, winner), crowding)
+
+    def finals(self, configs: list[Knobs], incumbents: Collection[str], seed: int) -> dict[str, Timing]:
         """Race verified configs, and torch."""
         self._keep_samplers(self._sound_on_used_memory(configs, seed))
         samplers = dict(self._samplers)
+        self._mark(TORCH)
         if baseline := self._subject.baseline():
             samplers[TORCH] = self._sampler(TORCH, baseline)
-        return race(samplers, holders, seed)
+        return race(samplers, incumbents, seed)
 
     def per_call(self, config: Knobs, ours: Timing, torchs: Timing) -> tuple[Timing, Timing]:
         """What a caller pays with `config`, and with an entry that says torch, given their finals."""
+        self._mark(knobs_key(config))
         fallback = self._subject.fallback()
         assert fallback is not None
         calls = {knobs_key(config): self._subject.timed(config), TORCH: fallback}
@@ -71,20 +116,15 @@ class Bench:
                 on_host[name] = self._marking(name, sampler)
         if on_host:
             watch = Crowding(_LEAST_HOST_WAIT_S)
-            host_times = interleave(on_host, _DUEL_ROUNDS)
+            host_times = interleave(on_host, _PER_CALL_ROUNDS)
             self._host_crowding = watch.share()
             # Launches overlap with kernels, so a stream of calls goes at the pace of the slower side.
             pairs = zip((ours, torchs), host_times.values(), strict=True)
             ours, torchs = (Timing(tuple(map(max, a.samples, b.samples))) for a, b in pairs)
         elif torchs.median < min(ours.median * CLEARLY_SLOWER, _DISPATCH_MATTERS_US):
             samplers = {name: self._sampler(name, timed) for name, timed in calls.items()}
-            ours, torchs = interleave(samplers, _DUEL_ROUNDS).values()
+            ours, torchs = interleave(samplers, _PER_CALL_ROUNDS).values()
         return ours, torchs
-
-    def confirm(self, config: Knobs) -> None:
-        self._samplers = {}
-        self._mark(knobs_key(config))
-        self._subject.confirm(config)
 
     def crowding(self) -> float:
         """How much of the time went in waiting for a core. On a GPU only the timing of the host depends on that."""

@@ -19,5 +19,5 @@ def test_each_ray_gpu_reserves_a_core_and_all_fit_on_their_node(monkeypatch, cor
 
     resources = {"GPU": gpus} | ({"CPU": cores} if cores else {})
     monkeypatch.setattr(ray, "nodes", lambda: [{"Alive": True, "Resources": resources}])
-    monkeypatch.setattr(cluster, "RayStation", lambda node, device, claim, imports: claim)
-    assert cluster._stations("all", ()) == [{"num_gpus": 1, "num_cpus": claimed}] * gpus
+    monkeypatch.setattr(cluster, "RayTuner", lambda node, device, claim, imports: claim)
+    assert cluster._tuners("all", ()) == [{"num_gpus": 1, "num_cpus": claimed}] * gpus

@@ -1,0 +1,94 @@
+"""A list of jobs on a few child processes, so that a crash costs one job and a deadline is really kept."""
+
+import math
+import queue
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+from time import monotonic
+from typing import Literal, NamedTuple
+
+from foretune.autotune.processes.child import mark_step, send_interim
+from foretune.autotune.processes.supervisor import RequestError, Supervisor
+
+_SILENCE_LIMIT_S = 600.0
+_POLL_S = 0.5
+
+
+@dataclass(frozen=True)
+class Job:
+    """`run` can be pickled, and yields what it finds. No two `exclusive` jobs run at once."""
+
+    name: str
+    run: Callable[[], Iterable[object]]
+    exclusive: bool = False
+
+
+class Doing(NamedTuple):
+    """A job yields this to say what a crash from here on is due to."""
+
+    step: str
+
+
+class Ended(NamedTuple):
+    """The last that is heard of a job."""
+
+    status: Literal["done", "failed", "out of time"]
+    cause: str = ""
+
+
+def run_jobs(
+    jobs: Sequence[Job], imports: Sequence[str] = (), processes: int = 1, deadline: float = math.inf
+) -> Iterator[tuple[Job, object]]:
+    """Yield each job's findings as they come, then its `Ended`. A job that never starts yields nothing.
+
+    `deadline` is on `time.monotonic`'s clock.
+    """
+    pending, supervisors = list(jobs), [Supervisor(imports) for _ in range(processes)]
+    running: dict[Supervisor, Job] = {}
+    arrivals: queue.SimpleQueue[tuple[Supervisor, object]] = queue.SimpleQueue()
+
+    def arrive(supervisor: Supervisor, finding: object) -> None:
+        arrivals.put((supervisor, finding))
+
+    # A child ends with the thread that started it, and a pool's threads last until it is shut down.
+    with ThreadPoolExecutor(processes) as threads:
+        try:
+            while (pending or running) and (left_s := deadline - monotonic()) > 0:
+                for supervisor in supervisors:
+                    blocked = any(job.exclusive for job in running.values())
+                    ready = next((job for job in pending if not (job.exclusive and blocked)), None)
+                    if ready and supervisor not in running:
+                        pending.remove(ready)
+                        running[supervisor], forward = ready, partial(arrive, supervisor)
+                        threads.submit(_supervise, supervisor, ready, forward).add_done_callback(forward)
+                try:
+                    supervisor, finding = arrivals.get(timeout=min(left_s, _POLL_S))
+                except queue.Empty:
+                    continue
+                if isinstance(finding, Future):
+                    yield running.pop(supervisor), finding.result()
+                else:
+                    yield running[supervisor], finding
+            yield from ((job, Ended("out of time")) for job in running.values())
+        finally:
+            for supervisor in supervisors:
+                supervisor.close(limit_s=1)
+
+
+def _supervise(supervisor: Supervisor, job: Job, on_finding: Callable[[object], None]) -> Ended:
+    try:
+        supervisor.call(partial(_run_in_child, job), _SILENCE_LIMIT_S, on_finding)
+    except RequestError as error:
+        supervisor.end_child()  # A job that broke off may have left anything behind.
+        return Ended("failed", ": ".join(filter(None, [error.step, error.failure.cause])))
+    return Ended("done")
+
+
+def _run_in_child(job: Job) -> None:
+    for finding in job.run():
+        if isinstance(finding, Doing):
+            mark_step(finding.step)
+        else:
+            send_interim(finding)
