@@ -56,7 +56,7 @@ class Case:
 
 
 @dataclass(frozen=True)
-class Selection:
+class CaseFilter:
     """What was asked for. Each part that isn't empty takes the place of the suite's own."""
 
     ops: Sequence[Op] = ()

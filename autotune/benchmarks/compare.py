@@ -28,7 +28,7 @@ class Contender:
     labels: Mapping[str, str] = field(default_factory=dict)
 
 
-class Arena:
+class SharedInputs:
     """Random inputs for cases of one op and dtype. They share memory, so none has luckier addresses."""
 
     def __init__(self, cases: Sequence[Case], device: torch.device) -> None:
@@ -71,22 +71,22 @@ def compare(
     Without `allocating`, `relative` compares the calls into an existing output.
     """
     cases = list(dict.fromkeys(contender.case for contender in contenders))
-    arena = Arena(cases, bench.device)
+    shared = SharedInputs(cases, bench.device)
     kernels = [bench.kernel(contender.case, contender.config) for contender in contenders]
     calls: dict[tuple[str, Hashable], Timed] = {}
     for number, (contender, kernel) in enumerate(zip(contenders, kernels, strict=True)):
         case = contender.case
-        calls["time", number] = bench.call(case, contender.config), arena.inputs(case)
-        calls["out", number] = _into_output(case, kernel, arena)
+        calls["time", number] = bench.call(case, contender.config), shared.inputs(case)
+        calls["out", number] = _into_output(case, kernel, shared)
     for case in cases:
-        calls["torch", case] = case.on_tensors(case.op.reference), arena.inputs(case)
-        calls["copy", case] = arena.copy(case)
+        calls["torch", case] = case.on_tensors(case.op.reference), shared.inputs(case)
+        calls["copy", case] = shared.copy(case)
         if rivals and bench.rivals:
             rival = compiled(case.on_tensors(case.op.reference))
-            rival(*arena.inputs(case))  # A timer would take the compile for a slow call.
-            calls["compiled", case] = rival, arena.inputs(case)
+            rival(*shared.inputs(case))  # A timer would take the compile for a slow call.
+            calls["compiled", case] = rival, shared.inputs(case)
         if floor:
-            calls["fill", case] = _fill(arena.out_shape(case)), arena.inputs(case)[:1]
+            calls["fill", case] = _fill(shared.out_shape(case)), shared.inputs(case)[:1]
     timings = bench.time(calls, alone=[name for name in calls if name[0] in ("out", "copy")])
     rows = []
     for number, (contender, kernel) in enumerate(zip(contenders, kernels, strict=True)):
@@ -122,10 +122,10 @@ def _figures(case: Case, timings: Mapping[str, Timing]) -> dict[str, float]:
     return figures
 
 
-def _into_output(case: Case, kernel: Kernel, arena: Arena) -> Timed:
+def _into_output(case: Case, kernel: Kernel, shared: SharedInputs) -> Timed:
     # The output is among the tensors, so that a timer which rotates buffers rotates it too.
     _, scalars, options = case.example
-    tensors = (arena.out(arena.out_shape(case)), *arena.inputs(case))
+    tensors = (shared.out(shared.out_shape(case)), *shared.inputs(case))
     return (lambda out, *inputs: kernel.call(inputs, scalars, options, out)), tensors
 
 

@@ -9,7 +9,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from foretune.autotune.benchmarks.cases import Case, Plan, Selection
+from foretune.autotune.benchmarks.cases import Case, CaseFilter, Plan
 from foretune.autotune.measure.timing import Timing, interleave
 from foretune.kernels.backends import require_backend
 from foretune.kernels.backends.base import Backend, Sampler, Timer
@@ -35,7 +35,7 @@ class Bench:
 
     device: torch.device
     timer: Timer
-    selection: Selection = field(default_factory=Selection)
+    selection: CaseFilter = field(default_factory=CaseFilter)
     rivals: bool = True
     rounds: int = ROUNDS
     warmup: int = WARMUP_ROUNDS

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from foretune.autotune.benchmarks.harness import Bench
-from foretune.autotune.benchmarks.results import Finding, Row
+from foretune.autotune.benchmarks.results import Row, SummaryFigure
 
 Table = tuple[list[str], list[list[str]]]
 
@@ -38,14 +38,14 @@ def row_table(rows: Sequence[Row]) -> Table:
     figures = [name for name in {**_HEADERS, **present} if name in present]
     cells = [
         [row.labels.get(name, "") for name in labels]
-        + [_cell(row.figures[name], _unit(name)) if name in row.figures else "-" for name in figures]
+        + [_format_figure(row.figures[name], _unit(name)) if name in row.figures else "-" for name in figures]
         for row in rows
     ]
     return labels + [_HEADERS.get(name, name.replace("_", " ")) for name in figures], cells
 
 
-def summary_table(findings: Sequence[Finding]) -> Table:
-    return ["summary", "figure", "from"], [[f.name, _cell(f.value, f.unit), f.basis] for f in findings]
+def summary_table(summary: Sequence[SummaryFigure]) -> Table:
+    return ["summary", "figure", "from"], [[f.name, _format_figure(f.value, f.unit), f.basis] for f in summary]
 
 
 def conditions(bench: Bench) -> dict[str, Any]:
@@ -67,12 +67,12 @@ def row_json(row: Row) -> dict[str, Any]:
     return {**row.labels, **row.figures, **row.details}
 
 
-def suite_json(suite: str, bench: Bench, rows: Sequence[Row], findings: Sequence[Finding]) -> dict[str, Any]:
+def suite_json(suite: str, bench: Bench, rows: Sequence[Row], summary: Sequence[SummaryFigure]) -> dict[str, Any]:
     return {
         "suite": suite,
         **conditions(bench),
         "rows": list(map(row_json, rows)),
-        "summary": list(map(asdict, findings)),
+        "summary": list(map(asdict, summary)),
     }
 
 
@@ -82,7 +82,7 @@ def _unit(figure: str) -> str:
     return "share" if figure.startswith("of_") or figure.endswith(("spread", "_cost")) else ""
 
 
-def _cell(value: float, unit: str) -> str:
+def _format_figure(value: float, unit: str) -> str:
     if unit == "share":
         return f"{value:.1%}"
     if unit == "ratio":

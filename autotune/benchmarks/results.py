@@ -27,7 +27,7 @@ class Row:
 
 
 @dataclass(frozen=True)
-class Finding:
+class SummaryFigure:
     """One figure of a summary. `basis` is the row that it comes from, or how many rows."""
 
     name: str
@@ -72,19 +72,19 @@ def average(
     figure: str,
     unit: Unit = "ratio",
     mean: Callable[[Sequence[float]], float] = statistics.geometric_mean,
-) -> Iterator[Finding]:
+) -> Iterator[SummaryFigure]:
     if values := [row.figures[figure] for row in rows if figure in row.figures]:
-        yield Finding(name, mean(values), unit, f"{len(values)} case{'s' * (len(values) > 1)}")
+        yield SummaryFigure(name, mean(values), unit, f"{len(values)} case{'s' * (len(values) > 1)}")
 
 
-def lowest(name: str, rows: Iterable[Row], figure: str, unit: Unit = "ratio") -> Iterator[Finding]:
+def lowest(name: str, rows: Iterable[Row], figure: str, unit: Unit = "ratio") -> Iterator[SummaryFigure]:
     for row in _ranked(rows, figure)[:1]:
-        yield Finding(name, row.figures[figure], unit, str(row))
+        yield SummaryFigure(name, row.figures[figure], unit, str(row))
 
 
-def highest(name: str, rows: Iterable[Row], figure: str, unit: Unit = "ratio") -> Iterator[Finding]:
+def highest(name: str, rows: Iterable[Row], figure: str, unit: Unit = "ratio") -> Iterator[SummaryFigure]:
     for row in _ranked(rows, figure)[-1:]:
-        yield Finding(name, row.figures[figure], unit, str(row))
+        yield SummaryFigure(name, row.figures[figure], unit, str(row))
 
 
 def _ranked(rows: Iterable[Row], figure: str) -> list[Row]:

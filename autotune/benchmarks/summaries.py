@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from foretune.autotune.benchmarks.results import Chart, Finding, Row, average, by_labels
+from foretune.autotune.benchmarks.results import Chart, Row, SummaryFigure, average, by_labels
 
 RIVALS = {
     "vs_best": "the faster of eager and torch.compile",
@@ -11,13 +11,13 @@ RIVALS = {
 }
 
 
-def per_op(rows: Sequence[Row]) -> Iterator[Finding]:
+def per_op(rows: Sequence[Row]) -> Iterator[SummaryFigure]:
     """Each op's geometric means, over its shapes and dtypes."""
     for op, group in by_labels(rows, "op").items():
         yield from speed_ups(op, group)
 
 
-def speed_ups(subject: str, rows: Sequence[Row]) -> Iterator[Finding]:
+def speed_ups(subject: str, rows: Sequence[Row]) -> Iterator[SummaryFigure]:
     for figure in ("vs_torch", "vs_compiled"):
         yield from average(f"{subject} over {RIVALS[figure]}, geometric mean", rows, figure)
 

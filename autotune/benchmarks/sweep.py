@@ -4,23 +4,23 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from foretune.autotune.benchmarks.cases import Case
-from foretune.autotune.benchmarks.compare import Arena, Contender, compare
+from foretune.autotune.benchmarks.compare import Contender, SharedInputs, compare
 from foretune.autotune.benchmarks.harness import Bench
-from foretune.autotune.benchmarks.results import Finding, Row, average, by_labels, lowest
+from foretune.autotune.benchmarks.results import Row, SummaryFigure, average, by_labels, lowest
 from foretune.autotune.measure.timing import Timing
 from foretune.kernels.config import Config
 from foretune.kernels.errors import CompileError
 
-_SCOUTING_ROUNDS = 3
+_RANKING_ROUNDS = 3
 _CANDIDATES_PER_VALUE = 4
 # A GPU's sampler holds several caches' worth of tensors, so a whole space of them wouldn't fit.
 _MOST_AT_ONCE = 24
 
 
-def scout(bench: Bench, case: Case, configs: Sequence[Config], rounds: int) -> dict[Config, Timing]:
+def rank_configs(bench: Bench, case: Case, configs: Sequence[Config], rounds: int) -> dict[Config, Timing]:
     """Time those of `configs` that can run, fastest first. Such samples choose, and are never reported."""
     dropped = bench.backend.screen(case.op, case.dtype, case.stored, configs, bench.device)
-    inputs, calls = Arena([case], bench.device).inputs(case), {}
+    inputs, calls = SharedInputs([case], bench.device).inputs(case), {}
     for config in configs:
         if config not in dropped:
             try:
@@ -45,7 +45,7 @@ def sweep(bench: Bench, cases: Iterable[Case], label: str, knob: Callable[[Confi
         values = sorted(set(map(knob, space)))
         # Holding the other knobs still would favour the value that they were tuned with.
         near = [[c for c in space if knob(c) == value][:_CANDIDATES_PER_VALUE] for value in values]
-        ranking = scout(bench, case, [config for configs in near for config in configs], _SCOUTING_ROUNDS)
+        ranking = rank_configs(bench, case, [config for configs in near for config in configs], _RANKING_ROUNDS)
         best = {knob(config): config for config in reversed(ranking)}
         contenders = [
             Contender(case, best[value], {label: str(value), "default": "yes" * (value == knob(default))})
@@ -60,7 +60,7 @@ def sweep(bench: Bench, cases: Iterable[Case], label: str, knob: Callable[[Confi
             yield Row(row.labels, figures, row.details)
 
 
-def summarise_sweep(rows: Sequence[Row], label: str, *within: str) -> Iterator[Finding]:
+def summarise_sweep(rows: Sequence[Row], label: str, *within: str) -> Iterator[SummaryFigure]:
     """How each value of the knob, and the default's, does against the best value for each case."""
     for group in by_labels(rows, *within, label).values():
         subject = " ".join([*(group[0].labels[name] for name in within), label, group[0].labels[label]])

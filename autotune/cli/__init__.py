@@ -1,24 +1,35 @@
 """The command line.
 
-Each command is a module in this folder, with a one-line docstring as its help, `add_arguments(parser)` and
-`run(args) -> int`. Only the command that runs is imported.
+Each command is a line of `COMMANDS`, and a module in this folder with `add_arguments(parser)` and `run(args) -> int`.
+Only the command that runs is imported.
 """
 
 import argparse
-import ast
 import importlib
 import importlib.metadata
 import os
 import sys
 import warnings
 from collections.abc import Sequence
-from pathlib import Path
 from typing import NoReturn
 
 from foretune.autotune.failures import failure_kind, first_line
 from foretune.autotune.streams import guarded_streams
 from foretune.autotune.tables import plain
 from foretune.kernels.errors import ForetuneError, ForetuneWarning, UsageError, unknown
+
+COMMANDS = {
+    "bench": "Run a benchmark suite, beside torch.",
+    "check": "Check config files for damage, duplicates, impossible configs and stale entries.",
+    "diff": "Show the winners and times that changed between two config files or folders.",
+    "inspect": "Print a kernel's generated source or assembly, for any target.",
+    "merge": "Unite config files of one device model, or resolve the duplicates in one.",
+    "report": "Write a Markdown page with charts for each device's config file.",
+    "selftest": "Check every op and strategy against the reference, on this device.",
+    "show": "Show the entries in force, or which config a problem gets and why.",
+    "tune": "Find the fastest config for each op, dtype and shape, and save it in the device's file.",
+    "warmup": "Compile every tuned kernel, and the defaults, into the cache.",
+}
 
 # What a shell reports for a process that SIGINT or SIGPIPE ended.
 _INTERRUPTED, _PIPE_CLOSED = 130, 141
@@ -86,21 +97,20 @@ def _show_our_warnings_plainly() -> None:
 
 
 def _dispatch(argv: list[str]) -> int:
-    commands = {path.stem: path for path in sorted(Path(__file__).parent.glob("[a-z]*.py"))}
     if len(argv) > 1 and argv[0] == "help":
         argv = [argv[1], "--help"]
     name = argv[0] if argv else ""
     if name in ("-h", "--help", "help", ""):
-        print(_overview(commands), file=sys.stdout if name else sys.stderr)
+        print(_overview(), file=sys.stdout if name else sys.stderr)
         return 0 if name else 2
     if name == "--version":
         print(f"foretune {_version()}")
         return 0
-    if name not in commands:
-        raise UsageError(unknown("command", name, commands))
+    if name not in COMMANDS:
+        raise UsageError(unknown("command", name, COMMANDS))
     command = importlib.import_module(f"{__name__}.{name}")
     # An abbreviation that works today would break when a flag is added.
-    parser = _Parser(prog=f"foretune {name}", description=command.__doc__, allow_abbrev=False)
+    parser = _Parser(prog=f"foretune {name}", description=COMMANDS[name], allow_abbrev=False)
     command.add_arguments(parser)
     try:
         args, rest = parser.parse_known_args(argv[1:])
@@ -114,11 +124,9 @@ def _dispatch(argv: list[str]) -> int:
     return int(command.run(args))
 
 
-def _overview(commands: dict[str, Path]) -> str:
+def _overview() -> str:
     lines = ["usage: foretune COMMAND [OPTION...]", "", "commands:"]
-    for name, path in commands.items():
-        summary = ast.get_docstring(ast.parse(path.read_bytes())) or ""
-        lines.append(f"  {name:<10}{summary.partition(chr(10))[0]}")
+    lines += (f"  {name:<10}{summary}" for name, summary in COMMANDS.items())
     return "\n".join([*lines, "", "`foretune COMMAND --help` lists a command's options."])
 
 

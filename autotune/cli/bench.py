@@ -1,4 +1,4 @@
-"""Run a benchmark suite, beside torch."""
+"""`foretune bench`."""
 
 import argparse
 import importlib.util
@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from foretune.autotune import arguments
-from foretune.autotune.benchmarks.cases import Selection
+from foretune.autotune.benchmarks.cases import CaseFilter
 from foretune.autotune.benchmarks.harness import ROUNDS, WARMUP_ROUNDS, Bench
 from foretune.autotune.benchmarks.printing import heading, row_table, suite_json, summary_table
 from foretune.autotune.benchmarks.results import Row
@@ -42,7 +42,7 @@ def run(args: argparse.Namespace) -> int:
     picture = None if args.plot is None else _picture_path(args.plot or f"{args.suite}.png")
     arguments.import_modules(args.imports)
     dtypes = arguments.parse_dtypes(args.dtype) if args.dtype else ()
-    selection = Selection(arguments.parse_ops(args.op), dtypes, _shapes(args))
+    selection = CaseFilter(arguments.parse_ops(args.op), dtypes, _shapes(args))
     device = parse_device(args.device)
     timer = require_backend(device).timer(device)
     bench = Bench(device, timer, selection, not args.no_compile, args.iters, args.warmup, args.imports or ())
@@ -57,14 +57,14 @@ def run(args: argparse.Namespace) -> int:
         raise
     if not rows:
         raise ForetuneError(f"the {args.suite} suite measured nothing: every case was left out")
-    findings = list(suite.summarise(rows))
+    summary = list(suite.summarise(rows))
     if args.json:
-        print(json.dumps(suite_json(args.suite, bench, rows, findings), indent=2))
+        print(json.dumps(suite_json(args.suite, bench, rows, summary), indent=2))
     else:
         print_table(*row_table(rows), heading(args.suite, bench))
-        if findings:
+        if summary:
             print_line("")
-            print_table(*summary_table(findings))
+            print_table(*summary_table(summary))
     if picture:
         from foretune.autotune.benchmarks.plot import draw
 

@@ -1,4 +1,4 @@
-"""Check config files for damage, duplicates, impossible configs and stale entries."""
+"""`foretune check`."""
 
 import argparse
 import json

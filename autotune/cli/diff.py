@@ -1,4 +1,4 @@
-"""Show the winners and times that changed between two config files or folders."""
+"""`foretune diff`."""
 
 import argparse
 import json
@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from foretune.autotune.review.diff import Change, DeviceDiff, diff_paths
-from foretune.autotune.review.figures import problem_cells, time_cell, time_in_force, winner_cell
+from foretune.autotune.review.figures import format_time, format_winner, problem_columns, time_in_force
 from foretune.autotune.review.files import warn_of
 from foretune.autotune.tables import markdown_table, markdown_text, plain, print_line, print_table, print_text
 from foretune.kernels.configs.entry import entry_fields
@@ -88,10 +88,10 @@ def _print_diff(diff: DeviceDiff, as_markdown: bool) -> None:
 def _row(change: Change) -> list[str]:
     sides, percent = (change.old, change.new), change.percent_slower
     return [
-        *problem_cells(change.problem),
+        *problem_columns(change.problem),
         change.kind,
-        *map(winner_cell, sides),
-        *(time_cell(time_in_force(entry) if entry else None) for entry in sides),
+        *map(format_winner, sides),
+        *(format_time(time_in_force(entry) if entry else None) for entry in sides),
         "-" if percent is None else f"{percent:+.1f}%",
     ]
 

@@ -1,4 +1,4 @@
-"""Print a kernel's generated source or assembly, for any target."""
+"""`foretune inspect`."""
 
 import argparse
 from typing import Any

@@ -1,11 +1,11 @@
-"""Unite config files of one device model, or resolve the duplicates in one."""
+"""`foretune merge`."""
 
 import argparse
 import json
 from pathlib import Path
 
 from foretune.autotune.arguments import add_options, import_modules
-from foretune.autotune.review.figures import problem_cells, time_cell, time_in_force, winner_cell
+from foretune.autotune.review.figures import format_time, format_winner, problem_columns, time_in_force
 from foretune.autotune.review.files import expand, read_configs, warn_of, warn_of_typos
 from foretune.autotune.review.merge import Merged, merge_into
 from foretune.autotune.tables import print_line, print_table
@@ -48,10 +48,10 @@ def run(args: argparse.Namespace) -> int:
 def _print_merged(merged: Merged) -> None:
     rows = [
         [
-            *problem_cells(problem),
+            *problem_columns(problem),
             "dropped" if rank else "kept",
-            winner_cell(entry),
-            time_cell(time_in_force(entry)),
+            format_winner(entry),
+            format_time(time_in_force(entry)),
             entry.compiler or "-",
         ]
         for problem, ranked in merged.conflicts.items()

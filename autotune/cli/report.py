@@ -1,4 +1,4 @@
-"""Write a Markdown page with charts for each device's config file."""
+"""`foretune report`."""
 
 import argparse
 import importlib.util
@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from foretune.autotune.review.files import entries_by_device, expand, read_configs, warn_of, warn_of_typos
-from foretune.autotune.review.report import Report, render_report, speed_up, winning_strategy
+from foretune.autotune.review.report import DeviceReport, render_report, speed_up, winning_strategy
 from foretune.autotune.tables import print_line, print_text
 from foretune.kernels.configs.text import located
 from foretune.kernels.errors import FileError, UsageError
@@ -40,7 +40,7 @@ def run(args: argparse.Namespace) -> int:
     if not files:
         raise UsageError("there is no config file to report on; name one, or run `foretune tune` first")
     warn_of((fault for file in files for fault in file.faults), "this line is left out")
-    reports = [Report(device, entries) for device, entries in entries_by_device(files).items()]
+    reports = [DeviceReport(device, entries) for device, entries in entries_by_device(files).items()]
     pages = _write_reports(reports, args.out) if args.out else []
     if args.json:
         print(json.dumps({"devices": list(map(_as_json, reports)), "pages": list(map(str, pages))}, indent=2))
@@ -52,7 +52,7 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _write_reports(reports: Sequence[Report], folder: Path) -> list[Path]:
+def _write_reports(reports: Sequence[DeviceReport], folder: Path) -> list[Path]:
     can_draw = importlib.util.find_spec("matplotlib") is not None
     if not can_draw:
         print("The charts are left out: they need `pip install matplotlib`.", file=sys.stderr)
@@ -72,7 +72,7 @@ def _write_reports(reports: Sequence[Report], folder: Path) -> list[Path]:
     return pages
 
 
-def _write_charts(report: Report, page: Path) -> dict[str, list[str]]:
+def _write_charts(report: DeviceReport, page: Path) -> dict[str, list[str]]:
     from foretune.autotune.review.charts import draw_charts
 
     names: dict[str, list[str]] = {}
@@ -84,7 +84,7 @@ def _write_charts(report: Report, page: Path) -> dict[str, list[str]]:
     return names
 
 
-def _as_json(report: Report) -> dict[str, Any]:
+def _as_json(report: DeviceReport) -> dict[str, Any]:
     entries = [
         {**problem._asdict(), "winner": winning_strategy(entry), "speed_up": speed_up(entry)}
         for problem, entry in sorted(report.entries.items())

@@ -1,4 +1,4 @@
-"""Check every op and strategy against the reference, on this device."""
+"""`foretune selftest`."""
 
 import argparse
 import json

@@ -1,4 +1,4 @@
-"""Show the entries in force, or which config a problem gets and why."""
+"""`foretune show`."""
 
 import argparse
 import json
@@ -9,9 +9,8 @@ from typing import Any
 import torch
 
 from foretune.autotune.arguments import add_options, import_modules
-from foretune.autotune.review.figures import config_cell, time_cell
+from foretune.autotune.review.figures import ENTRY_HEADERS, entry_row, format_config, format_time
 from foretune.autotune.review.files import warn_of_typos_in
-from foretune.autotune.run.cells import HEADERS, entry_cells
 from foretune.autotune.run.plan import Selection
 from foretune.autotune.tables import print_line, print_table
 from foretune.autotune.targets.registry import find_target, get_target
@@ -60,7 +59,7 @@ def _list_entries(selection: Selection, model: DeviceModel, quiet: bool) -> list
     if not quiet:
         for path, group in groupby(sorted(found, key=lambda pair: pair[1]), lambda pair: pair[1]):
             rows = [_row(entry, model, states[entry.problem]["state"]) for entry, _ in group]
-            print_table((*HEADERS, "state"), rows, title=f"from {path}")
+            print_table((*ENTRY_HEADERS, "state"), rows, title=f"from {path}")
         if any(state["state"] not in ("current", "foreign") for state in states.values()):
             print_line("`foretune check` says why entries aren't current; `foretune tune --missing` renews them")
         if not found:
@@ -77,7 +76,7 @@ def _list_entries(selection: Selection, model: DeviceModel, quiet: bool) -> list
 def _row(entry: Entry, model: DeviceModel, state: str) -> list[str]:
     target = find_target(entry.problem.op) if state in ("current", "stale") else None
     subject = target and target.on_device(entry.problem, model, torch.device("meta"))
-    return [*entry_cells(entry, subject.bytes_moved() if subject else None), state]
+    return [*entry_row(entry, subject.bytes_moved() if subject else None), state]
 
 
 def _explain(problem: Problem, model: DeviceModel, mode: str, quiet: bool) -> dict[str, Any]:
@@ -90,12 +89,12 @@ def _explain(problem: Problem, model: DeviceModel, mode: str, quiet: bool) -> di
     if not quiet:
         print()
         print_line(problem)
-        print_line(f"  config: {config_cell(Entry(problem, chosen.config)) or '-'}")
+        print_line(f"  config: {format_config(Entry(problem, chosen.config)) or '-'}")
         print_line(f"  source: {chosen.source} ({chosen.reason})")
         if chosen.source != "none":
             print_line(f"  runs:   {'torch' if chosen.uses_torch else 'our kernel'}")
         if entry:
-            times = map(time_cell, (entry.time_us, entry.default_us, entry.torch_us))
+            times = map(format_time, (entry.time_us, entry.default_us, entry.torch_us))
             print_line(f"  file:   {chosen.path}, line {entry.line}")
             print_line("  us:     {} (default {}, torch {})".format(*times))
             print_line(f"  state:  {state['cause'] or state['state']}")

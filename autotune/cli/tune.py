@@ -1,4 +1,4 @@
-"""Find the fastest config for each op, dtype and shape, and save it in the device's file."""
+"""`foretune tune`."""
 
 import argparse
 import contextlib

@@ -1,4 +1,4 @@
-"""Compile every tuned kernel, and the defaults, into the cache."""
+"""`foretune warmup`."""
 
 import argparse
 import json

@@ -17,7 +17,7 @@ _POLL_S = 0.5
 
 
 @dataclass(frozen=True)
-class Job:
+class ChildJob:
     """`run` can be pickled, and yields what it finds. No two `exclusive` jobs run at once."""
 
     name: str
@@ -39,14 +39,14 @@ class Ended(NamedTuple):
 
 
 def run_jobs(
-    jobs: Sequence[Job], imports: Sequence[str] = (), processes: int = 1, deadline: float = math.inf
-) -> Iterator[tuple[Job, object]]:
+    jobs: Sequence[ChildJob], imports: Sequence[str] = (), processes: int = 1, deadline: float = math.inf
+) -> Iterator[tuple[ChildJob, object]]:
     """Yield each job's findings as they come, then its `Ended`. A job that never starts yields nothing.
 
     `deadline` is on `time.monotonic`'s clock.
     """
     pending, supervisors = list(jobs), [Supervisor(imports) for _ in range(processes)]
-    running: dict[Supervisor, Job] = {}
+    running: dict[Supervisor, ChildJob] = {}
     arrivals: queue.SimpleQueue[tuple[Supervisor, object]] = queue.SimpleQueue()
 
     def arrive(supervisor: Supervisor, finding: object) -> None:
@@ -77,7 +77,7 @@ def run_jobs(
                 supervisor.close(limit_s=1)
 
 
-def _supervise(supervisor: Supervisor, job: Job, on_finding: Callable[[object], None]) -> Ended:
+def _supervise(supervisor: Supervisor, job: ChildJob, on_finding: Callable[[object], None]) -> Ended:
     try:
         supervisor.call(partial(_run_in_child, job), _SILENCE_LIMIT_S, on_finding)
     except RequestError as error:
@@ -86,7 +86,7 @@ def _supervise(supervisor: Supervisor, job: Job, on_finding: Callable[[object], 
     return Ended("done")
 
 
-def _run_in_child(job: Job) -> None:
+def _run_in_child(job: ChildJob) -> None:
     for finding in job.run():
         if isinstance(finding, Doing):
             mark_step(finding.step)

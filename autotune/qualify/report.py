@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from foretune.autotune.benchmarks.printing import row_json, row_table, summary_table
-from foretune.autotune.benchmarks.results import Finding, Row
+from foretune.autotune.benchmarks.results import Row, SummaryFigure
 from foretune.autotune.benchmarks.suites import get_suite
 from foretune.autotune.selftest.run import HEADERS, Tally
 from foretune.autotune.tables import markdown_table, markdown_text
@@ -20,7 +20,7 @@ from foretune.kernels.ops import Op
 
 
 @dataclass
-class Progress:
+class JobProgress:
     """How far a job got."""
 
     status: str = "not started"
@@ -38,7 +38,7 @@ class FamilyVerdict(NamedTuple):
 
 
 @dataclass
-class Report:
+class QualifyingReport:
     """`tuning` and `benchmarks` are by the name of the job."""
 
     folder: Path
@@ -47,8 +47,8 @@ class Report:
     budget: float
     ops: Sequence[Op]
     selftest: Tally = field(default_factory=Tally)
-    tuning: dict[str, Progress] = field(default_factory=dict)
-    benchmarks: dict[str, Progress] = field(default_factory=dict)
+    tuning: dict[str, JobProgress] = field(default_factory=dict)
+    benchmarks: dict[str, JobProgress] = field(default_factory=dict)
 
     @property
     def verdict(self) -> str:
@@ -133,11 +133,11 @@ class Report:
                 yield markdown_table(*row_table(job.rows))
 
 
-def _summary(name: str, job: Progress) -> list[Finding]:
+def _summary(name: str, job: JobProgress) -> list[SummaryFigure]:
     return list(get_suite(name.split()[0]).summarise(job.rows)) if job.rows else []
 
 
-def _statuses(jobs: dict[str, Progress]) -> Iterator[str]:
+def _statuses(jobs: dict[str, JobProgress]) -> Iterator[str]:
     if begun := [(name, job.status, job.cause) for name, job in jobs.items() if job.status != "not started"]:
         yield markdown_table(("job", "status", "cause"), begun)
     if waiting := [name for name, job in jobs.items() if job.status == "not started"]:

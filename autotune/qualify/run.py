@@ -14,8 +14,8 @@ import torch
 from foretune.autotune import arguments
 from foretune.autotune.benchmarks.child import child_environment
 from foretune.autotune.benchmarks.results import Row
-from foretune.autotune.processes.jobs import Ended, Job, run_jobs
-from foretune.autotune.qualify.report import Progress, Report
+from foretune.autotune.processes.jobs import ChildJob, Ended, run_jobs
+from foretune.autotune.qualify.report import JobProgress, QualifyingReport
 from foretune.autotune.qualify.stages import bench_jobs, by_importance, compiling_jobs, tuning_jobs
 from foretune.autotune.selftest.run import processes_for, selftest
 from foretune.autotune.tables import plain, print_line
@@ -58,14 +58,14 @@ def main(argv: Sequence[str] | None = None, started: float | None = None) -> int
     return 1 if report.verdict == "failed" or not report.selftest.passed else 0
 
 
-def qualify(args: argparse.Namespace, started: float) -> Report:
+def qualify(args: argparse.Namespace, started: float) -> QualifyingReport:
     """Run the stages in child processes, and save the report whenever there is more to say."""
     imports, folder = args.imports or (), args.out.absolute()
     arguments.import_modules(imports)
     named, dtypes = arguments.parse_ops(args.op), arguments.parse_dtypes(args.dtype)
     device = parse_device(args.device)
     backend, ops = require_backend(device), by_importance(named or all_ops())
-    report = Report(folder, backend.identify(device), backend.compiler(), args.budget, ops)
+    report = QualifyingReport(folder, backend.identify(device), backend.compiler(), args.budget, ops)
     path = check_can_save(folder, report.model)
     update_file(path, lambda: None if path.exists() else render_config_file(ConfigFile(path, report.model)))
     # The benchmarks then find this run's entries first.
@@ -75,8 +75,8 @@ def qualify(args: argparse.Namespace, started: float) -> Report:
     covered = [op for op in ops if op.family in backend.templates]
     tuning = tuning_jobs(covered, dtypes, device, options)
     benchmarks = bench_jobs([op.name for op in named], dtypes if args.dtype else (), device, imports)
-    report.tuning = {job.name: Progress() for job in tuning}
-    report.benchmarks = {job.name: Progress() for job in benchmarks}
+    report.tuning = {job.name: JobProgress() for job in tuning}
+    report.benchmarks = {job.name: JobProgress() for job in benchmarks}
 
     now = time.monotonic()
     span = started + args.budget - _RESERVE_SECONDS - now
@@ -99,7 +99,7 @@ def qualify(args: argparse.Namespace, started: float) -> Report:
 
 
 def _compile(
-    jobs: Sequence[Job], device: torch.device, imports: Sequence[str], deadline: float
+    jobs: Sequence[ChildJob], device: torch.device, imports: Sequence[str], deadline: float
 ) -> Generator[str, None, None]:
     # No part of the verdict: tuning compiles whatever is left, and reports whatever fails.
     for job, finding in run_jobs(jobs, imports, processes_for(device), deadline) if jobs else ():
@@ -108,7 +108,7 @@ def _compile(
 
 
 def _follow(
-    jobs: Sequence[Job], progress: dict[str, Progress], imports: Sequence[str], deadline: float
+    jobs: Sequence[ChildJob], progress: dict[str, JobProgress], imports: Sequence[str], deadline: float
 ) -> Generator[str, None, None]:
     for job, finding in run_jobs(jobs, imports, deadline=deadline):
         state = progress[job.name]

@@ -7,11 +7,11 @@ from collections.abc import Iterator, Sequence
 import torch
 
 from foretune.autotune import cli
-from foretune.autotune.benchmarks.cases import Selection
+from foretune.autotune.benchmarks.cases import CaseFilter
 from foretune.autotune.benchmarks.harness import Bench
 from foretune.autotune.benchmarks.results import Row
 from foretune.autotune.benchmarks.suites import get_suite, suite_names
-from foretune.autotune.processes.jobs import Job
+from foretune.autotune.processes.jobs import ChildJob
 from foretune.autotune.verify.verifier import Verifier
 from foretune.kernels.backends import require_backend
 from foretune.kernels.backends.base import Backend
@@ -50,11 +50,11 @@ def tuning_steps(ops: Sequence[Op], backend: Backend) -> list[tuple[list[Op], Sh
     return [(steps[key], key[2]) for key in sorted(steps, key=lambda key: key[:2])]
 
 
-def compiling_jobs(ops: Sequence[Op], dtypes: Sequence[torch.dtype], device: torch.device) -> list[Job]:
+def compiling_jobs(ops: Sequence[Op], dtypes: Sequence[torch.dtype], device: torch.device) -> list[ChildJob]:
     """The candidates of the ops that are tuned first. One tuner's threads can't keep many cores busy compiling."""
     leading = [op for op in ops if op.family != "matmul" and op.name in (*ACTIVATIONS, *_LEADING_OPS)]
     return [
-        Job(f"{op.name} {dtype_name(dtype)}", functools.partial(_compile, op.name, dtype, shape, device))
+        ChildJob(f"{op.name} {dtype_name(dtype)}", functools.partial(_compile, op.name, dtype, shape, device))
         for op in sorted(leading, key=lambda op: op.name not in ACTIVATIONS)
         for shape in require_backend(device).filling_shapes(op)[:1]
         for dtype in dtypes
@@ -63,7 +63,7 @@ def compiling_jobs(ops: Sequence[Op], dtypes: Sequence[torch.dtype], device: tor
 
 def tuning_jobs(
     ops: Sequence[Op], dtypes: Sequence[torch.dtype], device: torch.device, options: Sequence[str]
-) -> list[Job]:
+) -> list[ChildJob]:
     """A job for each of the `tuning_steps`. `options` go to `foretune tune`."""
     shared = ["--missing", "--dtype", ",".join(map(dtype_name, dtypes)), "--device", str(device), *options]
     jobs = []
@@ -71,23 +71,25 @@ def tuning_jobs(
         names, text = [op.name for op in group], "x".join(map(str, shape))
         command = ["tune", "--op", ",".join(names), "--shape", text, *shared]
         more = f" and {len(names) - 1} more" if names[1:] else ""
-        jobs.append(Job(f"{names[0]}{more} at {text}", functools.partial(_command, command)))
+        jobs.append(ChildJob(f"{names[0]}{more} at {text}", functools.partial(_command, command)))
     return jobs
 
 
 def bench_jobs(
     ops: Sequence[str], dtypes: Sequence[torch.dtype], device: torch.device, imports: Sequence[str]
-) -> list[Job]:
+) -> list[ChildJob]:
     """The activations at a size that fills the device, every suite, and last the slow comparison with `torch.compile`.
 
     A job's name starts with its suite's. With `ops`, the activations suite alone measures those ops.
     """
     suites = ["activations"] if ops else list(dict.fromkeys([*_LEADING_SUITES, *suite_names()]))
     run = functools.partial(_suite, ops=ops, dtypes=dtypes, device=device, imports=imports)
-    jobs = [Job(name, functools.partial(run, name)) for name in suites]
+    jobs = [ChildJob(name, functools.partial(run, name)) for name in suites]
     if not ops and (shapes := require_backend(device).filling_shapes(ACTIVATIONS["relu"])):
-        jobs.insert(0, Job("activations that fill the device", functools.partial(run, "activations", shapes=shapes)))
-    return [*jobs, Job("activations with torch.compile", functools.partial(run, "activations", rivals=True))]
+        jobs.insert(
+            0, ChildJob("activations that fill the device", functools.partial(run, "activations", shapes=shapes))
+        )
+    return [*jobs, ChildJob("activations with torch.compile", functools.partial(run, "activations", rivals=True))]
 
 
 def _compile(name: str, dtype: torch.dtype, shape: Shape, device: torch.device) -> Iterator[object]:
@@ -113,5 +115,5 @@ def _suite(
     rivals: bool = False,
     shapes: Sequence[Shape] = (),
 ) -> Iterator[Row]:
-    selection, timer = Selection([get_op(op) for op in ops], dtypes, shapes), require_backend(device).timer(device)
+    selection, timer = CaseFilter([get_op(op) for op in ops], dtypes, shapes), require_backend(device).timer(device)
     return get_suite(name).measure(Bench(device, timer, selection, rivals, imports=imports))

@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, MaxNLocator, NullLocator
 
-from foretune.autotune.review.report import Report, speed_up
+from foretune.autotune.review.report import DeviceReport, speed_up
 from foretune.kernels.config import STRATEGIES
 from foretune.kernels.configs.entry import Entry
 from foretune.kernels.dtypes import DTYPES, dtype_name
@@ -29,7 +29,7 @@ _OTHER_COLOUR = "#cc79a7"
 _WINNER_COLOURS = {**dict(zip(STRATEGIES, _COLOURS, strict=True)), "torch": "#999999", "other": _OTHER_COLOUR}
 
 
-def draw_charts(report: Report) -> dict[str, list[bytes]]:
+def draw_charts(report: DeviceReport) -> dict[str, list[bytes]]:
     """PNG images, by topic."""
     # Labels come from a file, so they must reach neither mathtext nor LaTeX.
     with matplotlib.rc_context({"text.parse_math": False, "text.usetex": False, "font.size": 9}):
@@ -54,7 +54,7 @@ def _pages(items: Sequence[T], size: int) -> Iterator[Sequence[T]]:
     return (items[start : start + size] for start in range(0, len(items), size))
 
 
-def _winner_charts(report: Report) -> Iterator[Figure]:
+def _winner_charts(report: DeviceReport) -> Iterator[Figure]:
     for page in _pages(list(report.winners().items()), _BARS_PER_CHART):
         figure = Figure(figsize=(9, 1.2 + 0.2 * len(page)), layout="constrained")
         axes = figure.subplots()
@@ -85,7 +85,7 @@ def _point(entry: Entry) -> tuple[int, float, bool] | None:
     return math.prod(shape), gain, entry.use == "torch"
 
 
-def _speed_up_charts(report: Report) -> Iterator[Figure]:
+def _speed_up_charts(report: DeviceReport) -> Iterator[Figure]:
     curves: dict[str, dict[str, list[tuple[int, float, bool]]]] = defaultdict(dict)
     for (op, dtype), entries in report.groups().items():
         if points := sorted(filter(None, map(_point, entries))):

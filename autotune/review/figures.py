@@ -1,9 +1,11 @@
-"""What an entry means for a call, as numbers and as table cells."""
+"""What an entry means for a call, as numbers and as text for tables."""
 
 import math
 
 from foretune.kernels.config import Problem
 from foretune.kernels.configs.entry import Entry, ordered_config
+
+ENTRY_HEADERS = ("op", "dtype", "shape", "config", "us", "GB/s", "vs default", "vs torch", "use")
 
 
 def time_in_force(entry: Entry) -> float | None:
@@ -19,11 +21,11 @@ def ratio(numerator: float | None, denominator: float | None) -> float | None:
     return value if 0 < value < math.inf else None
 
 
-def problem_cells(problem: Problem) -> list[str]:
+def problem_columns(problem: Problem) -> list[str]:
     return [problem.op, problem.dtype, "x".join(map(str, problem.shape)) or "()"]
 
 
-def config_cell(entry: Entry) -> str:
+def format_config(entry: Entry) -> str:
     """`register_copy 256x8` is a strategy, threads and elements per thread. Other knobs follow by name."""
     knobs = ordered_config(entry.config)
     words = [str(knobs.pop("strategy"))] if "strategy" in knobs else []
@@ -32,13 +34,28 @@ def config_cell(entry: Entry) -> str:
     return " ".join([*words, *(f"{name}={value}" for name, value in knobs.items())])
 
 
-def winner_cell(entry: Entry | None) -> str:
+def format_winner(entry: Entry | None) -> str:
     if entry is None:
         return "-"
-    return f"torch (ours: {config_cell(entry)})" if entry.use == "torch" else config_cell(entry)
+    return f"torch (ours: {format_config(entry)})" if entry.use == "torch" else format_config(entry)
 
 
-def time_cell(time: float | None) -> str:
+def format_time(time: float | None) -> str:
     if time is None:
         return "-"
     return f"{time:.0f}" if 1e4 <= time < 1e12 else f"{time:.4g}"
+
+
+def entry_row(entry: Entry, bytes_moved: int | None) -> list[str]:
+    """A row of the tables of `tune` and `show`. The figures are our own kernel's, also where calls go to torch."""
+    time = entry.time_us
+    bandwidth = ratio(bytes_moved and bytes_moved / 1e3, time)
+    gains = (ratio(other, time) for other in (entry.default_us, entry.torch_us))
+    return [
+        *problem_columns(entry.problem),
+        format_config(entry),
+        format_time(time),
+        f"{bandwidth:.1f}" if bandwidth else "-",
+        *(f"{gain:.2f}x" if gain else "-" for gain in gains),
+        entry.use,
+    ]

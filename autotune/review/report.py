@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from statistics import geometric_mean
 
-from foretune.autotune.review.figures import problem_cells, ratio, time_cell, winner_cell
+from foretune.autotune.review.figures import format_time, format_winner, problem_columns, ratio
 from foretune.autotune.tables import markdown_table, markdown_text
 from foretune.kernels.config import DeviceModel, Problem
 from foretune.kernels.configs.entry import Entry
@@ -23,7 +23,7 @@ def winning_strategy(entry: Entry) -> str:
 
 
 @dataclass(frozen=True)
-class Report:
+class DeviceReport:
     device: DeviceModel
     entries: dict[Problem, Entry]
 
@@ -51,7 +51,7 @@ class Report:
         }
 
 
-def render_report(report: Report, charts: Mapping[str, Sequence[str]]) -> str:
+def render_report(report: DeviceReport, charts: Mapping[str, Sequence[str]]) -> str:
     """The page. `charts` has the file names of the `speed-up` and `winners` pictures, if there are any."""
 
     def pictures(topic: str) -> list[str]:
@@ -62,8 +62,8 @@ def render_report(report: Report, charts: Mapping[str, Sequence[str]]) -> str:
         for key, counts in report.winners().items()
     ]
     timings = [
-        [*problem_cells(problem), winner_cell(entry), *map(time_cell, (entry.time_us, entry.torch_us))]
-        + [_ratio_cell(ratio(other, entry.time_us)) for other in (entry.torch_us, entry.default_us)]
+        [*problem_columns(problem), format_winner(entry), *map(format_time, (entry.time_us, entry.torch_us))]
+        + [_format_ratio(ratio(other, entry.time_us)) for other in (entry.torch_us, entry.default_us)]
         for problem, entry in sorted(report.entries.items())
     ]
     blocks = [
@@ -82,25 +82,25 @@ def render_report(report: Report, charts: Mapping[str, Sequence[str]]) -> str:
     return "\n\n".join(blocks) + "\n"
 
 
-def _ratio_cell(value: float | None) -> str:
+def _format_ratio(value: float | None) -> str:
     return "-" if value is None else f"{value:.2f}x"
 
 
-def _summary(report: Report) -> str:
+def _summary(report: DeviceReport) -> str:
     entries = report.entries.values()
     to_torch = sum(entry.use == "torch" for entry in entries)
     lines = [f"- Entries: {len(entries)}, of which {to_torch} send calls to torch"]
     if ratios := [value for value in map(speed_up, entries) if value is not None]:
         lines.append(
-            f"- Our kernels over torch, in the {len(ratios)} with both times: {_ratio_cell(min(ratios))} to "
-            f"{_ratio_cell(max(ratios))}, geometric mean {_ratio_cell(geometric_mean(ratios))}"
+            f"- Our kernels over torch, in the {len(ratios)} with both times: {_format_ratio(min(ratios))} to "
+            f"{_format_ratio(max(ratios))}, geometric mean {_format_ratio(geometric_mean(ratios))}"
         )
     if compilers := sorted({entry.compiler for entry in entries} - {""}):
         lines.append(f"- Compiled by: {markdown_text(', '.join(compilers))}")
     return "\n".join(lines)
 
 
-def _coverage(report: Report) -> list[str]:
+def _coverage(report: DeviceReport) -> list[str]:
     per_op = Counter(problem.op for problem in report.entries)
     coverage, dtypes = report.coverage(), list(map(dtype_name, DTYPES))
     rows = [

@@ -15,8 +15,7 @@ from typing import Any
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
-from foretune.autotune.review.figures import config_cell
-from foretune.autotune.run.cells import HEADERS, entry_cells
+from foretune.autotune.review.figures import ENTRY_HEADERS, entry_row, format_config
 from foretune.autotune.run.problem import TuningOutcome
 from foretune.autotune.run.scheduler import Run
 from foretune.autotune.tables import plain, print_line, print_table
@@ -66,8 +65,8 @@ def report(run: Run, as_json: bool) -> None:
         path, tuned = run.files[model].path, [outcome for outcome in outcomes if outcome.entry]
         if not as_json:
             if tuned:
-                rows = [[*entry_cells(o.entry, o.bytes_moved), o.status] for o in tuned if o.entry]
-                print_table((*HEADERS, "entry"), rows, title=str(model))
+                rows = [[*entry_row(o.entry, o.bytes_moved), o.status] for o in tuned if o.entry]
+                print_table((*ENTRY_HEADERS, "entry"), rows, title=str(model))
             if any(outcome.status != "kept" for outcome in tuned):
                 print_line(f"saved in {path}")
             elif tuned or (not outcomes and path.exists()):
@@ -106,7 +105,7 @@ def _rejections(outcomes: Sequence[TuningOutcome]) -> Iterator[str]:
     cases = [(o.problem, config, failure) for o in outcomes for config, failure in o.failures]
     for kind, total in Counter(failure.kind for *_, failure in cases if failure.kind != "dropped").items():
         problem, config, failure = next(case for case in cases if case[2].kind == kind)
-        example = f"{problem} with {config_cell(Entry(problem, config))}: {failure.cause}"
+        example = f"{problem} with {format_config(Entry(problem, config))}: {failure.cause}"
         yield f"{total} candidate{'s' * (total > 1)} rejected ({kind}), such as {example}"
 
 

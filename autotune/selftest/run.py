@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from foretune.autotune.processes.jobs import Ended, Job, run_jobs
+from foretune.autotune.processes.jobs import ChildJob, Ended, run_jobs
 from foretune.autotune.selftest.checks import HUGE, Outcome, check_huge, check_op
 from foretune.kernels.backends import require_backend
 from foretune.kernels.dtypes import dtype_name
@@ -77,16 +77,18 @@ def selftest(
             yield f"{job.name}: {'FAILED' if any(o[:2] == (op_name, dtype) for o in tally.failed) else 'ok'}"
 
 
-def _jobs(ops: Sequence[Op], dtypes: Sequence[torch.dtype], device: torch.device) -> list[Job]:
+def _jobs(ops: Sequence[Op], dtypes: Sequence[torch.dtype], device: torch.device) -> list[ChildJob]:
     jobs, kinds = [], set()
     for op in ops:
         names = [f"{op.name} {dtype_name(dtype)}" for dtype in dtypes]
-        jobs += [Job(n, functools.partial(check_op, op.name, d, device)) for n, d in zip(names, dtypes, strict=True)]
+        jobs += [
+            ChildJob(n, functools.partial(check_op, op.name, d, device)) for n, d in zip(names, dtypes, strict=True)
+        ]
         # Indexing belongs to the template, so one op of each kind stands for the rest.
         if device.type == "cuda" and type(op) not in kinds:
             kinds.add(type(op))
             huge = functools.partial(check_huge, op.name, dtypes[0], device)
-            jobs.append(Job(f"{names[0]} over {HUGE} elements", huge, exclusive=True))
+            jobs.append(ChildJob(f"{names[0]} over {HUGE} elements", huge, exclusive=True))
     return jobs
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Protocol, cast
 
 from foretune.autotune.benchmarks.harness import Bench
-from foretune.autotune.benchmarks.results import Chart, Finding, Row
+from foretune.autotune.benchmarks.results import Chart, Row, SummaryFigure
 from foretune.kernels.errors import UsageError, unknown
 
 
@@ -16,7 +16,7 @@ class Suite(Protocol):
     def measure(self, bench: Bench) -> Iterator[Row]:
         """Yield each row as soon as it is known, the most important first, since a run may be cut short."""
 
-    def summarise(self, rows: Sequence[Row]) -> Iterator[Finding]:
+    def summarise(self, rows: Sequence[Row]) -> Iterator[SummaryFigure]:
         """The answer to the suite's question, from whichever rows there are."""
 
     def chart(self, rows: Sequence[Row]) -> Chart:

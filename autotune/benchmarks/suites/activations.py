@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from foretune.autotune.benchmarks.cases import FILLS_A_GPU, MODEL_SHAPES, PROMPT, elements
 from foretune.autotune.benchmarks.compare import beside_torch
 from foretune.autotune.benchmarks.harness import Bench
-from foretune.autotune.benchmarks.results import Chart, Finding, Row, average, lowest
+from foretune.autotune.benchmarks.results import Chart, Row, SummaryFigure, average, lowest
 from foretune.autotune.benchmarks.summaries import RIVALS
 from foretune.kernels.ops.activations import ACTIVATIONS
 
@@ -16,7 +16,7 @@ def measure(bench: Bench) -> Iterator[Row]:
     return beside_torch(bench, dict.fromkeys(ACTIVATIONS, MODEL_SHAPES))
 
 
-def summarise(rows: Sequence[Row]) -> Iterator[Finding]:
+def summarise(rows: Sequence[Row]) -> Iterator[SummaryFigure]:
     large = _from_size(rows, PROMPT[0] * PROMPT[1])
     for figure, rival in RIVALS.items():
         yield from average(f"4M and up, over {rival}: geometric mean", large, figure)

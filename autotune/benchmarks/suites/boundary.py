@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from foretune.autotune.benchmarks.compare import Contender, compare
 from foretune.autotune.benchmarks.harness import Bench
-from foretune.autotune.benchmarks.results import Chart, Finding, Row, average, highest
+from foretune.autotune.benchmarks.results import Chart, Row, SummaryFigure, average, highest
 
 _PLAN = dict.fromkeys(("relu", "gelu"), ((2_048_000,),))
 _EXTRAS = (0, 1, 127)
@@ -27,7 +27,7 @@ def measure(bench: Bench) -> Iterator[Row]:
             yield replace(row, labels=labels).with_figures(relative=per_element, ragged_cost=per_element - 1)
 
 
-def summarise(rows: Sequence[Row]) -> Iterator[Finding]:
+def summarise(rows: Sequence[Row]) -> Iterator[SummaryFigure]:
     ragged = [row for row in rows if row.labels["extra"] != "+0"]
     for mean in average("cost of a ragged length: geometric mean", ragged, "relative", "share"):
         yield replace(mean, value=mean.value - 1)

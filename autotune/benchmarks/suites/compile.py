@@ -9,7 +9,7 @@ import torch
 
 from foretune.autotune.benchmarks.first_calls import Compiler, first_calls
 from foretune.autotune.benchmarks.harness import Bench
-from foretune.autotune.benchmarks.results import Chart, Finding, Row, average
+from foretune.autotune.benchmarks.results import Chart, Row, SummaryFigure, average
 
 _SIZES = [(1000 * 2**power,) for power in range(10)]
 # The further ops show what a compile costs once the compiler is loaded, even if no new size needs one.
@@ -32,7 +32,7 @@ def measure(bench: Bench) -> Iterator[Row]:
             yield Row({"compiler": compiler, **case.labels}, figures, {"config": first.config})
 
 
-def summarise(rows: Sequence[Row]) -> Iterator[Finding]:
+def summarise(rows: Sequence[Row]) -> Iterator[SummaryFigure]:
     ours, theirs = ([r for r in rows if r.labels["compiler"] == c] for c in ("foretune", "torch.compile"))
     # A process's first call also loads the compiler, so it is reported apart from the later compiles.
     for name, figure, mine, other in (
@@ -46,7 +46,7 @@ def summarise(rows: Sequence[Row]) -> Iterator[Finding]:
         ]
         yield from times
         if len(times) == 2:
-            yield Finding(f"{name}: times quicker", times[1].value / times[0].value, "ratio", "the two above")
+            yield SummaryFigure(f"{name}: times quicker", times[1].value / times[0].value, "ratio", "the two above")
     known = [row for row in ours if not row.figures["new_config"]]
     yield from average("compiles in all", ours, "compiles", "count", sum)
     yield from average("compiles for a new size whose config was compiled", known, "compiles", "count", sum)

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from foretune.autotune.benchmarks.cases import Case
-from foretune.autotune.benchmarks.compare import Arena
+from foretune.autotune.benchmarks.compare import SharedInputs
 from foretune.autotune.benchmarks.harness import Bench, Timed
-from foretune.autotune.benchmarks.results import Chart, Finding, Row, average, by_labels, highest, lowest
+from foretune.autotune.benchmarks.results import Chart, Row, SummaryFigure, average, by_labels, highest, lowest
 from foretune.autotune.measure.timing import Timing
 from foretune.kernels.factory import forget_plans
 from foretune.kernels.ops.activations import ACTIVATIONS, relu
@@ -36,7 +36,7 @@ def measure(bench: Bench) -> Iterator[Row]:
     if cases:
         yield from _overheads(bench, Case(relu, cases[0].dtype, (4096,)))
     for case in cases:
-        inputs = Arena([case], bench.device).inputs(case)
+        inputs = SharedInputs([case], bench.device).inputs(case)
         ours = bench.call(case)
         name = f"{'foretune.' if bench.public_function(case) else 'Kernel of '}{case.op.name}"
         calls = {"ours": (ours, inputs), "torch": (case.on_tensors(case.op.reference), inputs)}
@@ -49,7 +49,7 @@ def measure(bench: Bench) -> Iterator[Row]:
         )
 
 
-def summarise(rows: Sequence[Row]) -> Iterator[Finding]:
+def summarise(rows: Sequence[Row]) -> Iterator[SummaryFigure]:
     whole = [row for row in rows if "vs_torch" in row.figures]
     for dtype, group in by_labels(whole, "dtype").items():
         costs = [r.with_figures(cost=1 / r.figures["vs_torch"]) for r in group if r.labels["op"] == "relu"]
@@ -63,7 +63,7 @@ def chart(rows: Sequence[Row]) -> Chart:
 
 
 def _overheads(bench: Bench, case: Case) -> list[Row]:
-    inputs = Arena([case], bench.device).inputs(case)
+    inputs = SharedInputs([case], bench.device).inputs(case)
     calls: dict[str, Timed] = {
         "a bound method": (_Plain().run, inputs),
         "an nn.Module that forwards to it": (_Forwarding(), inputs),

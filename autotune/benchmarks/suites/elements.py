@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import torch
 
 from foretune.autotune.benchmarks.harness import Bench
-from foretune.autotune.benchmarks.results import Chart, Finding, Row
+from foretune.autotune.benchmarks.results import Chart, Row, SummaryFigure
 from foretune.autotune.benchmarks.sweep import summarise_sweep, sweep
 
 _PLAN = dict.fromkeys(("relu", "gelu"), ((1_000_000,),))
@@ -16,7 +16,7 @@ def measure(bench: Bench) -> Iterator[Row]:
     return sweep(bench, cases, "elements", lambda config: config.elements_per_thread)
 
 
-def summarise(rows: Sequence[Row]) -> Iterator[Finding]:
+def summarise(rows: Sequence[Row]) -> Iterator[SummaryFigure]:
     return summarise_sweep(rows, "elements", "dtype")
 
 

@@ -4,9 +4,9 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from foretune.autotune.benchmarks.compare import Arena
+from foretune.autotune.benchmarks.compare import SharedInputs
 from foretune.autotune.benchmarks.harness import Bench
-from foretune.autotune.benchmarks.results import Chart, Finding, Row, average, by_labels, lowest
+from foretune.autotune.benchmarks.results import Chart, Row, SummaryFigure, average, by_labels, lowest
 from foretune.kernels.configs.lookup import choose
 from foretune.kernels.modes import mode
 
@@ -16,7 +16,7 @@ _PLAN = dict.fromkeys(("relu", "leaky_relu", "hardtanh"), ((256, 4096), (1024, 4
 
 def measure(bench: Bench) -> Iterator[Row]:
     for case in bench.cases(_PLAN, (torch.bfloat16, torch.float32)):
-        inputs = Arena([case], bench.device).inputs(case)
+        inputs = SharedInputs([case], bench.device).inputs(case)
         for name in ("tuned", "default"):
             choice = choose(case.op, case.dtype, case.stored, bench.model, name)
             with mode(name):
@@ -35,10 +35,10 @@ def measure(bench: Bench) -> Iterator[Row]:
             )
 
 
-def summarise(rows: Sequence[Row]) -> Iterator[Finding]:
+def summarise(rows: Sequence[Row]) -> Iterator[SummaryFigure]:
     for name, group in by_labels(rows, "mode").items():
         ours = [row for row in group if row.labels["ran"] == "kernel"]
-        yield Finding(f"mode {name}: cases that ran our kernel", len(ours), "count", f"{len(group)} cases")
+        yield SummaryFigure(f"mode {name}: cases that ran our kernel", len(ours), "count", f"{len(group)} cases")
         yield from average(f"mode {name}, those over eager torch: geometric mean", ours, "vs_torch")
         yield from lowest(f"mode {name}, all over eager torch: worst case", group, "vs_torch")
 

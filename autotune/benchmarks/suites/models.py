@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from foretune.autotune.benchmarks.end_to_end import beside_torch
 from foretune.autotune.benchmarks.harness import Bench
-from foretune.autotune.benchmarks.results import Chart, Finding, Row, average, by_labels, lowest
+from foretune.autotune.benchmarks.results import Chart, Row, SummaryFigure, average, by_labels, lowest
 from foretune.kernels.configs.lookup import choose
 from foretune.kernels.configs.workload import read_workload
 from foretune.kernels.dtypes import dtype_name, parse_dtype
@@ -58,37 +58,37 @@ class LanguageModel(nn.Module):
         return logits
 
 
-class _Subject(NamedTuple):
+class _ModelRecipe(NamedTuple):
     name: str
     build: Callable[[], nn.Module]
     batch: Callable[[int, torch.dtype], Tensor]
     token_counts: Sequence[int]
 
 
-_MLP = _Subject("llama-mlp", GatedMLP, lambda n, dtype: torch.randn(1, n, MLP_WIDTH, dtype=dtype), (1, 16, 128))
+_MLP = _ModelRecipe("llama-mlp", GatedMLP, lambda n, dtype: torch.randn(1, n, MLP_WIDTH, dtype=dtype), (1, 16, 128))
 # As sequences of at most 1024, which is all that GPT-2 has positions for.
-_GPT2 = _Subject(
+_GPT2 = _ModelRecipe(
     "distilgpt2", LanguageModel, lambda n, _: torch.randint(100, (math.ceil(n / 1024), min(n, 1024))), (1, 16)
 )
 
 
 def measure(bench: Bench) -> Iterator[Row]:
-    subjects = [_MLP, _GPT2]
+    recipes = [_MLP, _GPT2]
     if importlib.util.find_spec("transformers") is None:
         bench.note("distilgpt2 is left out: run `pip install transformers`")
-        subjects.remove(_GPT2)
+        recipes.remove(_GPT2)
     lacks_entries = False
-    for subject in subjects:
+    for recipe in recipes:
         torch.manual_seed(0)
-        built = subject.build().eval()
+        built = recipe.build().eval()
         for dtype in bench.selection.dtypes or (torch.float32, torch.bfloat16):
             eager = copy.deepcopy(built).to(bench.device, dtype)
             # The two share their weights, so that neither has luckier addresses.
             patched = copy.deepcopy(eager, {id(weight): weight for weight in eager.parameters()})
             patch(patched)
-            for tokens in list(map(math.prod, bench.selection.shapes)) or subject.token_counts:
-                labels = {"model": subject.name, "dtype": dtype_name(dtype), "tokens": str(tokens)}
-                row = _compare(bench, labels, patched, eager, subject.batch(tokens, dtype).to(bench.device))
+            for tokens in list(map(math.prod, bench.selection.shapes)) or recipe.token_counts:
+                labels = {"model": recipe.name, "dtype": dtype_name(dtype), "tokens": str(tokens)}
+                row = _compare(bench, labels, patched, eager, recipe.batch(tokens, dtype).to(bench.device))
                 lacks_entries |= row.figures.get("of_calls_tuned", 1) < 1
                 yield row
     if lacks_entries:
@@ -98,7 +98,7 @@ def measure(bench: Bench) -> Iterator[Row]:
         )
 
 
-def summarise(rows: Sequence[Row]) -> Iterator[Finding]:
+def summarise(rows: Sequence[Row]) -> Iterator[SummaryFigure]:
     for subject, group in by_labels(rows, "model", "dtype").items():
         yield from average(f"{subject} over eager torch, geometric mean", group, "vs_torch")
     yield from lowest("lowest ratio to eager torch", rows, "vs_torch")

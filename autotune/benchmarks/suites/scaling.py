@@ -5,10 +5,10 @@ import math
 from collections.abc import Iterator, Sequence
 
 from foretune.autotune.benchmarks.cases import FILLS_A_GPU, Case, elements
-from foretune.autotune.benchmarks.compare import Arena, Contender, compare
+from foretune.autotune.benchmarks.compare import Contender, SharedInputs, compare
 from foretune.autotune.benchmarks.harness import Bench
 from foretune.autotune.benchmarks.memory import peak_bytes
-from foretune.autotune.benchmarks.results import Chart, Finding, Row, by_labels, highest, lowest
+from foretune.autotune.benchmarks.results import Chart, Row, SummaryFigure, by_labels, highest, lowest
 
 _PLAN = {"relu": [(millions * 2**20,) for millions in (32, 64, 128, 320)]}
 # An input, an existing output and a fresh one are 1.5 times the traffic. A timer may take copies too.
@@ -29,20 +29,20 @@ def measure(bench: Bench) -> Iterator[Row]:
             groups.setdefault((case.op, case.dtype), []).append(case)
     for cases in groups.values():
         rows = compare(bench, [Contender(case) for case in cases])
-        arena = Arena(cases, bench.device)
+        shared = SharedInputs(cases, bench.device)
         for case, row in zip(cases, rows, strict=True):
             count = math.prod(case.stored)
             figures = {name: value for name, value in row.figures.items() if name != "relative"}
             figures["ns_per_element"] = figures["time_us"] * 1e3 / count
             figures["out_ns_per_element"] = figures["out_us"] * 1e3 / count
-            call = functools.partial(bench.call(case), *arena.inputs(case))
+            call = functools.partial(bench.call(case), *shared.inputs(case))
             if (peak := peak_bytes(call, bench.device)) is not None:
                 figures["peak_bytes_per_element"] = peak / count
             yield Row(row.labels, figures, row.details)
-        del arena, call
+        del shared, call
 
 
-def summarise(rows: Sequence[Row]) -> Iterator[Finding]:
+def summarise(rows: Sequence[Row]) -> Iterator[SummaryFigure]:
     for figure, noun in _MEANT_TO_BE_FLAT.items():
         ranges = []
         for group in by_labels(rows, "op", "dtype").values():

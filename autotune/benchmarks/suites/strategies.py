@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from foretune.autotune.benchmarks.cases import MODEL_SHAPES
 from foretune.autotune.benchmarks.harness import Bench
-from foretune.autotune.benchmarks.results import Chart, Finding, Row
+from foretune.autotune.benchmarks.results import Chart, Row, SummaryFigure
 from foretune.autotune.benchmarks.sweep import summarise_sweep, sweep
 
 
@@ -13,7 +13,7 @@ def measure(bench: Bench) -> Iterator[Row]:
     return sweep(bench, cases, "strategy", lambda config: config.strategy)
 
 
-def summarise(rows: Sequence[Row]) -> Iterator[Finding]:
+def summarise(rows: Sequence[Row]) -> Iterator[SummaryFigure]:
     return summarise_sweep(rows, "strategy")
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from foretune.autotune.benchmarks.cases import PROMPT, TOKEN
 from foretune.autotune.benchmarks.harness import Bench
-from foretune.autotune.benchmarks.results import Chart, Finding, Row
+from foretune.autotune.benchmarks.results import Chart, Row, SummaryFigure
 from foretune.autotune.benchmarks.sweep import summarise_sweep, sweep
 
 _PLAN = dict.fromkeys(("relu", "erf", "mish"), (TOKEN, (16, 4096), PROMPT))
@@ -14,7 +14,7 @@ def measure(bench: Bench) -> Iterator[Row]:
     return sweep(bench, bench.cases(_PLAN), "threads", lambda config: config.threads)
 
 
-def summarise(rows: Sequence[Row]) -> Iterator[Finding]:
+def summarise(rows: Sequence[Row]) -> Iterator[SummaryFigure]:
     return summarise_sweep(rows, "threads", "shape")
 
 

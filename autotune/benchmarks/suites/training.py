@@ -11,7 +11,7 @@ from torch import Tensor
 from foretune.autotune.benchmarks.cases import Case
 from foretune.autotune.benchmarks.end_to_end import Step, beside_torch, timed
 from foretune.autotune.benchmarks.harness import Bench
-from foretune.autotune.benchmarks.results import Chart, Finding, Row, average, by_labels, highest
+from foretune.autotune.benchmarks.results import Chart, Row, SummaryFigure, average, by_labels, highest
 from foretune.kernels.dispatch.functional import bias_add
 from foretune.kernels.dtypes import dtype_name
 from foretune.kernels.errors import ForetuneError
@@ -66,7 +66,7 @@ def measure(bench: Bench) -> Iterator[Row]:
         )
 
 
-def summarise(rows: Sequence[Row]) -> Iterator[Finding]:
+def summarise(rows: Sequence[Row]) -> Iterator[SummaryFigure]:
     for dtype, group in by_labels(rows, "dtype").items():
         for kind in ("first", "replay", "steady", "ordinary call"):
             steps = [row for row in group if row.labels["step"].startswith(kind)]

@@ -10,8 +10,8 @@ from dataclasses import replace
 from foretune.autotune.benchmarks.cases import PROMPT, TOKEN, Case
 from foretune.autotune.benchmarks.compare import Contender, compare
 from foretune.autotune.benchmarks.harness import Bench
-from foretune.autotune.benchmarks.results import Chart, Finding, Row, average, by_labels, lowest
-from foretune.autotune.benchmarks.sweep import scout
+from foretune.autotune.benchmarks.results import Chart, Row, SummaryFigure, average, by_labels, lowest
+from foretune.autotune.benchmarks.sweep import rank_configs
 from foretune.autotune.run.device_tuner import LocalTuner
 from foretune.autotune.run.problem import TuningTask
 from foretune.kernels.config import Config, Problem, parse_config
@@ -33,8 +33,8 @@ def measure(bench: Bench) -> Iterator[Row]:
             start = time.perf_counter()
             winner, trials = _tune(tuner, case)
             tuned = time.perf_counter()
-            ranking = list(scout(bench, case, bench.space(case), bench.rounds))
-            best = next(iter(scout(bench, case, ranking[:_FINALISTS], patient.rounds)))
+            ranking = list(rank_configs(bench, case, bench.space(case), bench.rounds))
+            best = next(iter(rank_configs(bench, case, ranking[:_FINALISTS], patient.rounds)))
             efforts = {
                 "exhaustive": {"configs": len(ranking), "search_s": time.perf_counter() - tuned},
                 "winner": {"configs": trials, "search_s": tuned - start},
@@ -52,7 +52,7 @@ def measure(bench: Bench) -> Iterator[Row]:
                 yield Row({**row.labels, "choice": name}, figures | efforts.get(name, {}), row.details)
 
 
-def summarise(rows: Sequence[Row]) -> Iterator[Finding]:
+def summarise(rows: Sequence[Row]) -> Iterator[SummaryFigure]:
     choices = by_labels(rows, "choice")
     for name in ("winner", "default", "on file"):
         # Capped, so that a case where the sweep was unlucky can't make up for a real miss elsewhere.
