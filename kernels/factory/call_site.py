@@ -7,11 +7,12 @@ In this order, a call goes
 4. to torch, if the plan says that torch is faster;
 5. to the plan's kernel.
 
-The last plan is tried first, then those for the first tensor's shape. One guard confirms each, so a call repeats
-no lookup.
+The last plan is tried first, then those for the same shapes. One guard confirms each, so a call repeats no
+lookup.
 """
 
 import weakref
+from collections import OrderedDict
 from typing import Any, Protocol
 
 import torch
@@ -22,7 +23,7 @@ from torch.compiler import is_dynamo_compiling
 from foretune.kernels.config import DeviceModel, Shape
 from foretune.kernels.configs.lookup import Choice, choose
 from foretune.kernels.errors import UsageError
-from foretune.kernels.factory import autograd
+from foretune.kernels.factory import autograd, collector
 from foretune.kernels.factory.plan import Chooser, Plan, make_plan
 from foretune.kernels.modes import chosen_mode, current_mode
 from foretune.kernels.observe import hook
@@ -31,8 +32,8 @@ from foretune.kernels.ops.geometry import Tensors
 from foretune.kernels.ops.reductions import Reduction
 from foretune.kernels.torch_internals import PLAIN_TYPES, dispatch_modes, forward_mode
 
-# Far more than a model has, and a bound on memory where every call has a new size.
-_MAX_SHAPES = 4096
+# Far more than a model has, and a bound on memory where every call has a new size. The oldest shape goes first.
+_MAX_SHAPES = 8192
 _MAX_PLANS_PER_SHAPE = 32
 
 _get_mode = chosen_mode.get
@@ -53,13 +54,13 @@ class CallSite:
         self.op = op
         self._chooser = chooser or self._look_up
         self._accepts = getattr(op, "accepts", None)
-        self._plans: dict[tuple[int, ...], tuple[Plan, ...]] = {}
+        self._plans: OrderedDict[Shape, tuple[Plan, ...]] = OrderedDict()
         self._recent: Plan | None = None
         self._alike: dict[Op, CallSite] = {}
         register_plan_holder(self)
 
     def forget_plans(self) -> None:
-        self._plans, self._recent = {}, None
+        self._plans, self._recent = OrderedDict(), None
 
     def call(
         self,
@@ -135,17 +136,19 @@ class CallSite:
         kind, plan = (len(tensors), _get_mode(), options), self._recent
         if plan is not None and plan.kind == kind and plan.fits(*tensors):
             return plan
-        shape = tensors[0].shape
-        known = self._plans.get(shape, ())
+        shapes = tensors[0].shape if len(tensors) == 1 else (*tensors[0].shape, *tensors[1].shape)
+        plans = self._plans
+        known = plans.get(shapes, ())
         for plan in known:
             if plan.kind == kind and plan.fits(*tensors):
                 self._recent = plan
                 return plan
         self._recent = new = make_plan(self.op, tensors, options, self._chooser)
         if new is not None:
-            if len(self._plans) >= _MAX_SHAPES:
-                self._plans = {}
-            self._plans[shape] = (new, *known[: _MAX_PLANS_PER_SHAPE - 1])
+            plans[tuple(shapes)] = known = (new, *known[: _MAX_PLANS_PER_SHAPE - 1])
+            collector.hide(known)
+            if len(plans) > _MAX_SHAPES:
+                plans.popitem(last=False)
         return new
 
     def _takes(self, scalars: tuple[Any, ...]) -> bool:
@@ -155,7 +158,8 @@ class CallSite:
         return self._accepts is None or bool(self._accepts(*scalars))
 
     def _look_up(self, dtype: torch.dtype, shape: Shape, model: DeviceModel) -> Choice:
-        return choose(self.op, dtype, shape, model, current_mode())
+        # The first plan after `forget_plans` must see the files as they are now.
+        return choose(self.op, dtype, shape, model, current_mode(), may_lag=bool(self._plans))
 
 
 _NUMBERS = (float, int)

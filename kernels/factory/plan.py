@@ -1,5 +1,6 @@
 """`Plan`: all the decisions about one kind of call, made once."""
 
+import contextlib
 import math
 import warnings
 from collections.abc import Callable
@@ -14,14 +15,17 @@ from foretune.kernels.config import DeviceModel, Problem, Shape
 from foretune.kernels.configs.lookup import Choice
 from foretune.kernels.dtypes import DTYPES, dtype_name
 from foretune.kernels.errors import CompileError, ForetuneWarning
+from foretune.kernels.factory import collector
 from foretune.kernels.modes import chosen_mode
 from foretune.kernels.observe import hook
 from foretune.kernels.ops import Op, Options, Scalars
-from foretune.kernels.ops.geometry import Arrangement, Tensors, Walk
+from foretune.kernels.ops.geometry import Tensors, Walk
 from foretune.kernels.ops.matmul import Matmul
 
 Chooser = Callable[[torch.dtype, Shape, DeviceModel], Choice | None]
 """Gives a problem's config, or None to leave the call to torch."""
+
+_UNWATCHED = contextlib.nullcontext()
 
 
 @dataclass(slots=True)
@@ -35,7 +39,9 @@ class Plan:
     mode: str | None
     problem: Problem
     choice: Choice
-    arrangement: Arrangement
+    out_shape: Shape
+    out_strides: Shape
+    is_elementwise: bool
     has_gradients: bool
     allocate: Callable[[], Tensor]
     launch: Launch | None
@@ -62,14 +68,14 @@ class Plan:
         # Torch has the error for writing to an inference tensor outside inference mode.
         if not torch_internals.is_plain(out) or (out.is_inference() and not torch.is_inference_mode_enabled()):
             return False
-        shape, strides = self.arrangement.out_shape, self.arrangement.out_strides
+        shape, strides = self.out_shape, self.out_strides
         if (out.dtype, out.device, out.shape) != (first.dtype, first.device, shape):
             return False
         return all(size == 1 or a == b for size, a, b in zip(shape, out.stride(), strides, strict=True))
 
     def _may_share(self, x: Tensor, out: Tensor) -> bool:
         """An elementwise kernel reads each element before it writes that element, and no other."""
-        if not isinstance(self.arrangement.geometry, Walk):
+        if not self.is_elementwise:
             return False
         return x is out or (x.data_ptr() == out.data_ptr() and x.shape == out.shape and x.stride() == out.stride())
 
@@ -92,7 +98,7 @@ def make_plan(op: Op, tensors: Tensors, options: Options, choose: Chooser) -> Pl
     launch = None
     try:
         if not choice.uses_torch:
-            with hook.compiling():
+            with hook.compiling() if hook.active else _UNWATCHED:
                 launch = backend.template(op).prepare(op, dtype, choice.config, arrangement.geometry, device)
     except CompileError as error:
         if choice.source == "explicit":
@@ -100,26 +106,32 @@ def make_plan(op: Op, tensors: Tensors, options: Options, choose: Chooser) -> Pl
         warnings.warn(f"{op.name} goes to torch: {error}", ForetuneWarning, stacklevel=2)
     if launch and arrangement.gather:
         launch = _after_gathering(launch, arrangement.gather)
-    return Plan(
+    plan = Plan(
         kind=(len(tensors), chosen_mode.get(), options),
         fits=torch_internals.guard_for(*tensors),
         options=options,
         mode=chosen_mode.get(),
         problem=problem,
         choice=choice,
-        arrangement=arrangement,
+        out_shape=arrangement.out_shape,
+        out_strides=arrangement.out_strides,
+        is_elementwise=isinstance(arrangement.geometry, Walk),
         has_gradients=any(x.requires_grad for x in tensors),
         allocate=backend.allocator(arrangement.out_shape, arrangement.out_strides, dtype, device),
         launch=launch,
     )
+    collector.hide(plan, problem, choice, choice.config)
+    collector.hide_callables(plan.fits, plan.allocate, launch)
+    return plan
 
 
 def _backend_covering(op: Op, tensors: Tensors) -> Backend | None:
     dtype, device = tensors[0].dtype, tensors[0].device
     if dtype not in DTYPES or torch_internals.is_intercepted():
         return None
-    if not all(x.dtype == dtype and x.device == device and torch_internals.is_plain(x) and x.numel() for x in tensors):
-        return None
+    for x in tensors:
+        if not (x.dtype == dtype and x.device == device and torch_internals.is_plain(x) and x.numel()):
+            return None
     backend = backends.backend_for(device)
     if backend is None or op.family not in backend.templates:
         return None

@@ -48,6 +48,15 @@ def arrange_views(views: Sequence[View], key: Shape) -> Arrangement:
     return Arrangement(key, walk, shape, out_strides, functools.partial(_gather, spread, copied, out_strides))
 
 
+def arrange_rows(key: Shape, shape: Shape, *starts: tuple[int, int, int]) -> Arrangement:
+    """A shortcut past `arrange_views`, for row-major inputs and a `key` of rows and columns, or of elements alone.
+
+    Each input is a tensor's number, an offset and the stride of its rows.
+    """
+    operands = tuple([Operand(source, offset, (0, stride, 1)) for source, offset, stride in starts])
+    return Arrangement(key, Walk(1, key[0] if len(key) == 2 else 1, key[-1], operands), shape, dense_strides(shape))
+
+
 def broadcast_shape(shapes: Sequence[Shape]) -> Shape | None:
     """The shape that all of `shapes` broadcast to, or None if there is none."""
     result = [1] * max(map(len, shapes))

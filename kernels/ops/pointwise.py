@@ -10,8 +10,8 @@ from foretune.kernels.config import Shape
 from foretune.kernels.errors import UsageError
 from foretune.kernels.expression import Program
 from foretune.kernels.ops.base import Call, Example, Op, Options, Scalars
-from foretune.kernels.ops.broadcasting import View, arrange_views, broadcast_shape
-from foretune.kernels.ops.geometry import Arrangement, Tensors
+from foretune.kernels.ops.broadcasting import View, arrange_rows, arrange_views, broadcast_shape
+from foretune.kernels.ops.geometry import Arrangement, Tensors, dense_strides
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,6 +72,9 @@ class Elementwise(Op):
         return Call(values[:count], values[count:], (), out, inplace)
 
     def arrange(self, tensors: Tensors, options: Options) -> Arrangement | None:
+        first = tuple(tensors[0].shape)
+        if len(self.axes) == 1 and all(x.is_contiguous() and x.shape == first for x in tensors):
+            return arrange_rows((math.prod(first),), first, *[(index, 0, 0) for index in range(len(tensors))])
         views = [View(index, 0, tuple(x.shape), x.stride()) for index, x in enumerate(tensors)]
         shape = broadcast_shape([view.shape for view in views])
         return None if shape is None else arrange_views(views, self.stored_shape(shape))
@@ -109,6 +112,13 @@ class Biased(_ByRows):
         (1024, 4096),
     )
 
+    def arrange(self, tensors: Tensors, options: Options) -> Arrangement | None:
+        (x, bias), shape = tensors, tuple(tensors[0].shape)
+        key = self.stored_shape(shape)
+        if min(key) > 1 and bias.shape == key[1:] and bias.stride() == (1,) and x.stride() == dense_strides(shape):
+            return arrange_rows(key, shape, (0, 0, key[1]), (1, 0, 0))
+        return super().arrange(tensors, options)
+
     def example(self, shape: Shape) -> Example:
         return Example((shape, shape[1:]), self.scalars)
 
@@ -126,8 +136,10 @@ class Gated(_ByRows):
     def arrange(self, tensors: Tensors, options: Options) -> Arrangement | None:
         (x,) = tensors
         shape = (*x.shape[:-1], half_width(self.name, x.shape))
-        views = [View(0, offset, shape, x.stride()) for offset in (0, shape[-1] * x.stride(-1))]
-        return arrange_views(views, self.stored_shape(shape))
+        key, width = self.stored_shape(shape), shape[-1]
+        if min(key) > 1 and x.stride() == dense_strides(x.shape):
+            return arrange_rows(key, shape, (0, 0, 2 * width), (0, width, 2 * width))
+        return arrange_views([View(0, offset, shape, x.stride()) for offset in (0, width * x.stride(-1))], key)
 
     def example(self, shape: Shape) -> Example:
         return Example(((shape[0], 2 * shape[1]),), self.scalars)

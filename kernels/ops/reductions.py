@@ -37,10 +37,15 @@ class Reduction(Op):
 
     def arrange(self, tensors: Tensors, options: Options) -> Arrangement | None:
         (x,), (dim, keepdim) = tensors, options
+        sizes = tuple(x.shape)
+        if type(dim) is int and -len(sizes) <= dim < len(sizes) and type(keepdim) is bool and x.is_contiguous():
+            # The usual call, which needs no search.
+            before, after = sizes[:dim], sizes[dim:][1:]
+            key, out_shape = (math.prod(before), sizes[dim], math.prod(after)), before + (1,) * keepdim + after
+            return Arrangement(key, Fold(*key), out_shape, dense_strides(out_shape))
         reduced = _reduced_axes(dim, x.dim())
         if reduced is None or not isinstance(keepdim, bool):
             return None
-        sizes = tuple(x.shape)
         kept = [axis for axis in range(x.dim()) if axis not in reduced]
         out_shape = tuple(1 if a in reduced else sizes[a] for a in (range(x.dim()) if keepdim else kept))
         # The kept axes stay in order, since the output is row-major. The reduced ones go between them, in their

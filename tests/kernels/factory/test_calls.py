@@ -14,7 +14,6 @@ from foretune import Config
 from foretune.kernels import torch_internals
 from foretune.kernels.backends.cpu import compiler
 from foretune.kernels.errors import CompileError
-from foretune.kernels.factory import call_site
 from foretune.kernels.ops.activations import ACTIVATIONS
 
 
@@ -159,13 +158,6 @@ def test_one_tensor_may_be_given_twice():
     x, y = torch.randn(2, 9)
     for a, b in [(x, x), (x, y), (x, x)]:
         assert torch.equal(foretune.bias_add(a, b), a + b)
-
-
-def test_plans_do_not_pile_up(monkeypatch):
-    monkeypatch.setattr(call_site, "_MAX_SHAPES", 8)
-    for size in range(1, 30):
-        foretune.relu(torch.ones(size))
-    assert len(call_site.site_of(ACTIVATIONS["relu"])._plans) <= 8
 
 
 def test_a_failed_compile_stops_only_an_explicit_kernel(monkeypatch):

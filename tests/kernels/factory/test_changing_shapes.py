@@ -1,0 +1,141 @@
+"""What a new shape costs, in plans, Python calls and objects for the cycle collector."""
+
+import gc
+import itertools
+import sys
+import weakref
+
+import pytest
+import torch
+
+from foretune.kernels import backends
+from foretune.kernels.factory import call_site, site_of
+from foretune.kernels.ops import all_ops, get_op
+from foretune.kernels.ops.broadcasting import View, arrange_views, broadcast_shape
+
+# The first op of each kind.
+OPS = list({type(op): op for op in reversed(all_ops())}.values())
+every_kind = pytest.mark.parametrize("op", OPS, ids=lambda op: op.name)
+
+
+@pytest.fixture(autouse=True)
+def _ours_on_any_processor(monkeypatch):
+    for template in backends.backend_named("cpu").templates.values():
+        monkeypatch.setitem(vars(template), "trusts_default", lambda *problem: True)
+
+
+def call(op, size):
+    example = op.example((*[40] * (len(op.axes) - 1), size))
+    site_of(op).call(tuple(map(torch.zeros, example.shapes)), example.scalars, example.options)
+
+
+@pytest.fixture
+def planned(monkeypatch):
+    """The problems that were planned."""
+    problems, make_plan = [], call_site.make_plan
+
+    def noting(*arguments):
+        plan = make_plan(*arguments)
+        assert plan.launch
+        problems.append(plan.problem)
+        return plan
+
+    monkeypatch.setattr(call_site, "make_plan", noting)
+    return problems
+
+
+@every_kind
+def test_full_site_drops_only_its_oldest_plan(op, planned, monkeypatch):
+    monkeypatch.setattr(call_site, "_MAX_SHAPES", 40)
+    for size in [*range(1, 42), *range(2, 42)]:
+        call(op, size)
+    assert len(planned) == 41
+    call(op, 1)
+    assert len(planned) == 42
+
+
+def test_six_thousand_shapes_are_each_planned_once(planned):
+    for size in [*range(1, 6001)] * 2:
+        call(get_op("relu"), size)
+    assert len(planned) == 6000
+
+
+@every_kind
+def test_plans_give_the_cycle_collector_next_to_nothing_to_walk(op):
+    def tracked_after(sizes):
+        for size in sizes:
+            call(op, size)
+        # What survives both young generations is what brings on a full collection.
+        gc.collect(0)
+        gc.collect(1)
+        return len(gc.get_objects())
+
+    gc.disable()
+    try:
+        before = tracked_after(range(100, 120))
+        added = tracked_after(range(120, 320)) - before
+    finally:
+        gc.enable()
+    # A packed product's launch is a Python function with two cells.
+    assert added < 200 * (3.5 if op.family == "matmul" else 0.5)
+
+
+def test_dropped_plan_is_freed_without_the_collector(monkeypatch):
+    monkeypatch.setattr(call_site, "_MAX_SHAPES", 1)
+    call(op := get_op("linear"), 64)
+    parts = [weakref.ref(getattr(site_of(op)._recent, name)) for name in ("launch", "allocate", "choice")]
+    call(op, 65)
+    assert [part() for part in parts] == [None] * 3
+
+
+@every_kind
+def test_late_shape_takes_no_more_python_calls_than_an_early_one(op, monkeypatch):
+    def calls_for(sizes):
+        counts = []
+        for size in sizes:
+            events = []
+            sys.setprofile(lambda frame, event, argument, events=events: events.append(event))
+            try:
+                call(op, size)
+            finally:
+                sys.setprofile(None)
+            counts.append(events.count("call"))
+        # The fewest, since a call now and then compiles, or looks whether the files have changed.
+        return min(counts)
+
+    monkeypatch.setattr(call_site, "_MAX_SHAPES", 100)
+    early = calls_for(range(600, 610))
+    for size in range(610, 900):
+        call(op, size)
+    assert calls_for(range(900, 910)) <= min(early, 130)
+
+
+def test_first_plan_after_forgetting_looks_at_the_files_and_later_ones_need_not(monkeypatch):
+    lags, choose = [], call_site.choose
+    monkeypatch.setattr(call_site, "choose", lambda *a, may_lag: lags.append(may_lag) or choose(*a))
+    for size in (1, 2, 3):
+        call(get_op("relu"), size)
+    assert lags == [False, True, True]
+
+
+def _layouts():
+    """Row-major tensors, some with an odd stride along an axis of length 1."""
+    for shape in itertools.chain(*[itertools.product((1, 2, 6), repeat=rank) for rank in range(5)]):
+        yield (x := torch.zeros(shape))
+        yield x.as_strided(shape, [7 if size == 1 else step for size, step in zip(shape, x.stride(), strict=True)])
+
+
+def test_shortcuts_for_row_major_tensors_arrange_them_as_the_full_search_does():
+    def searched(op, *views):
+        return arrange_views(views, op.stored_shape(broadcast_shape([view.shape for view in views])))
+
+    for x in _layouts():
+        bias = torch.zeros(x.shape[-1:])
+        for name, tensors in [("relu", (x,)), ("silu_backward", (x, x)), ("bias_add", (x, bias))]:
+            views = [View(index, 0, tuple(t.shape), t.stride()) for index, t in enumerate(tensors)]
+            assert get_op(name).arrange(tensors, ()) == searched(get_op(name), *views)
+        if x.dim() and x.shape[-1] > 2:
+            op, half = get_op("silu_and_mul"), (*x.shape[:-1], x.shape[-1] // 2)
+            assert op.arrange((x,), ()) == searched(op, *[View(0, at, half, x.stride()) for at in (0, half[-1])])
+        for dim, keepdim in itertools.product(range(-x.dim() - 1, x.dim() + 1), (False, True)):
+            assert get_op("sum").arrange((x,), (dim, keepdim)) == get_op("sum").arrange((x,), ((dim,), keepdim))
