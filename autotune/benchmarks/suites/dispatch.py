@@ -1,20 +1,31 @@
 """What does a call cost the host, in nanoseconds?"""
 
-from collections.abc import Iterator, Sequence
+import itertools
+import math
+import random
+import time
+from collections.abc import Callable, Iterator, Sequence
 from unittest import mock
 
 import torch
 from torch import Tensor
 
-from foretune.autotune.benchmarks.cases import Case
+from foretune.autotune.benchmarks.cases import Case, Plan
 from foretune.autotune.benchmarks.compare import SharedInputs
 from foretune.autotune.benchmarks.harness import Bench, Timed
 from foretune.autotune.benchmarks.results import Chart, Row, SummaryFigure, average, by_labels, highest, lowest
 from foretune.autotune.measure.timing import Timing
 from foretune.kernels.factory import forget_plans
 from foretune.kernels.ops.activations import ACTIVATIONS, relu
+from foretune.kernels.ops.geometry import Tensors
 
 _PLAN = dict.fromkeys(ACTIVATIONS, ((4096,),))
+
+# The first two axes of these change from call to call.
+_CHANGING_PLAN: Plan = {"relu": [(1,)], "bias_add": [(1, 1)], "sum": [(1, 1, 1)], "linear": [(1, 1, 64)]}
+_ROWS, _COLUMNS = range(1, 101), range(16, 961, 16)
+_CALLS, _CALLS_PER_TURN = 25_000, 500
+_CHANGING = "changing"
 
 
 class _Plain:
@@ -47,15 +58,22 @@ def measure(bench: Bench) -> Iterator[Row]:
             gflop_per_s=case.op.flops(case.stored) / timings["ours"].median / 1e3,
             vs_torch=timings["torch"].over(timings["ours"]).median,
         )
+    if not bench.selection.shapes:
+        for case in bench.cases(_CHANGING_PLAN, (torch.float32,)):
+            yield _with_changing_shapes(bench, case)
 
 
 def summarise(rows: Sequence[Row]) -> Iterator[SummaryFigure]:
-    whole = [row for row in rows if "vs_torch" in row.figures]
+    changing = [row for row in rows if row.labels["shape"] == _CHANGING]
+    whole = [row for row in rows if "vs_torch" in row.figures and row not in changing]
     for dtype, group in by_labels(whole, "dtype").items():
         costs = [r.with_figures(cost=1 / r.figures["vs_torch"]) for r in group if r.labels["op"] == "relu"]
         yield from highest(f"{dtype} relu, time over F.relu's (lower is better)", costs, "cost")
         yield from average(f"{dtype} whole calls over torch: geometric mean", group, "vs_torch")
         yield from lowest(f"{dtype} whole calls over torch: worst case", group, "vs_torch")
+    costs = [r.with_figures(cost=1 / r.figures["vs_torch"], slowest=r.figures["slowest_us"] / 1e6) for r in changing]
+    yield from highest("changing shapes, mean time over torch's (lower is better): worst case", costs, "cost")
+    yield from highest("changing shapes, slowest call", costs, "slowest", "seconds")
 
 
 def chart(rows: Sequence[Row]) -> Chart:
@@ -79,6 +97,41 @@ def _overheads(bench: Bench, case: Case) -> list[Row]:
             forget_plans()
     rows = [_row(name, case, timing) for name, timing in timings.items()]
     return [Row({**row.labels, "op": ""}, row.figures) for row in rows]
+
+
+def _with_changing_shapes(bench: Bench, case: Case) -> Row:
+    """A user's calls, the first of each shape included. Each is timed alone, since a median would hide the pauses."""
+    shapes = [(*sizes, *case.stored[2:]) for sizes in itertools.product(_ROWS, _COLUMNS)]
+    examples = [case.op.example(shape).shapes for shape in shapes]
+    pools = [torch.randn(math.prod(shape), device=bench.device).to(case.dtype) for shape in examples[-1]]
+    inputs = [
+        tuple(pool[: math.prod(shape)].view(shape) for pool, shape in zip(pools, example, strict=True))
+        for example in examples
+    ]
+    functions = {"ours": case.on_tensors(bench.ordinary_function(case)), "torch": case.on_tensors(case.op.reference)}
+    for function in functions.values():
+        _each_time(function, inputs)  # Compiles every variant.
+    forget_plans()
+    calls = random.Random(0).sample(list(itertools.islice(itertools.cycle(inputs), _CALLS)), _CALLS)
+    times: dict[str, list[int]] = {name: [] for name in functions}
+    for start in range(0, _CALLS, _CALLS_PER_TURN):
+        for name, function in functions.items():
+            times[name] += _each_time(function, calls[start : start + _CALLS_PER_TURN])
+    forget_plans()
+    ours, torchs = sum(times["ours"]) / _CALLS, sum(times["torch"]) / _CALLS
+    return Row(
+        {"call": f"{case.op.name}, {_CALLS} calls over {len(shapes)} shapes", **case.labels, "shape": _CHANGING},
+        {"time_ns": ours, "torch_ns": torchs, "vs_torch": torchs / ours, "slowest_us": max(times["ours"]) / 1e3},
+    )
+
+
+def _each_time(function: Callable[..., Tensor], calls: Sequence[Tensors]) -> list[int]:
+    times = []
+    for tensors in calls:
+        started = time.perf_counter_ns()
+        function(*tensors)
+        times.append(time.perf_counter_ns() - started)
+    return times
 
 
 def _empty_kernel(out: Tensor, tensors: object, scalars: object) -> None:
