@@ -1,25 +1,74 @@
-"""What the call path needs of torch's private API, with a public fallback wherever it only buys speed."""
+"""All that the call path uses of torch's private API.
+
+A name that only buys speed has a public fallback. If any other is gone, every call goes to torch, with one warning.
+"""
 
 import contextlib
 import functools
 import linecache
 import os
+import pkgutil
 from collections.abc import Callable, Iterator, Sequence
+from types import SimpleNamespace
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
-from torch.utils._device import DeviceContext
+from torch.compiler import is_dynamo_compiling
 
 from foretune.kernels.config import Shape
+from foretune.kernels.errors import warn_once
 
 AFunction = TypeVar("AFunction", bound=Callable[..., Any])
 
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
+ENGINE_FRAME, MODULE_FRAME = "_engine_run_backward", "_call_impl"
+"""The functions that are on the Python stack during a backward pass, and during a module's call."""
+
+_needed: dict[str, bool] = {}
+"""Each name that we can't do without, and whether this torch has it."""
+
+
+def _find(name: str) -> Any:
+    try:
+        return pkgutil.resolve_name(name)
+    except (AttributeError, ImportError):
+        return None
+
+
+def _need(name: str) -> Any:
+    """What `module:attribute` names, or else a function that does nothing."""
+    found = _find(name)
+    _needed[name] = found is not None
+    return (lambda *arguments: None) if found is None else found
+
+
 # What torch.compile's own generated code calls. Reaching it doesn't import the compiler.
-_guards: Any = getattr(getattr(torch._C, "_dynamo", None), "guards", None)
+_guards: Any = _find("torch._C:_dynamo.guards")
+_set_strategy = _find("torch._C:_dynamo.eval_frame.set_code_exec_strategy")
+_Strategy = _find("torch._C:_dynamo.eval_frame._FrameExecStrategy")
+_SKIP = _find("torch._C:_dynamo.eval_frame._FrameAction.SKIP")
+
+_DeviceContext = _need("torch.utils._device:DeviceContext")
+_function_mode_at = _need("torch._C:_get_function_stack_at")
+_dispatch_mode_at = _need("torch._C:_get_dispatch_stack_at")
+_is_zero_tensor = _need("torch:Tensor._is_zerotensor")
+_is_functional = _need("torch:_is_functional_tensor")
+_is_wrapped = _need("torch._C:_functorch.is_functorch_wrapped_tensor")
+_is_batched = _need("torch._C:_functorch.is_legacy_batchedtensor")
+_is_tracing = _need("torch._C:_is_tracing")
+_are_transforms_on = _need("torch._C:_are_functorch_transforms_active")
+_is_key_on = _need("torch._C:_dispatch_tls_is_dispatch_key_included")
+_PRE_DISPATCH = _need("torch._C:DispatchKey.PreDispatch")
+_is_any_autocast_on = _need("torch._C:_is_any_autocast_enabled")
+_saving_hooks = _need("torch._C:_autograd._top_saved_tensors_default_hooks")
+_will_engine_run = _need("torch._C:_will_engine_execute_node")
+# These are read where they are used.
+_need("torch.autograd.forward_ad:_current_level")
+_need("torch:Tensor._base")
+_need("torch._C:TensorBase.data_ptr")
 
 empty_strided_cuda: Callable[..., Tensor] | None = getattr(_guards, "_empty_strided_cuda", None)
 """Allocates on the current GPU, without torch's argument parser and dispatcher."""
@@ -27,54 +76,61 @@ empty_strided_cuda: Callable[..., Tensor] | None = getattr(_guards, "_empty_stri
 forward_mode: Any = forward_ad
 """`forward_mode._current_level` is -1 unless tensors may be carrying tangents."""
 
-dispatch_modes: Callable[[], int] = torch._C._len_torch_dispatch_stack
+dispatch_modes: Callable[[], int] = _need("torch._C:_len_torch_dispatch_stack")
 """How many dispatch modes are on. Ask at every call: a guard doesn't notice those of make_fx and fake tensors."""
 
-function_modes: Callable[[], int] = torch._C._len_torch_function_stack
+function_modes: Callable[[], int] = _need("torch._C:_len_torch_function_stack")
 """How many `TorchFunctionMode`s are on."""
+
+running_node: Callable[[], Any] = _need("torch._C:_current_autograd_node")
+"""The autograd node that this thread is running, or None."""
+
+below_autograd: Callable[[], Any] = _need("torch._C:_AutoDispatchBelowAutograd")
+"""Gives a context in which a registered op's call skips its autograd kernel."""
+
+_GONE = ", ".join(name.replace(":", ".") for name, is_there in _needed.items() if not is_there)
+
+
+def _is_unsupported() -> bool:
+    """Whether this torch lacks a name that we need. It warns at a call, since a warning may be made an error."""
+    if _GONE and not is_dynamo_compiling():
+        warn_once(f"torch {torch.__version__} has no {_GONE}, so every call goes to torch; try a newer Foretune")
+    return bool(_GONE)
+
+
+if _GONE:
+    # Every call asks these first, and goes to torch as it would under a mode.
+    forward_mode, dispatch_modes, function_modes = SimpleNamespace(_current_level=-1), _is_unsupported, _is_unsupported
 
 
 def is_rewritten() -> bool:
     """Whether a function mode may change what torch's functions do. A default device's changes only factories."""
-    modes = [torch._C._get_function_stack_at(index) for index in range(function_modes())]
-    return not all(isinstance(mode, DeviceContext) for mode in modes)
+    if _is_unsupported():
+        return True
+    modes = [_function_mode_at(index) for index in range(function_modes())]
+    return not all(isinstance(mode, _DeviceContext) for mode in modes)
 
 
 def is_plain(x: Tensor) -> bool:
     """Whether a tensor of a plain type is just the numbers that its address and strides lead to."""
-    if x.layout != torch.strided or x.is_nested or x.is_neg() or x._is_zerotensor():
+    if x.layout != torch.strided or x.is_nested or x.is_neg() or _is_zero_tensor(x):
         return False
-    return not (torch._is_functional_tensor(x) or _is_wrapped(x) or any(getattr(x, "names", ())))
-
-
-def _is_wrapped(x: Tensor) -> bool:
-    functorch = torch._C._functorch
-    return functorch.is_functorch_wrapped_tensor(x) or functorch.is_legacy_batchedtensor(x)
+    return not (_is_functional(x) or _is_wrapped(x) or _is_batched(x) or any(getattr(x, "names", ())))
 
 
 def is_intercepted() -> bool:
     """Whether a tracer, a transform such as vmap, or a dispatch mode needs to see this thread's ops."""
-    return (
-        torch._C._is_tracing()
-        or torch._C._are_functorch_transforms_active()
-        or dispatch_modes() > 0
-        or torch._C._dispatch_tls_is_dispatch_key_included(torch._C.DispatchKey.PreDispatch)
-    )
+    return bool(dispatch_modes() or _is_tracing() or _are_transforms_on() or _is_key_on(_PRE_DISPATCH))
 
 
 def is_transformed() -> bool:
-    """Whether tensors may carry tangents, or a `torch.func` transform is on."""
-    return forward_mode._current_level >= 0 or torch._C._are_functorch_transforms_active()
-
-
-def below_autograd() -> Any:
-    """A context in which a registered op's call skips its autograd kernel."""
-    return torch._C._AutoDispatchBelowAutograd()
+    """Whether tensors may carry tangents, or a `torch.func` transform may be on."""
+    return bool(_is_unsupported() or forward_mode._current_level >= 0 or _are_transforms_on())
 
 
 def is_saving_hooked() -> bool:
     """Whether hooks on saved tensors are on, as they are inside a checkpoint."""
-    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+    return _saving_hooks(True) is not None
 
 
 def viewed_tensor(x: Tensor) -> Tensor:
@@ -84,14 +140,14 @@ def viewed_tensor(x: Tensor) -> Tensor:
 
 def wanted_gradients(node: Any, needs: Sequence[bool]) -> Sequence[bool]:
     """Those of a running node's `needs` that this backward pass has a use for: `inputs=` may name only some."""
-    if sum(needs) < 2 or torch._C._current_autograd_node() is not node:
+    if sum(needs) < 2 or running_node() is not node:
         return needs
     return [needed and _will_run(edge[0]) for needed, edge in zip(needs, node.next_functions, strict=True)]
 
 
 def _will_run(node: Any) -> bool:
     try:
-        return bool(torch._C._will_engine_execute_node(node))
+        return bool(_will_engine_run(node))
     except RuntimeError:  # It refuses to answer for just those leaves that `torch.autograd.grad` is to return.
         return True
 
@@ -104,7 +160,7 @@ def shown_to_checkpoints_as(op: Any, *arguments: Tensor) -> Iterator[None]:
         is_ours = getattr(asked, "namespace", None) == "foretune"
         return policy(context, op, *arguments) if is_ours else policy(context, asked, *args, **kwargs)
 
-    modes: list[Any] = [torch._C._get_dispatch_stack_at(index) for index in range(dispatch_modes())]
+    modes: list[Any] = [_dispatch_mode_at(index) for index in range(dispatch_modes())]
     policies = [(mode, mode.policy_fn) for mode in modes if hasattr(mode, "policy_fn")]
     try:
         for mode, policy in policies:
@@ -128,10 +184,8 @@ def never_compiled_alone(function: AFunction) -> AFunction:
     caller that is being compiled still traces into this one. Unlike `torch.compiler.disable`, this adds nothing
     to a call, and doesn't import the compiler.
     """
-    frames: Any = getattr(getattr(torch._C, "_dynamo", None), "eval_frame", None)
-    if hasattr(frames, "set_code_exec_strategy"):
-        skip = frames._FrameAction.SKIP
-        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    if None not in (_set_strategy, _Strategy, _SKIP):
+        _set_strategy(function.__code__, _Strategy(_SKIP, _SKIP))
     return function
 
 
@@ -174,7 +228,7 @@ def guard_for(*tensors: Tensor) -> Callable[..., bool]:
 
 def _describe(tensors: tuple[Tensor, ...]) -> object:
     facts = [(x.dtype, x.device, x.shape, x.stride(), x.requires_grad, x.is_inference()) for x in tensors]
-    return facts, torch._C._is_any_autocast_enabled(), torch.is_inference_mode_enabled()
+    return facts, _is_any_autocast_on(), torch.is_inference_mode_enabled()
 
 
 def cpu_allocator(shape: Shape, strides: Shape, dtype: torch.dtype) -> Callable[[], Tensor]:

@@ -12,8 +12,9 @@ from typing import Any, NamedTuple
 import torch
 from torch.nn import Module
 
+from foretune.kernels.torch_internals import ENGINE_FRAME, MODULE_FRAME, running_node
+
 _TAG = "foretune.module"
-_running_node: Any = getattr(torch._C, "_current_autograd_node", lambda: None)
 
 _names_by_root: "weakref.WeakKeyDictionary[Module, weakref.WeakKeyDictionary[Module, str]]" = (
     weakref.WeakKeyDictionary()
@@ -28,7 +29,7 @@ class Caller(NamedTuple):
 
 
 def find_caller() -> Caller:
-    node, modules = _running_node(), _running_modules()
+    node, modules = running_node(), _running_modules()
     if node is None:
         return Caller(_name(modules[0], modules[-1]) if modules else "", "forward")
     if not modules:
@@ -49,8 +50,8 @@ def _running_modules() -> list[Module]:
     """The modules whose `forward` is running, innermost first, as far out as a call of the autograd engine."""
     modules = []
     frame: FrameType | None = sys._getframe()
-    while frame is not None and (code := frame.f_code).co_name != "_engine_run_backward":
-        if code.co_name in ("forward", "_call_impl") and code.co_argcount:
+    while frame is not None and (code := frame.f_code).co_name != ENGINE_FRAME:
+        if code.co_name in ("forward", MODULE_FRAME) and code.co_argcount:
             owner = frame.f_locals.get(code.co_varnames[0])
             if isinstance(owner, Module):
                 modules.append(owner)
