@@ -15,7 +15,7 @@ from functools import partial
 from typing import TypeVar
 
 from foretune.autotune.arguments import import_modules
-from foretune.autotune.failures import Failure, failure_of
+from foretune.autotune.failures import CandidateError, Failure, failure_of
 from foretune.autotune.processes.child import Answer, Interim, listen, send
 from foretune.kernels.backends.cpu.host import unpinned
 
@@ -38,12 +38,12 @@ class Stopped(BaseException):
     """The run is ending. Not an `Exception`, so that it is never recorded against a candidate."""
 
 
-class RequestError(Exception):
+class RequestError(CandidateError):
     """A request failed. `step` is the last that it marked, or is empty."""
 
     def __init__(self, failure: Failure, step: str = "") -> None:
-        super().__init__(str(failure))
-        self.failure, self.step = failure, step
+        super().__init__(failure)
+        self.step = step
 
 
 class Supervisor:
@@ -71,24 +71,25 @@ class Supervisor:
         """
         if self._closed.is_set():
             raise Stopped
-        is_started = True
         try:
-            if (process := self._process) is None:
-                is_started = False
-                self._process = process = _Process(self._closed)
-                process.call(partial(import_modules, self._imports), SETUP_LIMIT_S)
-                process.unlink_steps()
-                is_started = True
-            return process.call(request, limit_s, on_interim)
+            return (self._process or self._start()).call(request, limit_s, on_interim)
         except RequestError as error:
-            if error.failure.spoils_process or not is_started:
+            if error.failure.spoils_process:
                 self.end_child()
             raise
-        except BaseException as error:
+        except BaseException:
             self.end_child()
-            if isinstance(error, OSError):
-                raise RequestError(failure_of(error)) from None
             raise
+
+    def _start(self) -> "_Process":
+        try:
+            self._process = process = _Process(self._closed)
+            process.call(partial(import_modules, self._imports), SETUP_LIMIT_S)
+        except (RequestError, OSError) as error:
+            self.end_child()
+            raise RequestError(failure_of(error)) from None
+        process.unlink_steps()
+        return process
 
     def end_child(self, limit_s: float = _END_LIMIT_S) -> None:
         """Kill the child, so that the next request gets a new one."""
