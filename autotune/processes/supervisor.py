@@ -10,7 +10,7 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import TypeVar
 
@@ -49,11 +49,12 @@ class RequestError(CandidateError):
 class Supervisor:
     """Keeps one child process, which starts when it is needed and first imports the modules `imports`.
 
-    One thread makes the requests, and any may call `close`. On Linux the child ends with that one thread.
+    `variables` are added to its environment. One thread makes the requests, and any may call `close`.
+    On Linux the child ends with that one thread.
     """
 
-    def __init__(self, imports: Sequence[str] = ()) -> None:
-        self._imports = imports
+    def __init__(self, imports: Sequence[str] = (), variables: Mapping[str, str] | None = None) -> None:
+        self._imports, self._variables = imports, variables or {}
         self._process: _Process | None = None
         self._closed = threading.Event()
 
@@ -83,7 +84,7 @@ class Supervisor:
 
     def _start(self) -> "_Process":
         try:
-            self._process = process = _Process(self._closed)
+            self._process = process = _Process(self._variables, self._closed)
             process.call(partial(import_modules, self._imports), SETUP_LIMIT_S)
         except (RequestError, OSError) as error:
             self.end_child()
@@ -104,7 +105,7 @@ class Supervisor:
 
 
 class _Process:
-    def __init__(self, closed: threading.Event) -> None:
+    def __init__(self, variables: Mapping[str, str], closed: threading.Event) -> None:
         self._closed = closed
         try:
             descriptor, self._steps_path = tempfile.mkstemp(prefix="foretune-worker-")
@@ -118,6 +119,7 @@ class _Process:
                 [sys.executable, "-c", _LAUNCH, path, str(os.getpid()), self._steps_path],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
+                env={**os.environ, **variables},
                 start_new_session=True,
             )
         assert self._popen.stdin is not None

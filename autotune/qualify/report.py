@@ -14,8 +14,8 @@ from foretune.autotune.benchmarks.suites import get_suite
 from foretune.autotune.selftest.run import HEADERS, Tally
 from foretune.autotune.tables import markdown_table, markdown_text
 from foretune.kernels.config import DeviceModel
+from foretune.kernels.configs.atomic import update_file
 from foretune.kernels.configs.config_file import read_config_file
-from foretune.kernels.errors import FileError
 from foretune.kernels.ops import Op
 
 
@@ -83,16 +83,9 @@ class QualifyingReport:
             "config_file": self.model.file_name,
             "entries": entries,
         }
-        self._write("report.json", json.dumps(self._as_json(facts), indent=2))
-        self._write("report.md", "\n\n".join(self._paragraphs(facts)))
-
-    def _write(self, name: str, text: str) -> None:
-        draft = self.folder / f".{name}.tmp"
-        try:
-            draft.write_text(text + "\n", encoding="utf-8")
-            draft.replace(self.folder / name)
-        except OSError as error:
-            raise FileError(f"can't write {self.folder / name}: {error.strerror}") from error
+        data, page = json.dumps(self._as_json(facts), indent=2), "\n\n".join(self._paragraphs(facts))
+        update_file(self.folder / "report.json", f"{data}\n".encode)
+        update_file(self.folder / "report.md", f"{page}\n".encode)
 
     def _as_json(self, facts: dict[str, Any]) -> dict[str, Any]:
         return {

@@ -12,7 +12,6 @@ from pathlib import Path
 import torch
 
 from foretune.autotune import arguments
-from foretune.autotune.benchmarks.child import child_environment
 from foretune.autotune.benchmarks.results import Row
 from foretune.autotune.processes.jobs import ChildJob, Ended, run_jobs
 from foretune.autotune.qualify.report import JobProgress, QualifyingReport
@@ -69,7 +68,7 @@ def qualify(args: argparse.Namespace, started: float) -> QualifyingReport:
     path = check_can_save(folder, report.model)
     update_file(path, lambda: None if path.exists() else render_config_file(ConfigFile(path, report.model)))
     # The benchmarks then find this run's entries first.
-    os.environ.update(child_environment(FORETUNE_CONFIG_DIR=str(folder)))
+    os.environ["FORETUNE_CONFIG_DIR"] = str(folder)
 
     options = ["--out", str(folder), *(f"--import={name}" for name in imports)]
     covered = [op for op in ops if op.family in backend.templates]

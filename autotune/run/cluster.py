@@ -50,11 +50,11 @@ def cluster_tuners(
     pool = ThreadPoolExecutor(64)
     try:
         tuners = _tuners(kind, imports)
-        started = [s for s, is_up in zip(tuners, pool.map(_starts, tuners), strict=True) if is_up]
+        started = [tuner for tuner, is_up in zip(tuners, pool.map(_starts, tuners), strict=True) if is_up]
         if not started:
             raise ForetuneError("no device of the cluster could be used")
         used = {tuner.node["NodeID"] for tuner in started}
-        unused = {s.node["NodeID"]: s.node for s in tuners if s.node["NodeID"] not in used}
+        unused = {tuner.node["NodeID"]: tuner.node for tuner in tuners if tuner.node["NodeID"] not in used}
         errors = [
             f"no device of Ray node {node['NodeManagerAddress']} was used, so its model may not be tuned; "
             "once it is usable, run again with --missing"

@@ -74,7 +74,7 @@ class Run:
 
     def execute(self, on_outcome: Callable[[TuningOutcome], None]) -> None:
         """Tune everything, saving each winner as it arrives, and close the tuners."""
-        threads = [threading.Thread(target=self._tune_backlog, args=[s], daemon=True) for s in self._tuners]
+        threads = [threading.Thread(target=self._tune_backlog, args=[tuner], daemon=True) for tuner in self._tuners]
         try:
             for thread in threads:
                 thread.start()

@@ -1,16 +1,25 @@
 """What does a first call cost, with empty caches and with full ones, and does a new size compile?"""
 
+import contextlib
 import statistics
 import tempfile
 from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
 
 import torch
 
-from foretune.autotune.benchmarks.first_calls import Compiler, first_calls
+from foretune.autotune.benchmarks.cases import Case
+from foretune.autotune.benchmarks.first_calls import Compiler, FirstCall, first_calls
 from foretune.autotune.benchmarks.harness import Bench
 from foretune.autotune.benchmarks.results import Chart, Row, SummaryFigure, average
+from foretune.autotune.processes.supervisor import SETUP_LIMIT_S, RequestError, Supervisor
+from foretune.kernels.config import Problem
+from foretune.kernels.dtypes import dtype_name
+from foretune.kernels.errors import ForetuneError
 
+# Inductor keeps its precompiled headers in the temporary folder, whatever its cache is set to.
+_CACHES = ("FORETUNE_CACHE_DIR", "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "CUDA_CACHE_PATH", "TMPDIR")
 _SIZES = [(1000 * 2**power,) for power in range(10)]
 # The further ops show what a compile costs once the compiler is loaded, even if no new size needs one.
 _PLAN = {"gelu": _SIZES, **dict.fromkeys(("silu", "mish", "erf"), _SIZES[:1])}
@@ -21,7 +30,7 @@ def measure(bench: Bench) -> Iterator[Row]:
     compilers: list[Compiler] = ["foretune", "torch.compile"] if bench.rivals else ["foretune"]
     for compiler in compilers if cases else ():
         with tempfile.TemporaryDirectory(prefix="foretune-", ignore_cleanup_errors=True) as caches:
-            cold, warm = (first_calls(compiler, cases, bench.device, Path(caches), bench.imports) for _ in "ab")
+            cold, warm = (_in_new_process(bench, compiler, cases, Path(caches)) for _ in "ab")
         seen = set()
         for case, first, again in zip(cases, cold, warm, strict=True):
             figures = {"cold_s": first.seconds, "warm_s": again.seconds, "compiles": int(first.compiled)}
@@ -56,6 +65,18 @@ def summarise(rows: Sequence[Row]) -> Iterator[SummaryFigure]:
 def chart(rows: Sequence[Row]) -> Chart:
     caption = "Seconds for each first call, in one process that starts with empty caches"
     return Chart("cold_s", caption, ("op", "shape"), ("compiler",), ("dtype",), None, logarithmic=True)
+
+
+def _in_new_process(bench: Bench, compiler: Compiler, cases: Sequence[Case], caches: Path) -> list[FirstCall]:
+    folders = {name: str(caches / name.lower()) for name in _CACHES}
+    for folder in folders.values():
+        Path(folder).mkdir(exist_ok=True)
+    problems = [Problem(case.op.name, dtype_name(case.dtype), case.shape) for case in cases]
+    with contextlib.closing(Supervisor(bench.imports, folders)) as supervisor:
+        try:
+            return supervisor.call(partial(first_calls, compiler, problems, bench.device), SETUP_LIMIT_S)
+        except RequestError as error:
+            raise ForetuneError(f"the first calls through {compiler} failed: {error.failure.cause}") from None
 
 
 def _compiling(rows: Sequence[Row]) -> list[Row]:
