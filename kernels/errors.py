@@ -31,6 +31,10 @@ class CompileError(ForetuneError):
     """A config can't be built for, or launched on, the device."""
 
 
+class UnknownTritonError(CompileError):
+    """The installed Triton lacks something that we rely on."""
+
+
 class ForetuneWarning(UserWarning):
     """Something was skipped or replaced by a default. Results are still right."""
 

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+import uuid
 from pathlib import Path
 
 import platformdirs
@@ -85,6 +86,17 @@ def cache_folder() -> Path:
     """Compiled code and tuning journals. It may be missing or read-only."""
     named = os.environ.get("FORETUNE_CACHE_DIR")
     return _named_cache(named).path() if named else platformdirs.user_cache_path("foretune", appauthor=False)
+
+
+def write_to_cache(path: Path, content: bytes) -> None:
+    """Write a file that readers see whole or not at all. Unlike a temporary file's, its mode lets others read it."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f"{uuid.uuid4().hex}.tmp")
+    try:
+        draft.write_bytes(content)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
 
 
 def warn_of_lost_folders() -> None:

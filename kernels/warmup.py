@@ -19,7 +19,7 @@ from foretune.kernels.dtypes import DTYPES, parse_dtype
 from foretune.kernels.errors import CompileError, FileError, ForetuneWarning, UsageError, quote
 from foretune.kernels.folders import cache_folder
 from foretune.kernels.ops import Op, all_ops, find_op, get_op
-from foretune.kernels.triton_kernels.definition import tunable_names
+from foretune.kernels.ops.registry import find
 
 _Wanted = tuple[Op, torch.dtype, Config]
 
@@ -72,7 +72,7 @@ def _tuned(model: DeviceModel, warn_of_unknown: bool) -> Iterator[_Wanted]:
             # A user's Triton kernel needs a launch's arguments to compile, so it has a `warmup` of its own.
             if typo := typo_in(entry.problem):
                 _warn(located(path, entry.line, f"the entry is ignored: {typo.cause}"))
-            elif entry.problem.op not in tunable_names():
+            elif find(entry.problem.op) is None:
                 unknown.append(quote(entry.problem.op))
         elif entry.use == "kernel":
             try:

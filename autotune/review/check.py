@@ -16,8 +16,7 @@ from foretune.kernels.configs.text import CONFLICT, located
 from foretune.kernels.configs.validity import advice_on, standing_of, typo_in
 from foretune.kernels.configs.workload import WorkloadFile, read_workload_file
 from foretune.kernels.errors import FileError, UsageError, quote
-from foretune.kernels.ops import find_op
-from foretune.kernels.triton_kernels.definition import tunable_names
+from foretune.kernels.ops.registry import find
 
 _EDIT_LINE = "correct or delete the line"
 # Only its name tells an unreadable config file from a workload.
@@ -113,7 +112,7 @@ class Checker:
         if fault.duplicate:
             return Finding("duplicate", file.path, fault.message, _merge(file.path), fault.problem)
         mend = _EDIT_LINE
-        if fault.problem and (find_op(fault.problem.op) or fault.problem.op in tunable_names()):
+        if fault.problem and find(fault.problem.op):
             mend += f", or {self._renew(file)}"
         return Finding("malformed", file.path, fault.message, mend, fault.problem)
 

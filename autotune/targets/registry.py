@@ -1,26 +1,31 @@
-"""Finding what can be tuned by its name, alike in the tuner and in its worker."""
+"""The tuner's view of each name in the registry."""
 
 from collections.abc import Callable, Iterable
 
 from foretune.autotune.targets.base import TuningTarget
 from foretune.autotune.targets.op import OpTarget
-from foretune.autotune.targets.triton_kernel import tunable_targets
+from foretune.autotune.targets.triton_kernel import TritonTarget
 from foretune.kernels.errors import UsageError, unknown
-from foretune.kernels.ops import all_ops, find_op
+from foretune.kernels.ops import Op, registry
+from foretune.kernels.triton_kernels.definition import Tunable
 
-SOURCES: list[Callable[[], Iterable[TuningTarget]]] = [tunable_targets]
-"""Each lists the targets of one kind other than ops. It is asked after `--import` has run."""
+SOURCES: list[Callable[[], Iterable[TuningTarget]]] = []
+"""Each lists targets that no program can call, and that the registry therefore lacks."""
 
 
 def all_targets() -> list[TuningTarget]:
     """What `--op all` means."""
-    return [*map(OpTarget, all_ops()), *_other_targets()]
+    return [*map(get_target, registry.all_names()), *(t for source in SOURCES for t in source())]
 
 
 def find_target(name: str) -> TuningTarget | None:
     """The target called `name`, if there is one."""
-    op = find_op(name)
-    return OpTarget(op) if op else next((other for other in _other_targets() if other.name == name), None)
+    found = registry.find(name)
+    if isinstance(found, Op):
+        return OpTarget(found)
+    if isinstance(found, Tunable):
+        return TritonTarget(name)
+    return next((t for source in SOURCES for t in source() if t.name == name), None)
 
 
 def get_target(name: str) -> TuningTarget:
@@ -29,7 +34,3 @@ def get_target(name: str) -> TuningTarget:
     if target is None:
         raise UsageError(unknown("op", name, (known.name for known in all_targets())))
     return target
-
-
-def _other_targets() -> list[TuningTarget]:
-    return [target for source in SOURCES for target in source()]

@@ -8,10 +8,11 @@ from torch import Tensor
 
 from foretune.autotune.failures import WrongResultError, first_line
 from foretune.autotune.targets.base import Timed
-from foretune.autotune.verify.closeness import Expected, poison
-from foretune.autotune.verify.copies import Memory, same_bits
+from foretune.autotune.verify.guarded import Guarded, Run, Slot, WrongOutputError, same_bits, tensors_by_slot
+from foretune.autotune.verify.tolerance import WithinTolerance, poison
+from foretune.kernels import triton_internals
 from foretune.kernels.errors import CompileError, DefinitionError, ForetuneError
-from foretune.kernels.triton_kernels.definition import Output, Tunable
+from foretune.kernels.triton_kernels.definition import Tunable
 from foretune.kernels.triton_kernels.keys import Arguments, tensors_in
 from foretune.kernels.triton_kernels.launcher import MAX_ATTEMPTS
 from foretune.kernels.triton_kernels.pruning import TritonConfig
@@ -21,14 +22,14 @@ class LaunchCase:
     """The outputs are those that the reference returns, or else those that the default config changes."""
 
     def __init__(self, tunable: Tunable, arguments: Arguments, slack: float = 0.0) -> None:
-        self._tunable, self._memory = tunable, Memory(arguments, slack)
-        self.arguments = self._memory.bind(self._memory.pristine)
-        self._pristine = _tensors(self.arguments)
-        self._poisoned: list[Output] = []
+        self._tunable, self._memory = tunable, Guarded(arguments, slack)
+        self.arguments, self._pristine = arguments, self._memory.originals
+        self._poisoned: list[Slot] = []
         declared = {*tunable.reset_to_zero, *tunable.restore_value}
         values = self._from_reference() if tunable.reference else self._from_default()
         self._expected = {
-            output: Expected(value, self._pristine[output].dtype, tunable.tolerance) for output, value in values.items()
+            output: WithinTolerance(value, self._pristine[output].dtype, tunable.tolerance)
+            for output, value in values.items()
         }
         self._writable = set(values)
         if tunable.reference:
@@ -50,31 +51,28 @@ class LaunchCase:
 
     def check(self, config: TritonConfig) -> None:
         """Raise a `WrongResultError` unless `config` writes the right outputs and nothing else."""
-        arenas = self._memory.copy()
-        arguments = self._memory.bind(arenas)
-        after = _tensors(arguments)
-        for output in self._poisoned:
-            _poison(after[output], self._expected[output].value)
-        self._prepare(config, arguments, self._unzeroed)
-        snapshot = [arena.clone() for arena in arenas]
-        self._launch(config, arguments)
-        for output, expected in self._expected.items():
-            if mismatch := expected.mismatch(after[output]):
-                hint = ""
-                if output in self._poisoned and not _is_uninitialised(self._pristine[output]):
-                    hint = "; if the kernel relies on what it held, list it in reset_to_zero or restore_value"
-                elif output[0] in self._unzeroed:
-                    hint = "; a launch doesn't zero it, so use torch.zeros in inputs= and where you launch"
-                raise WrongResultError(f"{output[0]}: {mismatch}{hint}")
-        before = _tensors(self._memory.bind(snapshot))
-        for output in self._writable:
-            after[output].copy_(before[output])
-        if not all(map(torch.equal, arenas, snapshot)):
-            changed = [output[0] for output in after if not same_bits(after[output], before[output])]
-            if not changed:
-                raise WrongResultError("it wrote outside its tensors")
-            hint = "; if that is an output, return it from the reference" if self._tunable.reference else ""
-            raise WrongResultError(f"it changed its input {changed[0]}{hint}")
+        try:
+            self._run(config, self._unzeroed).check(self._expected, self._writable)
+        except WrongOutputError as error:
+            raise WrongOutputError(f"{error}{self._hint(error.slots[0]) if error.slots else ''}", error.slots) from None
+
+    def _hint(self, slot: Slot) -> str:
+        if slot not in self._expected:
+            return "; if that is an output, return it from the reference" if self._tunable.reference else ""
+        if slot in self._poisoned and not _is_uninitialised(self._pristine[slot]):
+            return "; if the kernel relies on what it held, list it in reset_to_zero or restore_value"
+        if slot[0] in self._unzeroed:
+            return "; a launch doesn't zero it, so use torch.zeros in inputs= and where you launch"
+        return ""
+
+    def _run(self, config: TritonConfig, unzeroed: Container[str] = ()) -> Run:
+        def prepare(arguments: Arguments) -> None:
+            tensors = tensors_by_slot(arguments)
+            for slot in self._poisoned:
+                _poison(tensors[slot], self._expected[slot].value)
+            self._prepare(config, arguments, unzeroed)
+
+        return self._memory.run(lambda arguments: self._launch(config, arguments), prepare)
 
     def timed(self, config: TritonConfig) -> Timed:
         """As in Triton's autotuner, the time includes the hooks and putting tensors back."""
@@ -82,7 +80,7 @@ class LaunchCase:
 
         def call(*arenas: Tensor) -> None:
             arguments = self._memory.bind(arenas)
-            tensors = _tensors(arguments) if restored else {}
+            tensors = tensors_by_slot(arguments) if restored else {}
             for output in restored:
                 tensors[output].copy_(self._pristine[output])
             self._prepare(config, arguments)
@@ -113,8 +111,6 @@ class LaunchCase:
                 tensor.zero_()
 
     def _launch(self, config: TritonConfig, arguments: Arguments) -> None:
-        from triton.errors import TritonError
-
         from foretune.kernels.backends.gpu.compiler import cause_of
 
         try:
@@ -123,14 +119,14 @@ class LaunchCase:
         except Exception as error:
             if self._tunable.post_hook:
                 self._tunable.post_hook({**arguments, **config.all_kwargs()}, exception=error)
-            if isinstance(error, TritonError):
+            if isinstance(error, triton_internals.TritonError):
                 raise CompileError(cause_of(error)) from error
             raise
 
     def _defaults(self, count: int) -> Iterator[TritonConfig]:
         return itertools.islice(self._tunable.candidates.defaults(self.arguments), count)
 
-    def _from_reference(self) -> dict[Output, Tensor]:
+    def _from_reference(self) -> dict[Slot, Tensor]:
         arguments = self._memory.bind(self._memory.copy())
         for config in self._defaults(1):
             self._prepare(config, arguments)
@@ -142,28 +138,19 @@ class LaunchCase:
         except Exception as error:
             raise DefinitionError(f"the reference of {self._tunable.name} failed: {first_line(error)}") from error
 
-    def _from_default(self) -> dict[Output, Tensor]:
+    def _from_default(self) -> dict[Slot, Tensor]:
         cause = "no config is valid"
         for config in self._defaults(MAX_ATTEMPTS):
-            arenas = self._memory.copy()
-            arguments = self._memory.bind(arenas)
-            self._prepare(config, arguments)
-            before = _tensors(self._memory.bind([arena.clone() for arena in arenas]))
             try:
-                self._launch(config, arguments)
+                run = self._run(config)
             except CompileError as error:
                 cause = f"no default config can be launched ({error})"
                 continue
-            changed = {o: x for o, x in _tensors(arguments).items() if not same_bits(x, before[o])}
-            if changed:
-                return changed
+            if changed := run.changed():
+                return {slot: run.after[slot] for slot in changed}
             cause = "the default config writes nothing"
             break
         raise DefinitionError(f"{cause}, so there is nothing to check against; give a reference=")
-
-
-def _tensors(arguments: Arguments) -> dict[Output, Tensor]:
-    return {(name, i): x for name, value in arguments.items() for i, x in enumerate(tensors_in(value))}
 
 
 def _storage(tensor: Tensor) -> int:

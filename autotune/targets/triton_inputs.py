@@ -10,7 +10,8 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from foretune.autotune.failures import first_line
-from foretune.autotune.verify.closeness import poison
+from foretune.autotune.verify.tolerance import poison
+from foretune.kernels import triton_internals
 from foretune.kernels.config import Problem
 from foretune.kernels.errors import DefinitionError, unknown
 from foretune.kernels.triton_kernels.candidates import ConfigList
@@ -94,11 +95,11 @@ class _PoisonUninitialised(TorchFunctionMode):
 
 def _heuristics_above(tunable: Tunable) -> list[Any]:
     """The `triton.heuristics` around the tunable kernel, outermost first."""
-    from triton.runtime.autotuner import Heuristics
+    heuristics = triton_internals.Heuristics
 
     def layers_of(wrapper: Any) -> list[Any]:
         layers = []
-        while type(wrapper) is Heuristics:
+        while type(wrapper) is heuristics:
             layers.append(wrapper)
             wrapper = wrapper.fn
         return layers if getattr(wrapper, "_tunable", None) is tunable else []
@@ -110,4 +111,4 @@ def _heuristics_above(tunable: Tunable) -> list[Any]:
         if getattr(named, "_tunable", None) is tunable:
             return []
     # A wrapper knows what it wraps, and not the reverse. A kernel made in a function has no name to find it by.
-    return max((layers_of(x) for x in gc.get_objects() if type(x) is Heuristics), key=len, default=[])
+    return max((layers_of(x) for x in gc.get_objects() if type(x) is heuristics), key=len, default=[])

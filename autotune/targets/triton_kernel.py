@@ -4,7 +4,7 @@ import contextlib
 import functools
 import itertools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -13,24 +13,21 @@ from foretune.autotune.failures import WrongResultError, failure_of
 from foretune.autotune.targets.base import DeviceProblem, Knobs, KnobSpace, Timed, TuningTarget
 from foretune.autotune.targets.triton_case import LaunchCase
 from foretune.autotune.targets.triton_inputs import arguments_of, build_arguments, without_the_device
+from foretune.kernels import triton_internals
 from foretune.kernels.config import DeviceModel, Problem, Shape
 from foretune.kernels.configs.lookup import Choice
 from foretune.kernels.dtypes import DTYPES, dtype_name
 from foretune.kernels.errors import CompileError, DefinitionError, UsageError
+from foretune.kernels.ops.registry import find_user_kernel
 from foretune.kernels.triton_kernels.candidates import ConfigList, ConfigSpace, describe
-from foretune.kernels.triton_kernels.choosing import options_for
-from foretune.kernels.triton_kernels.definition import Tunable, find_tunable, tunable_names
-from foretune.kernels.triton_kernels.launcher import refusals
+from foretune.kernels.triton_kernels.choosing import LaunchChooser
+from foretune.kernels.triton_kernels.definition import Tunable
 from foretune.kernels.triton_kernels.pruning import TritonConfig
 from foretune.kernels.triton_kernels.spelling import spell
 
 # An axis this short is seldom tiled, and one less would change too much else.
 _SHORTEST_RAGGED = 16
 _RAGGED_WITNESSES = 3
-
-
-def tunable_targets() -> list[TuningTarget]:
-    return list(map(TritonTarget, tunable_names()))
 
 
 class TritonTarget(TuningTarget):
@@ -40,8 +37,8 @@ class TritonTarget(TuningTarget):
     @property
     def _tunable(self) -> Tunable:
         # Not before it is asked for, so that a name that two kernels share hinders no other op.
-        found = find_tunable(self.name)
-        assert found is not None
+        found = find_user_kernel(self.name)
+        assert isinstance(found, Tunable)
         return found
 
     def problems(self, dtypes: Sequence[str], shapes: Sequence[Shape]) -> list[Problem]:
@@ -77,12 +74,9 @@ class TritonTarget(TuningTarget):
 
     def choice(self, problem: Problem, model: DeviceModel, mode: str) -> Choice[Knobs]:
         tunable = self._tunable
-        arguments = _sketch(tunable, problem)
-        problems = tunable.layout.problems_of(arguments)
-        option = next(options_for(tunable, problems, arguments, model, mode))
-        knobs = tunable.candidates.knobs_of(option.config)
+        found = next(LaunchChooser(tunable, _sketch(tunable, problem), model).choices(mode))
         to_reference = mode == "torch" and tunable.reference is not None
-        return Choice(knobs, option.source, option.path, to_reference, option.entry, option.reason)
+        return replace(found, config=tunable.candidates.knobs_of(found.config), uses_torch=to_reference)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -150,10 +144,10 @@ class TritonProblem(DeviceProblem):
         return "there is no reference, so candidates were only checked against the default config"
 
     def open(self) -> None:
-        import triton
-
         # `triton.jit` reads the variable once, so the kernel stays interpreted if it is unset later.
-        if triton.knobs.runtime.interpret or not isinstance(self.tunable.jitted, triton.JITFunction):
+        if triton_internals.knobs.runtime.interpret or not isinstance(
+            self.tunable.jitted, triton_internals.JITFunction
+        ):
             raise UsageError("TRITON_INTERPRET is set, and the interpreter's times say nothing of a GPU's; unset it")
         self._case = LaunchCase(self.tunable, arguments_of(self.tunable, self.problem, self.device))
         self._find = self.tunable.candidates.finder(self._case.arguments)
@@ -181,7 +175,7 @@ class TritonProblem(DeviceProblem):
                 raise WrongResultError(f"on shape {list(shape)}, {error}") from None
             except CompileError as error:
                 # A launch passes over a config that Triton refuses, so only other errors count against it.
-                if not isinstance(error.__cause__, refusals()):
+                if not isinstance(error.__cause__, triton_internals.refusals()):
                     raise
 
     @functools.cached_property

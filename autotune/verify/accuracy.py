@@ -1,12 +1,10 @@
 """How close to float64 an op's output must be."""
 
-from dataclasses import dataclass
-
 import torch
 from torch import Tensor
 
+from foretune.autotune.verify.tolerance import WithinBounds
 from foretune.kernels.ops import Call, Op
-from foretune.kernels.ops.geometry import Tensors
 from foretune.kernels.ops.pointwise import Elementwise
 
 # The defaults of `torch.testing.assert_close`.
@@ -17,43 +15,13 @@ _TIMES_TORCHS_ERROR = 4
 _EPSILON = torch.finfo(torch.float32).eps
 
 
-@dataclass(frozen=True)
-class Expectation:
-    """Flat float64 `answers`, the exact one first. An element is right within `allowance` of any of them."""
-
-    answers: Tensors
-    allowance: Tensor
-
-    def mismatch(self, out: Tensor, poison: float | None = None) -> str | None:
-        """Describe the first wrong element of `out`, if any. A longer `out` must repeat the answers."""
-        exact = self.answers[0]
-        low, high = (exact - self.allowance).float(), (exact + self.allowance).float()
-        for number, piece in enumerate(out.reshape(-1).split(len(exact))):
-            got = piece.float()
-            doubtful = torch.clamp(got, low[: len(got)], high[: len(got)]).sub_(got).abs_()
-            if float(doubtful.sum()) == 0:
-                continue
-            wrong = doubtful.nonzero()[:, 0]
-            for answer in self.answers:
-                found, wanted = got[wrong].double(), answer[wrong]
-                near = (found - wanted).abs() <= self.allowance[wrong]
-                wrong = wrong[~(near | (found == wanted) | (found.isnan() & wanted.isnan()))]
-            if len(wrong):
-                index = int(wrong[0])
-                place, value = f"element {number * len(exact) + index} of {out.numel()}", float(got[index])
-                if value == poison:
-                    return f"{place} was never written"
-                return f"{place} is {value:.9g}, not {float(exact[index]):.9g}"
-        return None
-
-
-def expect(op: Op, call: Call) -> Expectation:
+def expect(op: Op, call: Call) -> WithinBounds:
     """What `call` must give. Its tensors may have any layout."""
     dtype = call.tensors[0].dtype
     exact = _reference(op, call, torch.float64)
     answers = [exact, exact.to(dtype).double()]
     if not isinstance(op, Elementwise):
-        return Expectation(tuple(answers), _accumulation_error(op, call, exact))
+        return WithinBounds(tuple(answers), _accumulation_error(op, call, exact))
     allowance = _ABSOLUTE + _RELATIVE[dtype] * _finite(exact)
     if op.vetted and op.program.tensors == 1 and dtype == torch.float32:
         size = call.tensors[0].reshape(-1).abs()
@@ -66,7 +34,7 @@ def expect(op: Op, call: Call) -> Expectation:
         allowance = allowance + _TIMES_TORCHS_ERROR * _expression_error(op, call, exact, single)
     if any(bool(tensor.isinf().any()) for tensor in call.tensors):
         answers.append(_limit(op, call, exact))
-    return Expectation(tuple(answers), allowance)
+    return WithinBounds(tuple(answers), allowance)
 
 
 def _reference(op: Op, call: Call, dtype: torch.dtype) -> Tensor:

@@ -9,7 +9,9 @@ import torch
 from torch import Tensor
 
 from foretune.autotune.failures import WrongResultError
-from foretune.autotune.verify.accuracy import Expectation, expect
+from foretune.autotune.verify.accuracy import expect
+from foretune.autotune.verify.guarded import Guarded
+from foretune.autotune.verify.tolerance import Expected, poison
 from foretune.kernels.config import Shape
 from foretune.kernels.ops import Call, Op, Options, Scalars
 from foretune.kernels.ops.geometry import Tensors
@@ -18,10 +20,6 @@ from foretune.kernels.ops.reductions import Reduction
 Run = Callable[[Tensors, Scalars, Options, Tensor], object]
 """`run(tensors, scalars, options, out)`, as `Kernel.call` is."""
 
-# Finite, so that it can't pass for a NaN that should survive, and exact in every dtype.
-_POISON = -12352.0
-# A multiple of every alignment, so that the output takes the path of a fresh tensor.
-_GUARD = 4096
 # Large problems repeat a block of about this many elements, which spares them a float64 copy.
 _BLOCK = 2**17
 # What a probe moves for each core or multiprocessor: several of the largest blocks that a kernel has.
@@ -39,26 +37,23 @@ class OpCase:
 
     call: Call
     out_shape: Shape
-    expected: Expectation
+    expected: Expected
 
     def check(self, run: Run, offset: int = 0) -> None:
         """Raise a `WrongResultError` unless `run` fills a poisoned output rightly and writes nothing else.
 
         `offset` misaligns the output by that many elements.
         """
-        inputs, size = self.call.tensors, math.prod(self.out_shape)
-        fresh = tuple(tensor.clone() for tensor in inputs)
-        start = _GUARD + offset
-        arena = inputs[0].new_full((start + size + _GUARD,), _POISON)
-        out = arena[start : start + size].view(self.out_shape)
-        run(fresh, self.call.scalars, self.call.options, out)
-        where = f"on shape {list(inputs[0].shape)}"
-        if not bool((torch.cat([arena[:start], arena[start + size :]]) == _POISON).all()):
-            raise WrongResultError(f"{where} it wrote outside its output")
-        if not all(torch.equal(_bits(a), _bits(b)) for a, b in zip(fresh, inputs, strict=True)):
-            raise WrongResultError(f"{where} it changed its input")
-        if mismatch := self.expected.mismatch(out, _POISON):
-            raise WrongResultError(f"{where} {mismatch}")
+        inputs, scalars, options, *_ = self.call
+        size = offset + math.prod(self.out_shape)
+        out = inputs[0].new_full((size,), poison(inputs[0].dtype))[offset:].view(self.out_shape)
+        guarded = Guarded({"tensors": inputs, "out": out})
+        try:
+            guarded.run(lambda copy: run(copy["tensors"], scalars, options, copy["out"])).check(
+                {("out", 0): self.expected}
+            )
+        except WrongResultError as error:
+            raise WrongResultError(f"on shape {list(inputs[0].shape)}, {error}") from None
 
 
 class Verifier:
@@ -187,10 +182,3 @@ def _ends(flat: Tensor, count: int) -> Iterator[Tensor]:
     count = min(count, (len(flat) + 3) // 4)
     yield flat[:count]
     yield flat[len(flat) - count :]
-
-
-def _bits(tensor: Tensor) -> Tensor:
-    """The tensor as integers, which are equal even for NaN, and as few as its length allows."""
-    flat = tensor.view(-1)
-    width = math.gcd(len(flat) * flat.element_size(), 8)
-    return flat.view({2: torch.int16, 4: torch.int32, 8: torch.int64}[width])

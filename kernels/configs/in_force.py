@@ -42,7 +42,19 @@ class Group:
             return shape if filed.entry else None
         return self._index.stand_in(shape, elements) if self.by_shape else None
 
-    def best_of_each_config(self, shape: Shape) -> list[Shape]:
+    def ranked(self, shape: Shape, elements: Callable[[Shape], int]) -> Iterator[tuple[Entry, Path]]:
+        """The entry that applies to `shape`, and then the best of each other config. The caller may drop entries."""
+        first = None
+        while (best := self.best(shape, elements)) not in (None, first):
+            entry, path = self.by_shape[first := best or ()]
+            if entry:  # Unless another thread has just dropped it.
+                yield entry, path
+        for other in self._best_of_each_config(shape) if best is not None else ():
+            entry, path = self.by_shape[other]
+            if entry and other != first:
+                yield entry, path
+
+    def _best_of_each_config(self, shape: Shape) -> list[Shape]:
         """For each config, the shape of its entry that applies best to `shape`. The best of them comes first."""
         found = [best for index in self._index_by_config if (best := index.stand_in(shape)) is not None]
         found.sort(key=lambda other: (math.prod(other), other), reverse=True)

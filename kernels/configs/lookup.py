@@ -1,8 +1,10 @@
-"""Which config a problem gets: an exact entry, else the nearest, else the backend's default."""
+"""Which config a problem gets: an exact entry, else the nearest, else a default."""
 
 import functools
 import math
-from collections.abc import Callable, Iterable, Iterator
+import shlex
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Generic, Literal
@@ -13,7 +15,7 @@ from typing_extensions import TypeVar
 from foretune.kernels import backends
 from foretune.kernels.config import Config, DeviceModel, Problem, Shape
 from foretune.kernels.configs.entry import Entry
-from foretune.kernels.configs.in_force import Group, in_force
+from foretune.kernels.configs.in_force import in_force
 from foretune.kernels.configs.misses import warn_of_pinned_file
 from foretune.kernels.configs.shape_index import NEAR_RATIO, ShapeIndex
 from foretune.kernels.configs.validity import config_of
@@ -41,67 +43,109 @@ class Choice(Generic[AConfig]):
     reason: str = ""
 
 
-@dataclass(frozen=True)
-class Match:
-    """The entry that applies to a problem."""
+class Chooser(ABC, Generic[AConfig]):
+    """The order of lookup, for one call. A subclass says what an entry means to its kernel, and what the defaults are.
 
-    entry: Entry
-    path: Path
-    source: Literal["exact", "nearest"]
+    `problems` are the call's problem and then its older spellings. `model` is None on a device with no config file.
+    """
 
-    @property
-    def reason(self) -> str:
-        is_exact = self.source == "exact"
-        return "the entry is for this size" if is_exact else f"the nearest entry is {self.entry.problem}"
+    elements: Callable[[Shape], int] = math.prod
+    """Counts the elements in the largest input of a problem."""
+
+    def __init__(self, problems: Sequence[Problem], model: DeviceModel | None) -> None:
+        self.problems, self.model = problems, model
+
+    @abstractmethod
+    def from_entry(self, entry: Entry, path: Path, problem: Problem) -> Choice[AConfig] | None:
+        """The choice that `entry` stands for, or None if this call can't use it."""
+
+    @abstractmethod
+    def defaults(self, mode: str, reason: str) -> Iterator[Choice[AConfig]]:
+        """What runs where no entry applies."""
+
+    @abstractmethod
+    def tune_command(self) -> str:
+        """The command that would give this call an entry."""
+
+    def choices(self, mode: str, may_lag: bool = False) -> Iterator[Choice[AConfig]]:
+        """Best first: the exact entry, the nearest entry of each config, and then the defaults or an error.
+
+        Seeing whether a file has changed costs more than the search. `may_lag` is for callers that ignore edits.
+        """
+        reason = f"the mode is {mode}"
+        if mode in ("tuned", "strict"):
+            reason = NOTHING_NEAR
+            for problem in self.problems if self.model else ():
+                assert self.model is not None
+                self.in_force = entries = in_force(self.model, may_lag)
+                entries.misses.warn_of_typos(problem.op)
+                group = entries.groups.get(problem[:2])
+                for entry, path in group.ranked(problem.shape, self.elements) if group else ():
+                    if choice := self.from_entry(entry, path, problem):
+                        yield choice
+                entries.misses.explain(*problem, self.elements)
+                if group and (filed := group.by_shape.get(problem.shape)) and filed.entry is None:
+                    reason = f"the entry for this size in {filed.path} is bad"
+            if mode == "strict":
+                where = f"{self.problems[0]} on {self.model or 'this device'}"
+                raise NotTunedError(f"no valid entry for {where}, and the mode is strict; run `{self.tune_command()}`")
+        yield from self.defaults(mode, reason)
+
+    def choice_of(
+        self, config: AConfig, entry: Entry, path: Path, problem: Problem, uses_torch: bool = False
+    ) -> Choice[AConfig]:
+        assert self.model is not None
+        warn_of_pinned_file(path, self.model)
+        if entry.problem == problem:
+            return Choice(config, "exact", path, uses_torch, entry, "the entry is for this size")
+        return Choice(config, "nearest", path, uses_torch, entry, f"the nearest entry is {entry.problem}")
+
+
+class OpChooser(Chooser[Config]):
+    model: DeviceModel
+
+    def __init__(self, op: Op, dtype: torch.dtype, shape: Shape, model: DeviceModel) -> None:
+        self.problems, self.model = [Problem(op.name, dtype_name(dtype), shape)], model
+        self._op, self._dtype, self.elements = op, dtype, _elements_of(op)
+
+    def from_entry(self, entry: Entry, path: Path, problem: Problem) -> Choice | None:
+        """All the sizes that an entry serves alike share one `Choice`, so its config is parsed and checked once."""
+        group, uses_torch = (
+            self.in_force.groups[problem[:2]],
+            _goes_to_torch(self._op, entry, problem.shape, self.model),
+        )
+        key = self._op, entry.problem.shape, entry.problem == problem, uses_torch
+        if key not in group.choices:
+            try:
+                config = config_of(entry, self.model)
+            except UsageError:
+                group.drop_bad(entry.problem.shape, lambda entry: config_of(entry, self.model))
+                return None
+            group.choices[key] = self.choice_of(config, entry, path, problem, uses_torch)
+        choice: Choice = group.choices[key]
+        return choice
+
+    def defaults(self, mode: str, reason: str) -> Iterator[Choice]:
+        template = backends.backend_named(self.model.backend).template(self._op)
+        call = self._op, self._dtype, self.problems[0].shape, self.model
+        uses_torch = mode == "torch" or not template.trusts_default(*call)
+        yield Choice(template.default(*call), "default", None, uses_torch, None, reason)
+
+    def tune_command(self) -> str:
+        return shlex.join(["foretune", "tune", *selecting_words(self.problems[0])])
 
 
 def choose(
     op: Op, dtype: torch.dtype, shape: Shape, model: DeviceModel, mode: str = "tuned", may_lag: bool = False
 ) -> Choice:
-    """The choice for a problem whose `shape` is in the stored form.
-
-    Seeing whether a file has changed costs more than the search. `may_lag` is for callers that needn't follow edits.
-    """
-    if mode in ("tuned", "strict"):
-        entries, name, elements = in_force(model, may_lag), dtype_name(dtype), _elements_of(op)
-        entries.misses.warn_of_typos(op.name)
-        reason = NOTHING_NEAR
-        if group := entries.groups.get((op.name, name)):
-            if choice := _from_entries(op, group, shape, model, elements):
-                return choice
-            if bad := group.by_shape.get(shape):
-                reason = f"the entry for this size in {bad.path} is bad"
-        entries.misses.explain(op.name, name, shape, elements)
-        if mode == "strict":
-            raise not_tuned(Problem(op.name, name, shape), model)
-    else:
-        reason = f"the mode is {mode}"
-    template = backends.backend_named(model.backend).template(op)
-    uses_torch = mode == "torch" or not template.trusts_default(op, dtype, shape, model)
-    return Choice(template.default(op, dtype, shape, model), "default", None, uses_torch, None, reason)
+    """The choice for a problem of `op` whose `shape` is in the stored form."""
+    return next(OpChooser(op, dtype, shape, model).choices(mode, may_lag))
 
 
-def _from_entries(
-    op: Op, group: Group, shape: Shape, model: DeviceModel, elements: Callable[[Shape], int]
-) -> Choice | None:
-    """All the sizes that an entry serves alike share one `Choice`, so its config is parsed and checked once."""
-    while (best := group.best(shape, elements)) is not None:
-        entry, path = group.by_shape[best]
-        if entry is None:  # Another thread has just dropped it.
-            break
-        uses_torch = _goes_to_torch(op, entry, shape, model)
-        key = op, best, best == shape, uses_torch
-        if key not in group.choices:
-            try:
-                config = config_of(entry, model)
-            except UsageError:
-                group.drop_bad(best, lambda entry: config_of(entry, model))
-                continue
-            match = _match(entry, path, shape, model)
-            group.choices[key] = Choice(config, match.source, path, uses_torch, entry, match.reason)
-        choice: Choice = group.choices[key]
-        return choice
-    return None
+def selecting_words(problem: Problem) -> list[str]:
+    """The options that name `problem` on the command line."""
+    shape = ["--shape", "x".join(map(str, problem.shape))] if problem.shape else []
+    return ["--op", problem.op, "--dtype", problem.dtype, *shape]
 
 
 def _goes_to_torch(op: Op, entry: Entry, shape: Shape, model: DeviceModel) -> bool:
@@ -117,47 +161,6 @@ def _goes_to_torch(op: Op, entry: Entry, shape: Shape, model: DeviceModel) -> bo
     if model.backend != "cpu" and is_larger and entry.time_us and entry.torch_us:
         return entry.time_us > entry.torch_us * _TIE
     return entry.use == "torch"
-
-
-def not_tuned(problem: Problem, model: DeviceModel) -> NotTunedError:
-    shape = "x".join(map(str, problem.shape))
-    command = f"foretune tune --op {problem.op} --dtype {problem.dtype} --shape {shape}"
-    return NotTunedError(f"no valid entry for {problem} on {model}, and the mode is strict; run `{command}`")
-
-
-def find_entry(
-    problem: Problem, model: DeviceModel, validate: Callable[[Entry], object] = lambda _: None
-) -> Match | None:
-    """The exact or nearest entry. One for which `validate` raises a `UsageError` is dropped, with a warning."""
-    entries = in_force(model)
-    entries.misses.warn_of_typos(problem.op)
-    group = entries.groups.get(problem[:2])
-    while group and (best := group.best(problem.shape)) is not None:
-        entry, path = group.by_shape[best]
-        if entry is None:
-            break
-        try:
-            validate(entry)
-        except UsageError:
-            group.drop_bad(best, validate)
-        else:
-            return _match(entry, path, problem.shape, model)
-    entries.misses.explain(*problem)
-    return None
-
-
-def runners_up(problem: Problem, model: DeviceModel, winner: Match) -> Iterator[Match]:
-    """What applies if `winner`'s config can't be used: the best entry of each other config, best first."""
-    group = in_force(model).groups.get(problem[:2], Group())
-    for shape in group.best_of_each_config(problem.shape):
-        entry, path = group.by_shape[shape]
-        if entry and entry.problem != winner.entry.problem:
-            yield _match(entry, path, problem.shape, model)
-
-
-def _match(entry: Entry, path: Path, shape: Shape, model: DeviceModel) -> Match:
-    warn_of_pinned_file(path, model)
-    return Match(entry, path, "exact" if entry.problem.shape == shape else "nearest")
 
 
 def nearest(

@@ -10,8 +10,8 @@ from foretune.kernels.config import Config, DeviceModel, Problem, Shape, parse_c
 from foretune.kernels.configs.entry import Entry
 from foretune.kernels.dtypes import parse_dtype, torch_dtype
 from foretune.kernels.errors import UsageError, misspelt, quote, suggestion
-from foretune.kernels.ops import Op, all_ops, find_op, get_op
-from foretune.kernels.triton_kernels.definition import Tunable, find_tunable, tunable_names
+from foretune.kernels.ops import Op, find_op, get_op
+from foretune.kernels.ops.registry import UserKernel, all_names, find, find_user_kernel
 
 
 class Standing(NamedTuple):
@@ -42,15 +42,15 @@ def typo_in(problem: Problem) -> Typo | None:
         except UsageError as error:
             cause = None if torch_dtype(problem.dtype) else str(error)
         return Typo(op.name, cause) if cause else None
-    if problem.op not in tunable_names():
-        meant = _op_meant(problem.op, _op_names())
+    kernel = find(problem.op)
+    if not isinstance(kernel, UserKernel):
+        meant = _op_meant(problem.op, all_names())
         return Typo(meant, why_undefined(problem.op)) if meant else None
-    with contextlib.suppress(UsageError):  # Where kernels share a name, the line may be either's.
-        if tunable := find_tunable(problem.op):
-            try:
-                tunable.layout.parse(problem.dtype, problem.shape)
-            except UsageError as error:
-                return Typo(tunable.name, str(error))
+    try:
+        if not kernel.clash:  # Otherwise the line may be either kernel's.
+            kernel.validate_problem(problem)
+    except UsageError as error:
+        return Typo(kernel.name, str(error))
     return None
 
 
@@ -60,11 +60,7 @@ def why_undefined(op: str) -> str:
 
 def advice_on(op: str) -> str:
     """What to do about an op's name that nothing here has."""
-    return _advice_on(op, _op_names())
-
-
-def _op_names() -> tuple[str, ...]:
-    return (*(op.name for op in all_ops()), *tunable_names())
+    return _advice_on(op, all_names())
 
 
 # A file may have thousands of lines for one unknown op, and comparing names is slow.
@@ -91,8 +87,8 @@ def config_of(entry: Entry, model: DeviceModel) -> Config:
 def staleness(entry: Entry, model: DeviceModel) -> str | None:
     """What has changed since a valid entry was tuned, if anything has."""
     backend = backends.backend_named(model.backend)
-    if tunable := find_tunable(entry.problem.op):
-        kernel_hash = tunable.kernel_hash
+    if kernel := find_user_kernel(entry.problem.op):
+        kernel_hash = kernel.kernel_hash
     else:
         op = get_op(entry.problem.op)
         kernel_hash = backend.template(op).kernel_hash(op, parse_dtype(entry.problem.dtype), model)
@@ -105,8 +101,8 @@ def staleness(entry: Entry, model: DeviceModel) -> str | None:
 
 def standing_of(entry: Entry, model: DeviceModel) -> Standing:
     """Judge `entry`. A `UsageError` means that the device's backend isn't available to ask."""
-    if tunable := find_tunable(entry.problem.op):
-        return _fault_for(tunable, entry, model) or _freshness(entry, model)
+    if kernel := find_user_kernel(entry.problem.op):
+        return _fault_for(kernel, entry, model) or _freshness(entry, model)
     op = find_op(entry.problem.op)
     if op is None:
         return Standing("foreign", why_undefined(entry.problem.op))
@@ -122,15 +118,14 @@ def standing_of(entry: Entry, model: DeviceModel) -> Standing:
     return _freshness(entry, model)
 
 
-def _fault_for(tunable: Tunable, entry: Entry, model: DeviceModel) -> Standing | None:
-    if model.backend == "cpu":
-        return Standing("unusable", "a Triton kernel can't be tuned for a CPU")
+def _fault_for(kernel: UserKernel, entry: Entry, model: DeviceModel) -> Standing | None:
     try:
-        tunable.layout.parse(entry.problem.dtype, entry.problem.shape)
+        kernel.validate_device(model)
+        kernel.validate_problem(entry.problem)
     except UsageError as error:
         return Standing("unusable", str(error))
     try:
-        tunable.validate_config(entry.config)
+        kernel.validate_config(entry.config)
     except UsageError as error:
         return Standing("invalid", str(error))
     return None

@@ -14,7 +14,7 @@ from foretune.kernels.backends.base import Backend, Launch
 from foretune.kernels.config import DeviceModel, Problem, Shape
 from foretune.kernels.configs.lookup import Choice
 from foretune.kernels.dtypes import DTYPES, dtype_name
-from foretune.kernels.errors import CompileError, ForetuneWarning
+from foretune.kernels.errors import CompileError, ForetuneWarning, UnknownTritonError, warn_once
 from foretune.kernels.factory import collector
 from foretune.kernels.modes import chosen_mode
 from foretune.kernels.observe import hook
@@ -103,7 +103,10 @@ def make_plan(op: Op, tensors: Tensors, options: Options, choose: Chooser) -> Pl
     except CompileError as error:
         if choice.source == "explicit":
             raise
-        warnings.warn(f"{op.name} goes to torch: {error}", ForetuneWarning, stacklevel=2)
+        if isinstance(error, UnknownTritonError):
+            warn_once(f"calls on the GPU go to torch: {error}")
+        else:
+            warnings.warn(f"{op.name} goes to torch: {error}", ForetuneWarning, stacklevel=2)
     if launch and arrangement.gather:
         launch = _after_gathering(launch, arrangement.gather)
     plan = Plan(

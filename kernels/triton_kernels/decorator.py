@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
+from foretune.kernels import triton_internals
 from foretune.kernels.errors import DefinitionError, UsageError, quote, unknown
 from foretune.kernels.ops import find_op
 from foretune.kernels.triton_kernels.candidates import Candidates, ConfigList, ConfigSpace, Rule
@@ -113,16 +114,14 @@ def _candidates(configs: Any, space: Any, pruning: Mapping[str, Any] | None, val
 
 
 def _layout(kernel: Any, name: str | None, key: Sequence[str], candidates: Candidates) -> KeyLayout:
-    from triton.runtime.autotuner import Autotuner, Heuristics
-
     function = python_function(kernel)
     if function is None or not hasattr(kernel, "arg_names"):
         raise DefinitionError("@foretune.tunable must stand above @triton.jit")
     supplied, layer = set(candidates.values), kernel
     while layer is not function:
-        if isinstance(layer, Autotuner | TunableKernel):
+        if isinstance(layer, triton_internals.Autotuner | TunableKernel):
             raise DefinitionError(f"{function.__name__} is tuned twice; tunable takes the place of triton.autotune")
-        if isinstance(layer, Heuristics):
+        if isinstance(layer, triton_internals.Heuristics):
             supplied |= layer.values.keys()
         layer = layer.fn
     op = function.__name__ if name is None else name

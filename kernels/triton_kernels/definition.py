@@ -1,4 +1,4 @@
-"""What the decorator was told about a user's kernel, and every such kernel by name."""
+"""What the decorator was told about a user's kernel."""
 
 import functools
 import inspect
@@ -11,8 +11,10 @@ from typing import Any
 
 from torch import Tensor
 
-from foretune.kernels.config import Problem, Shape
+from foretune.kernels.config import DeviceModel, Problem, Shape
+from foretune.kernels.configs.lookup import selecting_words
 from foretune.kernels.errors import DefinitionError, ForetuneWarning, UsageError, quote, unknown
+from foretune.kernels.ops import Op, registry
 from foretune.kernels.triton_kernels.candidates import Candidates, Knobs
 from foretune.kernels.triton_kernels.keys import Arguments, KeyLayout, flattened, tensors_in
 from foretune.kernels.triton_kernels.pruning import TritonConfig
@@ -29,7 +31,7 @@ Output = tuple[str, int]
 
 
 @dataclass(frozen=True, eq=False)
-class Tunable:
+class Tunable(registry.UserKernel):
     """`kernel` is what the decorator was put on: a jit function, perhaps under `triton.heuristics`."""
 
     name: str
@@ -75,12 +77,30 @@ class Tunable:
         """Where it is defined. Unlike the module's name, this stays the same when the file is run as a script."""
         return f"{self.function.__qualname__} in {os.path.realpath(self.function.__code__.co_filename)}"
 
+    @functools.cached_property
+    def origins(self) -> dict[str, None]:
+        """Those of all the kernels that have this name. They share the dict."""
+        return {}
+
+    @property
+    def clash(self) -> str | None:
+        if len(self.origins) < 2:
+            return None
+        origins = " and ".join(self.origins)
+        return f"kernels share the name {quote(self.name)}: {origins}; give one of them another with name="
+
     def named(self, args: Sequence[Any], kwargs: Arguments) -> dict[str, Any]:
         """A launch's arguments by name, with the defaults of those that it leaves out."""
         return {**self.parameter_defaults, **dict(zip(self.kernel.arg_names, args, strict=False)), **kwargs}
 
+    def validate_device(self, model: DeviceModel) -> None:
+        if model.backend == "cpu":
+            raise UsageError("a Triton kernel can't be tuned for a CPU")
+
+    def validate_problem(self, problem: Problem) -> None:
+        self.layout.parse(problem.dtype, problem.shape)
+
     def validate_config(self, knobs: Knobs) -> None:
-        """Raise a `UsageError` if no launch could have this config."""
         self.candidates.validate(knobs, self.kernel.arg_names)
 
     def run_config_hook(self, config: TritonConfig, arguments: Arguments) -> None:
@@ -129,42 +149,16 @@ def as_list(values: Any) -> list[Any]:
     return [values] if isinstance(values, str) or not isinstance(values, Iterable) else list(values)
 
 
-def selecting_words(problem: Problem) -> list[str]:
-    """The options that name `problem` on the command line."""
-    shape = ["--shape", "x".join(map(str, problem.shape))] if problem.shape else []
-    return ["--op", problem.op, "--dtype", problem.dtype, *shape]
-
-
-_TUNABLES: dict[str, dict[str, Tunable]] = {}
-"""By name and origin, so that a file that is run again replaces its kernels."""
-
-
 def register(tunable: Tunable) -> None:
-    namesakes = _TUNABLES.setdefault(tunable.name, {})
-    is_new = tunable.origin not in namesakes
-    namesakes[tunable.origin] = tunable
-    if is_new and len(namesakes) > 1:
+    """A kernel takes the place of one from the same origin, as when its file is run again. No op loses its name."""
+    old = registry.find(tunable.name)
+    if isinstance(old, Op):
+        return
+    known = old.origins if isinstance(old, Tunable) else {}
+    is_new = tunable.origin not in known
+    known[tunable.origin] = None
+    vars(tunable)["origins"] = known
+    registry.register(tunable)
+    if is_new and tunable.clash:
         # Not an error: they may be in two libraries, and both must go on running.
-        warnings.warn(_clash(tunable.name), ForetuneWarning, stacklevel=3)
-
-
-def has_namesake(tunable: Tunable) -> bool:
-    return len(_TUNABLES.get(tunable.name, ())) > 1
-
-
-def find_tunable(name: str) -> Tunable | None:
-    """The user's kernel called `name`, if there is one. If there are several, a `UsageError`."""
-    found = list(_TUNABLES.get(name, {}).values())
-    if len(found) > 1:
-        raise UsageError(_clash(name))
-    return found[0] if found else None
-
-
-def tunable_names() -> list[str]:
-    """The names of users' kernels, in the order of definition."""
-    return list(_TUNABLES)
-
-
-def _clash(name: str) -> str:
-    origins = " and ".join(_TUNABLES[name])
-    return f"kernels share the name {quote(name)}: {origins}; give one of them another with name="
+        warnings.warn(tunable.clash, ForetuneWarning, stacklevel=3)

@@ -10,15 +10,16 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from foretune.kernels import backends
+from foretune.kernels import backends, triton_internals
 from foretune.kernels.config import DeviceModel, Problem
+from foretune.kernels.configs.lookup import Choice
 from foretune.kernels.configs.text import located
 from foretune.kernels.errors import UsageError, warn_once
 from foretune.kernels.factory.call_site import register_plan_holder
 from foretune.kernels.modes import chosen_mode, current_mode
 from foretune.kernels.observe import hook
 from foretune.kernels.triton_kernels.attributes import AutotunerAttributes
-from foretune.kernels.triton_kernels.choosing import Option, options_for
+from foretune.kernels.triton_kernels.choosing import LaunchChooser
 from foretune.kernels.triton_kernels.definition import Tunable
 from foretune.kernels.triton_kernels.keys import Arguments, device_of, dtype_of, flattened, tensors_in
 from foretune.kernels.triton_kernels.pruning import TritonConfig, outline
@@ -34,7 +35,8 @@ MAX_ATTEMPTS = 64
 @dataclass(frozen=True, slots=True)
 class _Plan:
     problem: Problem
-    option: Option
+    choice: Choice[TritonConfig]
+    ruled_out: tuple[TritonConfig, ...]
     settings: dict[str, Any]
     cache_key: Hashable
     pinned: TritonConfig | None
@@ -70,9 +72,7 @@ class TunableKernel(AutotunerAttributes):
 
     def warmup(self, *args: Any, grid: Any, **kwargs: Any) -> list[Any]:
         """Compile what this launch would run. As in Triton, a dtype may stand for a tensor."""
-        from triton.runtime.jit import MockTensor
-
-        return [self.run(*map(MockTensor.wrap_dtype, args), grid=grid, warmup=True, **kwargs)]
+        return [self.run(*map(triton_internals.MockTensor.wrap_dtype, args), grid=grid, warmup=True, **kwargs)]
 
     def run(self, *args: Any, **kwargs: Any) -> Any:
         """Launch. `kwargs` includes `grid` and `warmup`."""
@@ -91,7 +91,7 @@ class TunableKernel(AutotunerAttributes):
                 # Triton compiles again when, say, alignment changes, and the new code may need more of the device.
                 try:
                     return self._launch(plan, args, kwargs, started)
-                except refusals():
+                except triton_internals.refusals():
                     break
         return self._choose_and_launch(key, args, kwargs, started)
 
@@ -103,16 +103,14 @@ class TunableKernel(AutotunerAttributes):
     def _still_applies(self, plan: _Plan, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         """Whether the rule still allows the plan's config, and still excludes the entries that come before it."""
         obeys, arguments = self._tunable.candidates.obeys_rule, self._tunable.named(args, kwargs)
-        return obeys(plan.option.config, arguments) and not any(
-            obeys(config, arguments) for config in plan.option.ruled_out
-        )
+        return obeys(plan.choice.config, arguments) and not any(obeys(config, arguments) for config in plan.ruled_out)
 
     def _launch(self, plan: _Plan, args: tuple[Any, ...], kwargs: dict[str, Any], started: int | None) -> Any:
         if started is not None:
             launch = functools.partial(self._launch, plan, args, kwargs, None)
             values = list(flattened((*args, *kwargs.values())))
-            return hook.report(plan.problem, plan.option.source, values, started, launch)
-        config = self.best_config = plan.option.config
+            return hook.report(plan.problem, plan.choice.source, values, started, launch)
+        config = self.best_config = plan.choice.config
         if config.pre_hook is not None:
             self._tunable.run_config_hook(config, self._tunable.named(args, kwargs))
         return self.fn.run(*args, **kwargs, **plan.settings)
@@ -140,9 +138,12 @@ class TunableKernel(AutotunerAttributes):
         tunable, mode = self._tunable, current_mode()
         self._refuse_to_set_twice(self._knobs, args, kwargs)
         arguments, cache_key = tunable.named(args, kwargs), self._cache_key(args, kwargs)
-        problems, pinned = tunable.layout.problems_of(arguments), self._pinned(cache_key)
-        options = options_for(tunable, problems, arguments, _model_of(arguments), mode, pinned)
-        plans = (_Plan(problems[0], option, option.config.all_kwargs(), cache_key, pinned) for option in options)
+        pinned = self._pinned(cache_key)
+        chooser = LaunchChooser(tunable, arguments, _model_of(arguments), pinned)
+        plans = (
+            _Plan(chooser.problems[0], choice, tuple(chooser.ruled_out), choice.config.all_kwargs(), cache_key, pinned)
+            for choice in chooser.choices(mode)
+        )
         launch = functools.partial(self._launch_first, plans, args, kwargs, started)
         if mode == "torch" and tunable.reference:
             with torch.no_grad():
@@ -156,7 +157,7 @@ class TunableKernel(AutotunerAttributes):
             return result
         plan, result = launch()
         if cache_key is not None and pinned is None:
-            self.cache[cache_key] = self._cached_by_us[cache_key] = plan.option.config
+            self.cache[cache_key] = self._cached_by_us[cache_key] = plan.choice.config
         if not self._pruning.reads_beyond_outline:
             self._plans[key] = (plan, *self._plans.get(key, ())[: _MAX_PLANS_PER_KEY - 1])
         return result
@@ -175,19 +176,10 @@ class TunableKernel(AutotunerAttributes):
             self._refuse_to_set_twice(plan.settings, args, kwargs)
             try:
                 return plan, self._launch(plan, args, kwargs, started)
-            except refusals() as error:
+            except triton_internals.refusals() as error:
                 errors.append(error)
-                _warn_of_refusal(plan.option, plan.problem, error)
+                _warn_of_refusal(plan.choice, plan.problem, error)
         raise errors[0]
-
-
-@functools.cache
-def refusals() -> tuple[type[Exception], ...]:
-    """The errors after which Triton's autotuner goes on to another config. Each comes before anything has run."""
-    from triton.compiler.errors import CompileTimeAssertionFailure
-    from triton.runtime.errors import OutOfResources, PTXASError
-
-    return OutOfResources, CompileTimeAssertionFailure, PTXASError
 
 
 def _dtypes(value: Any) -> object:
@@ -202,7 +194,7 @@ def _model_of(arguments: Arguments) -> DeviceModel | None:
     return backend.identify(device) if backend else None
 
 
-def _warn_of_refusal(option: Option, problem: Problem, error: Exception) -> None:
-    if option.entry and option.path:
+def _warn_of_refusal(choice: Choice[TritonConfig], problem: Problem, error: Exception) -> None:
+    if choice.entry and choice.path:
         cause = f"the config can't be launched for {problem} ({type(error).__name__}); another is used"
-        warn_once(located(option.path, option.entry.line, cause), (option.path, option.entry.problem))
+        warn_once(located(choice.path, choice.entry.line, cause), (choice.path, choice.entry.problem))

@@ -49,7 +49,7 @@ def check(op, *tensors, scalars=None, options=(), **how):
     """Assert that the kernel's output has the accuracy that Foretune promises, and return it."""
     out = run(op, *tensors, scalars=scalars, options=options, **how)
     call = Call(tensors, _scalars(_op(op), scalars), options)
-    assert expect(_op(op), call).mismatch(out, _POISON) is None
+    assert expect(_op(op), call).mismatch(out) is None
     return out
 
 

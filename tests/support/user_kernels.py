@@ -14,7 +14,7 @@ from foretune.kernels.backends.base import Timer
 from foretune.kernels.configs.config_file import save_entries
 from foretune.kernels.configs.entry import Entry
 from foretune.kernels.factory import forget_plans
-from foretune.kernels.triton_kernels import definition
+from foretune.kernels.ops import registry
 from support.recording_driver import H100, interpreting
 
 HONEST, IDLE, OFF_BY_ONE, OVERRUNS, EDITS_INPUT, SKIPS_TAIL = range(6)
@@ -102,7 +102,7 @@ class ScriptedTimer(Timer):
 
 @contextlib.contextmanager
 def own_registry():
-    with mock.patch.object(definition, "_TUNABLES", {}):
+    with mock.patch.object(registry, "_OPS", {op.name: op for op in registry.all_ops()}):
         yield
 
 

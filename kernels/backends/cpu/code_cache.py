@@ -2,10 +2,9 @@
 
 import contextlib
 import hashlib
-import uuid
 from pathlib import Path
 
-from foretune.kernels.folders import cache_folder
+from foretune.kernels.folders import cache_folder, write_to_cache
 
 _DIGEST_SIZE = 32
 
@@ -26,15 +25,8 @@ def read(key: str) -> bytes | None:
 
 
 def write(key: str, code: bytes) -> None:
-    path = _path(key)
-    draft = path.with_suffix(f".{uuid.uuid4().hex}.tmp")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        draft.write_bytes(_digest(key, code) + code)
-        draft.replace(path)
-    except OSError:
-        with contextlib.suppress(OSError):
-            draft.unlink()
+    with contextlib.suppress(OSError):
+        write_to_cache(_path(key), _digest(key, code) + code)
 
 
 def _path(key: str) -> Path:

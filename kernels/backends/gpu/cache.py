@@ -1,7 +1,7 @@
 """Where Triton keeps our compiled code.
 
 Triton's own cache fails a compile if it can't be written, trusts damaged files, and can't be moved, because it
-records absolute paths. So inside `our_cache()` its files go through `_Shelf`. Other compiles in the process, on
+records absolute paths. So inside `our_cache()` its files go through `_CacheManager`. Other compiles in the process, on
 this thread or another, are left as they were.
 """
 
@@ -12,15 +12,12 @@ import hashlib
 import json
 import os
 import tempfile
-import uuid
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from triton import knobs
-from triton.runtime.cache import FileCacheManager
-
-from foretune.kernels.folders import cache_folder
+from foretune.kernels import triton_internals
+from foretune.kernels.folders import cache_folder, write_to_cache
 
 _ours = contextvars.ContextVar("foretune.compiling", default=False)
 
@@ -28,8 +25,10 @@ _ours = contextvars.ContextVar("foretune.compiling", default=False)
 @contextlib.contextmanager
 def our_cache() -> Iterator[None]:
     """Keep what Triton builds in this block, its C launchers included, in `compiled_folder()`."""
-    if knobs.cache.manager_class is None:  # Otherwise it is ours already, or the user's remote cache.
-        knobs.cache.manager_class = _manager
+    settings = triton_internals.knobs.cache
+    [manager] = triton_internals.attributes(settings, "manager_class")
+    if manager is None:  # Otherwise it is ours already, or the user's remote cache.
+        settings.manager_class = functools.partial(_manager, triton_internals.FileCacheManager)
     token = _ours.set(True)
     try:
         yield
@@ -39,7 +38,7 @@ def our_cache() -> Iterator[None]:
 
 def compiled_folder() -> Path:
     """Triton's cache folder if the user has chosen one, and otherwise a folder in ours."""
-    folder = Path(knobs.cache.dir)
+    folder = Path(triton_internals.knobs.cache.dir)
     # torch.compile sets TRITON_CACHE_DIR by itself, to a folder in its own cache. That is nobody's choice.
     inductor = os.environ.get("TORCHINDUCTOR_CACHE_DIR")
     by_torch = bool(inductor and folder.parent == Path(inductor, "triton"))
@@ -47,11 +46,11 @@ def compiled_folder() -> Path:
     return folder if chosen else cache_folder() / "triton"
 
 
-def _manager(key: str, **purpose: bool) -> Any:
-    return _Shelf(key) if _ours.get() and not any(purpose.values()) else FileCacheManager(key, **purpose)
+def _manager(tritons: Any, key: str, **purpose: bool) -> Any:
+    return _CacheManager(key) if _ours.get() and not any(purpose.values()) else tritons(key, **purpose)
 
 
-class _Shelf:
+class _CacheManager:
     """The files of one compile, behind the interface of Triton's `CacheManager`."""
 
     def __init__(self, key: str) -> None:
@@ -69,9 +68,10 @@ class _Shelf:
     def put(self, data: object, filename: str, binary: bool = True) -> str:
         content = data if isinstance(data, bytes) else str(data).encode()
         try:
-            return _write(self._folder / filename, content)
+            write_to_cache(path := self._folder / filename, content)
         except OSError:
-            return _write(Path(_spare_folder().name, self._key, filename), content)
+            write_to_cache(path := Path(_spare_folder().name, self._key, filename), content)
+        return str(path)
 
     def get_group(self, filename: str) -> dict[str, str] | None:
         try:
@@ -93,14 +93,3 @@ def _spare_folder() -> tempfile.TemporaryDirectory[str]:
 
 def _digests(paths: dict[str, str]) -> dict[str, str]:
     return {name: hashlib.sha256(Path(path).read_bytes()).hexdigest() for name, path in paths.items()}
-
-
-def _write(path: Path, content: bytes) -> str:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f"{uuid.uuid4().hex}.tmp")
-    try:
-        draft.write_bytes(content)
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
-    return str(path)

@@ -9,13 +9,12 @@ import tempfile
 from typing import Any, NamedTuple
 
 import triton
-from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
 
+from foretune.kernels import triton_internals
 from foretune.kernels.backends.gpu.cache import our_cache
 from foretune.kernels.backends.gpu.targets import VECTOR_BYTES, Target
 from foretune.kernels.backends.gpu.variant import Variant
-from foretune.kernels.errors import CompileError
+from foretune.kernels.errors import CompileError, UnknownTritonError
 
 
 class Resources(NamedTuple):
@@ -41,8 +40,10 @@ def compile_variant(variant: Variant, target: Target) -> Any:
     }
     try:
         with our_cache():
-            source = ASTSource(_define(variant.source)[variant.name], signature, attrs=hints)
-            return triton.compile(source, target=GPUTarget(*target), options=options)
+            source = triton_internals.ASTSource(_define(variant.source)[variant.name], signature, attrs=hints)
+            return triton.compile(source, target=triton_internals.GPUTarget(*target), options=options)
+    except UnknownTritonError:
+        raise
     except Exception as error:  # Triton's errors have no common base, and its passes raise RuntimeError.
         raise CompileError(f"Triton can't compile {variant.title}: {cause_of(error)}") from error
 
@@ -69,7 +70,7 @@ def resources(kernel: Any) -> Resources:
         with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
             file.write(kernel.asm["cubin"])
             file.flush()
-            command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name]
+            command = [triton_internals.knobs.nvidia.cuobjdump.path, "-res-usage", file.name]
             report = subprocess.run(command, capture_output=True, text=True, check=False).stdout
         labels = ("REG:", "STACK:")
     else:

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from foretune.kernels import triton_internals
 from foretune.kernels.backends.gpu.targets import identify, index_of, target_of
 from foretune.kernels.backends.gpu.variant import Variant
 from foretune.kernels.errors import CompileError
@@ -43,10 +44,9 @@ def load(variant: Variant, device: torch.device) -> Any:
 def starter(variant: Variant, device: torch.device) -> Start:
     """What starts `variant` on `device`, in whichever stream is current there at the time."""
     kernel, index = load(variant, device), index_of(device)
-    from triton.runtime import driver
-
-    run, function, metadata = kernel.run, kernel.function, kernel.packed_metadata
-    current_device, current_stream = driver.active.get_current_device, driver.active.get_current_stream
+    run, function, metadata = triton_internals.attributes(kernel, "run", "function", "packed_metadata")
+    driver = triton_internals.driver.active
+    current_device, current_stream = triton_internals.attributes(driver, "get_current_device", "get_current_stream")
 
     def start(blocks: int, *arguments: float) -> None:
         # The three Nones are a profiler's metadata and hooks, which Triton's own runner prepares on every call.

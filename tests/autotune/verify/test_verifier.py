@@ -74,7 +74,7 @@ def test_subtly_wrong_math_is_rejected(name, dtype, function):
     ("slip", "words"),
     [
         (lambda x, out: out[:-1].copy_(x[:-1].relu()), "never written"),
-        (lambda x, out: out.as_strided((len(x) + 1,), (1,)).fill_(0), "outside its output"),
+        (lambda x, out: out.as_strided((len(x) + 1,), (1,)).fill_(0), "outside its tensors"),
         (lambda x, out: out.copy_(x.relu_()), "changed its input"),
     ],
 )

@@ -7,10 +7,10 @@ import subprocess
 
 import pytest
 
+from foretune.kernels.configs import atomic
 from foretune.kernels.errors import FileError
 from foretune.kernels.store import (
     add_to_workload,
-    atomic,
     check_can_save,
     read_config_file,
     read_workload,

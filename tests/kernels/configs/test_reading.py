@@ -161,7 +161,7 @@ def test_brackets_inside_strings_are_not_nesting(tmp_path):
         ("2.5", "-1", '"time_us" must be a number of 0 or more, not -1', GELU),
         ("2.5", '"2.5"', '"time_us" must be a number of 0 or more, not "2.5"', GELU),
         ('"kernel"', '"\\u001b[2J"', '"use" must be "kernel" or "torch", not "\\u001b[2J"', GELU),
-        ('"config"', '"confg"', '"config" is missing', GELU),
+        ('"config"', '"confg"', '"config" is missing; did you mean it by "confg"?', GELU),
         ("128", '128, "threads": 64', 'duplicate key "threads"; keep one', GELU),
         ('"gelu"', '"gelu", "op": "relu"', 'duplicate key "op"; keep one', None),
         ("[65536]", "[-1]", '"shape" must be a list of whole numbers of 0 or more, not [-1]', None),

@@ -10,7 +10,7 @@ import foretune  # noqa: E402
 from foretune.kernels.config import Problem  # noqa: E402
 from foretune.kernels.errors import DefinitionError, UsageError  # noqa: E402
 from foretune.kernels.store import read_workload  # noqa: E402
-from foretune.kernels.triton_kernels import choosing  # noqa: E402
+from foretune.kernels.triton_kernels.choosing import LaunchChooser  # noqa: E402
 from support import user_kernels as user  # noqa: E402
 from support.recording_driver import A100, interpreting, recording  # noqa: E402
 from support.user_kernels import blocks, define, grid, launch, save, stored  # noqa: E402
@@ -85,8 +85,8 @@ class TestLookup:
         assert len(caught) == 1
 
     def test_a_key_is_looked_up_once(self, monkeypatch):
-        calls, real = [], choosing.find_entry
-        monkeypatch.setattr(choosing, "find_entry", lambda *args: calls.append(args[0]) or real(*args))
+        calls, real = [], LaunchChooser.choices
+        monkeypatch.setattr(LaunchChooser, "choices", lambda *args: calls.append(args[0].problems[-1]) or real(*args))
         kernel = define()
         for n in (10, 10, 11, 10, 11):
             launch(kernel, n)

@@ -15,6 +15,7 @@ _CHECKOUT = Path(__file__).resolve().parents[3]
 def _hide_shipped_files(folders):
     if folders.SHIPPED == _CHECKOUT / "tuned_configs":
         folders.SHIPPED = Path(__file__).with_name("no_configs")
+        folders.config_folders()  # As on import, so that relative folders are placed before the program moves.
 
 
 def _hide_wide_vectors(llvm):

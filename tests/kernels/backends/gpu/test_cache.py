@@ -38,7 +38,7 @@ def test_a_baked_cache_serves_from_another_place_with_no_write(build, monkeypatc
     binary, hit = build()
     assert not hit
     monkeypatch.setenv("FORETUNE_CACHE_DIR", str((tmp_path / "ours").rename(tmp_path / "moved")))
-    monkeypatch.setattr(cache, "_write", None)
+    monkeypatch.setattr(cache, "write_to_cache", None)
     assert build() == (binary, True)
 
 

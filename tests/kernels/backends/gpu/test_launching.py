@@ -160,3 +160,11 @@ def test_an_ordinary_triton_kernel_runs_on_the_stand_in(machine, monkeypatch, tm
     with machine():
         doubled[(2,)](out, x, 100, BLOCK=64, num_warps=2, enable_fp_fusion=False)
     assert torch.equal(out, 2 * x)
+
+
+def test_triton_that_lacks_a_private_name_sends_calls_to_torch_with_one_warning(monkeypatch):
+    monkeypatch.delattr("triton.compiler.ASTSource")
+    x = torch.randn(64)
+    with recording() as gpu, pytest.warns(foretune.ForetuneWarning, match="no triton.compiler.ASTSource") as caught:
+        torch.testing.assert_close([foretune.relu(x), foretune.tanh(x)], [x.relu(), x.tanh()])
+    assert (len(caught), gpu.launches) == (1, [])

@@ -1,4 +1,8 @@
-"""How close an output of a user's kernel must be to what was expected."""
+"""The two rules for how close an output must be to what was expected."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -31,8 +35,54 @@ def usual_tolerance(dtype: torch.dtype) -> float:
     return {1: step, 2: 4 * step, 4: 1e-4}.get(dtype.itemsize, 1e-10)
 
 
-class Expected:
-    """An element is right within `tolerance` times the sum of its own size and a typical element's.
+class Expected(ABC):
+    """What an output must hold."""
+
+    @abstractmethod
+    def first_wrong(self, flat: Tensor) -> tuple[int, str] | None:
+        """The index of the first wrong element, and what it should have been."""
+
+    def mismatch(self, out: Tensor) -> str | None:
+        """Describe the first wrong element, if any."""
+        flat = out.reshape(-1)
+        if (wrong := self.first_wrong(flat)) is None:
+            return None
+        place, found = f"element {wrong[0]} of {len(flat)}", flat[wrong[0]].item()
+        if found == poison(out.dtype) and out.dtype != torch.bool:
+            return f"{place} was never written"
+        return f"{place} is {found:.9g}, not {wrong[1]}"
+
+
+@dataclass(frozen=True)
+class WithinBounds(Expected):
+    """For an op, whose error is known at each element: it is right within `allowance` of any of the `answers`.
+
+    They are flat and in float64, with the exact one first. A longer output must repeat them.
+    """
+
+    answers: Sequence[Tensor]
+    allowance: Tensor
+
+    def first_wrong(self, flat: Tensor) -> tuple[int, str] | None:
+        exact = self.answers[0]
+        low, high = (exact - self.allowance).float(), (exact + self.allowance).float()
+        for number, piece in enumerate(flat.split(len(exact))):
+            got = piece.float()
+            doubtful = torch.clamp(got, low[: len(got)], high[: len(got)]).sub_(got).abs_()
+            if float(doubtful.sum()) == 0:
+                continue
+            wrong = doubtful.nonzero()[:, 0]
+            for answer in self.answers:
+                found, wanted = got[wrong].double(), answer[wrong]
+                near = (found - wanted).abs() <= self.allowance[wrong]
+                wrong = wrong[~(near | (found == wanted) | (found.isnan() & wanted.isnan()))]
+            if len(wrong):
+                return number * len(exact) + int(wrong[0]), f"{float(exact[wrong[0]]):.9g}"
+        return None
+
+
+class WithinTolerance(Expected):
+    """For any other kernel: an element is right within `tolerance` times its own size plus a typical element's.
 
     An absolute allowance would pass zeros for a long softmax, and a purely relative one fail sums that cancel.
     A row that is larger than the rest, as the first ones of causal attention are, goes by its own typical element.
@@ -49,9 +99,8 @@ class Expected:
             # The median, which a few masked values of -1e9 don't move.
             self._floor = (float(sizes.median()) if len(sizes) else 0.0) + torch.finfo(dtype).tiny
 
-    def mismatch(self, out: Tensor) -> str | None:
-        """Describe the first wrong element, if any."""
-        pieces = zip(out.reshape(-1).split(_PIECE), self.value.split(_PIECE), strict=True)
+    def first_wrong(self, flat: Tensor) -> tuple[int, str] | None:
+        pieces = zip(flat.split(_PIECE), self.value.split(_PIECE), strict=True)
         for number, (got, wanted) in enumerate(pieces):
             wanted = wanted.to(got.device)
             wrong = self._wrong(got, wanted, self._floor).nonzero().flatten()
@@ -60,13 +109,8 @@ class Expected:
                 still = self._wrong(got.double()[wrong], wanted.double()[wrong], floors)
                 wrong = wrong[still]
             if len(wrong):
-                index = int(wrong[0])
-                place = f"element {number * _PIECE + index} of {out.numel()}"
-                found, right = got[index].item(), wanted[index].item()
-                if found == poison(out.dtype) and out.dtype != torch.bool:
-                    return f"{place} was never written"
                 beyond = f" (tolerance {self._tolerance:.2g})" if self._tolerance else ""
-                return f"{place} is {found:.9g}, not {right:.9g}{beyond}"
+                return number * _PIECE + int(wrong[0]), f"{wanted[int(wrong[0])].item():.9g}{beyond}"
         return None
 
     def _row_floors(self, places: Tensor) -> Tensor:

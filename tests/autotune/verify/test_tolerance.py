@@ -3,13 +3,13 @@ import math
 import pytest
 import torch
 
-from foretune.autotune.verify.closeness import Expected, poison
+from foretune.autotune.verify.tolerance import WithinTolerance, poison
 
 pytestmark = pytest.mark.triton
 
 
 def mismatch(got, wanted, tolerance=None):
-    return Expected(wanted, got.dtype, tolerance).mismatch(got)
+    return WithinTolerance(wanted, got.dtype, tolerance).mismatch(got)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
@@ -54,7 +54,7 @@ def test_causal_attention_may_round_its_weights_but_not_miss_a_key(dtype):
     q, k, v = torch.randn(3, 2, 2048, 128, generator=generator).to(dtype).float()
     hidden = torch.ones(2048, 2048, dtype=torch.bool).triu(1)
     weights = (q @ k.mT / 128**0.5).masked_fill(hidden, -torch.inf).softmax(-1)
-    expected = Expected(weights @ v, dtype, None)
+    expected = WithinTolerance(weights @ v, dtype, None)
     # Kernels round the weights, to multiply them on the matrix units.
     out = (weights.to(dtype).float() @ v).to(dtype)
     assert expected.mismatch(out) is None
@@ -69,4 +69,4 @@ def test_row_that_is_mostly_masked_is_held_to_the_usual_size():
     scores[0, 4:] = -1e9
     wrong = scores.clone()
     wrong[0, 0] = 1.01
-    assert "element 0 " in Expected(scores, torch.float32, None).mismatch(wrong)
+    assert "element 0 " in WithinTolerance(scores, torch.float32, None).mismatch(wrong)
