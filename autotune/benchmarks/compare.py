@@ -1,5 +1,6 @@
 """Timing our kernels beside torch and a plain copy, all in the same rounds and on the same memory."""
 
+import itertools
 import math
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -40,26 +41,33 @@ class SharedInputs:
             random_call(relu, dtype, (length,), device, seed).tensors[0] for seed, length in enumerate(lengths)
         ]
         self._target = torch.empty(0, dtype=dtype, device=device)
-        self._target_length = max(max(_copied_elements(case), math.prod(self.out_shape(case))) for case in cases)
+        self._target_length = max(max(_copied_elements(case), _starts(self.out_shapes(case))[-1]) for case in cases)
 
     def inputs(self, case: Case) -> Tensors:
-        return tuple(map(_front, self._inputs, case.example.shapes))
+        example = case.example
+        dtypes = case.op.input_dtypes(case.dtype, len(example.shapes))
+        tensors = tuple(map(_front, self._inputs, example.shapes))
+        if set(dtypes) == {case.dtype}:
+            return tensors
+        # The others are small, such as a target for each row.
+        own = random_call(case.op, case.dtype, case.stored, tensors[0].device).tensors
+        return tuple(x if dtype == case.dtype else other for x, dtype, other in zip(tensors, dtypes, own, strict=True))
 
-    def out_shape(self, case: Case) -> Shape:
+    def out_shapes(self, case: Case) -> list[Shape]:
         arrangement = case.op.arrange(self.inputs(case), case.example.options)
         assert arrangement is not None, "an op covers its own examples"
-        return arrangement.out_shape
+        return [output.shape for output in arrangement.outputs]
 
-    def out(self, shape: Shape) -> Tensor:
-        """An existing output, whose pages have been touched."""
+    def outs(self, shapes: Sequence[Shape]) -> Tensors:
+        """Existing outputs, whose pages have been touched."""
         if not len(self._target):
             self._target = self._target.new_zeros(self._target_length)
-        return _front(self._target, shape)
+        return tuple(_front(self._target[start:], shape) for start, shape in zip(_starts(shapes), shapes, strict=False))
 
     def copy(self, case: Case) -> Timed:
         """`dst.copy_(src)`, moving as many bytes as the case does."""
         shape = (_copied_elements(case),)
-        return Tensor.copy_, (self.out(shape), _front(self._inputs[0], shape))
+        return Tensor.copy_, (*self.outs([shape]), _front(self._inputs[0], shape))
 
 
 def compare(
@@ -86,7 +94,7 @@ def compare(
             rival(*shared.inputs(case))  # A timer would take the compile for a slow call.
             calls["compiled", case] = rival, shared.inputs(case)
         if floor:
-            calls["fill", case] = _fill(shared.out_shape(case)), shared.inputs(case)[:1]
+            calls["fill", case] = _fill(shared.out_shapes(case)[0]), shared.inputs(case)[:1]
     timings = bench.time(calls, alone=[name for name in calls if name[0] in ("out", "copy")])
     rows = []
     for number, (contender, kernel) in enumerate(zip(contenders, kernels, strict=True)):
@@ -125,8 +133,16 @@ def _figures(case: Case, timings: Mapping[str, Timing]) -> dict[str, float]:
 def _into_output(case: Case, kernel: Kernel, shared: SharedInputs) -> Timed:
     # The output is among the tensors, so that a timer which rotates buffers rotates it too.
     _, scalars, options = case.example
-    tensors = (shared.out(shared.out_shape(case)), *shared.inputs(case))
+    outs = shared.outs(shared.out_shapes(case))
+    count, tensors = len(outs), (*outs, *shared.inputs(case))
+    if count > 1:
+        return (lambda *tensors: kernel.call(tensors[count:], scalars, options, tensors[:count])), tensors
     return (lambda out, *inputs: kernel.call(inputs, scalars, options, out)), tensors
+
+
+def _starts(shapes: Sequence[Shape]) -> list[int]:
+    """Where each of several tensors starts in one buffer, aligned, and where the last ends."""
+    return [0, *itertools.accumulate(-(-math.prod(shape) // 64) * 64 for shape in shapes)]
 
 
 def _fill(shape: Shape) -> Callable[[Tensor], Tensor]:

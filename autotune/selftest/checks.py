@@ -12,7 +12,7 @@ from foretune.autotune.failures import CandidateError, failure_of
 from foretune.autotune.processes.jobs import Doing
 from foretune.autotune.selftest import layouts
 from foretune.autotune.selftest.layouts import KernelCall, Way
-from foretune.autotune.verify.verifier import OpCase, Verifier, make_case
+from foretune.autotune.verify.verifier import OpCase, Verifier, make_case, memory_needed
 from foretune.kernels.backends import require_backend
 from foretune.kernels.config import Config, Shape
 from foretune.kernels.configs.lookup import choose, entries_in_force
@@ -25,8 +25,6 @@ Check = Callable[[KernelCall], object]
 HUGE = 2**31
 # Primes, by the number of axes.
 _SMALL_SHAPES = {1: (4133,), 2: (37, 131), 3: (11, 67, 37)}
-# The inputs, a copy of them, the output, and the comparison's own.
-_MEMORY_PER_TRAFFIC = 3
 
 
 class Outcome(NamedTuple):
@@ -53,7 +51,7 @@ def check_huge(name: str, dtype: torch.dtype, device: torch.device, elements: in
     first, *rest = _small_shape(op)
     per_slice = max(map(math.prod, op.example((2**20, *rest)).shapes)) // 2**20
     shape, label = (elements // per_slice + first, *rest), f"over {elements} elements"
-    needed = op.traffic(shape) * dtype.itemsize * _MEMORY_PER_TRAFFIC
+    needed = memory_needed(op, dtype, shape)
     if needed > require_backend(device).free_memory(device):
         cause = f"it needs {needed / 2**30:.0f} GiB of free memory"
         yield Outcome(name, dtype_name(dtype), "", label, "skipped", cause)
@@ -106,15 +104,15 @@ def _in_force(op: Op, dtype: torch.dtype, device: torch.device) -> list[Config]:
 
 def _checks(op: Op, dtype: torch.dtype, device: torch.device) -> dict[str, Check]:
     units, small_shape = require_backend(device).identify(device).units, _small_shape(op)
-    # An elementwise op has a narrow and a wide form at most. The other families take a path for each shape.
+    # A local op has a narrow and a wide form at most. The other families take a path for each shape.
     shapes = op.default_shapes
-    if op.family == "elementwise":
+    if op.is_local:
         shapes = (shapes[0], shapes[-1])[-len(op.axes) :]
     checks: dict[str, Check] = {
         f"ragged with special values, like {list(shape)}": Verifier(op, dtype, shape, device, units).check
         for shape in shapes
     }
-    small = make_case(op, dtype, small_shape, device, special=op.family == "elementwise")
+    small = make_case(op, dtype, small_shape, device, special=op.is_local)
     checks["one element"] = make_case(op, dtype, (1,) * len(op.axes), device).check
     checks["misaligned"] = _made(small, layouts.with_inputs(layouts.misaligned), offset=1)
     checks["misaligned output"] = functools.partial(small.check, offset=3)
@@ -126,7 +124,7 @@ def _checks(op: Op, dtype: torch.dtype, device: torch.device) -> dict[str, Check
     if len(small_shape) > 1:
         ways["padded rows"] = layouts.with_inputs(layouts.padded)
         ways["transposed"] = layouts.with_inputs(layouts.transposed)
-    if small.call.tensors[0].shape == small.out_shape:
+    if [small.call.tensors[0].shape] == [output.shape for output in small.outputs]:
         ways["in place"] = layouts.in_place
     if device.type == "cuda":
         ways |= {"side stream": layouts.side_stream, "graph capture": layouts.graph_capture}

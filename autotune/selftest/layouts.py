@@ -1,16 +1,17 @@
 """Awkward ways to make a call. Each takes a kernel's `call` and then a `Run`'s arguments, and fills `out`."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from foretune.autotune.failures import WrongResultError
 from foretune.kernels.ops import Options, Scalars
-from foretune.kernels.ops.geometry import Tensors
+from foretune.kernels.ops.geometry import Tensors, as_tuple
 
-KernelCall = Callable[..., Tensor]
-Way = Callable[[KernelCall, Tensors, Scalars, Options, Tensor], object]
+KernelCall = Callable[..., Any]
+Way = Callable[[KernelCall, Tensors, Scalars, Options, Any], object]
 
 # A few milliseconds of a GPU's clock.
 _DELAY_CYCLES = 10_000_000
@@ -21,45 +22,48 @@ def with_inputs(lay_out: Callable[[Tensor], Tensor]) -> Way:
     return lambda call, tensors, *rest: call(tuple(map(lay_out, tensors)), *rest)
 
 
-# The gaps hold NaN, so that a read from one shows in the result.
+def _gap(x: Tensor) -> float:
+    """What lies between the elements of `x`, so that a read from there shows in the result."""
+    return torch.nan if x.is_floating_point() else -1
 
 
 def misaligned(x: Tensor) -> Tensor:
-    return x.new_full((x.numel() + 2,), torch.nan)[1:-1].view(x.shape).copy_(x)
+    return x.new_full((x.numel() + 2,), _gap(x))[1:-1].view(x.shape).copy_(x)
 
 
 def stepped(x: Tensor) -> Tensor:
-    return x.new_full((*x.shape, 2), torch.nan)[..., 0].copy_(x)
+    return x.new_full((*x.shape, 2), _gap(x))[..., 0].copy_(x)
 
 
 def padded(x: Tensor) -> Tensor:
-    return x.new_full((*x.shape[:-1], x.shape[-1] + 3), torch.nan)[..., :-3].copy_(x)
+    return x.new_full((*x.shape[:-1], x.shape[-1] + 3), _gap(x))[..., :-3].copy_(x)
 
 
 def transposed(x: Tensor) -> Tensor:
     return x.transpose(0, -1).contiguous().transpose(0, -1)
 
 
-def fresh_output(call: KernelCall, tensors: Tensors, scalars: Scalars, options: Options, out: Tensor) -> None:
-    result = call(tensors, scalars, options)
-    if (result.shape, result.dtype, result.device) != (out.shape, out.dtype, out.device):
-        raise WrongResultError(f"its result is {result.dtype} {list(result.shape)} on {result.device}")
-    out.copy_(result)
+def fresh_output(call: KernelCall, tensors: Tensors, scalars: Scalars, options: Options, out: Any) -> None:
+    for result, each in zip(as_tuple(call(tensors, scalars, options)), as_tuple(out), strict=True):
+        if (result.shape, result.dtype, result.device) != (each.shape, each.dtype, each.device):
+            raise WrongResultError(f"its result is {result.dtype} {list(result.shape)} on {result.device}")
+        each.copy_(result)
 
 
-def stepped_output(call: KernelCall, tensors: Tensors, scalars: Scalars, options: Options, out: Tensor) -> None:
-    pairs = torch.stack([out, out], dim=-1)
-    call(tensors, scalars, options, pairs[..., 0])
-    if not torch.equal(pairs[..., 1], out):
-        raise WrongResultError("it wrote between the elements of its output")
-    out.copy_(pairs[..., 0])
+def stepped_output(call: KernelCall, tensors: Tensors, scalars: Scalars, options: Options, out: Any) -> None:
+    pairs = [torch.stack([each, each], dim=-1) for each in as_tuple(out)]
+    call(tensors, scalars, options, tuple(pair[..., 0] for pair in pairs) if pairs[1:] else pairs[0][..., 0])
+    for pair, each in zip(pairs, as_tuple(out), strict=True):
+        if not torch.equal(pair[..., 1], each):
+            raise WrongResultError("it wrote between the elements of its output")
+        each.copy_(pair[..., 0])
 
 
-def in_place(call: KernelCall, tensors: Tensors, scalars: Scalars, options: Options, out: Tensor) -> None:
+def in_place(call: KernelCall, tensors: Tensors, scalars: Scalars, options: Options, out: Any) -> None:
     call((out.copy_(tensors[0]), *tensors[1:]), scalars, options, out)
 
 
-def side_stream(call: KernelCall, tensors: Tensors, scalars: Scalars, options: Options, out: Tensor) -> None:
+def side_stream(call: KernelCall, tensors: Tensors, scalars: Scalars, options: Options, out: Any) -> None:
     """The inputs arrive late on the side stream, so a kernel on any other stream reads zeros."""
     late = tuple(map(torch.zeros_like, tensors))
     call(late, scalars, options)  # A compile would outlast the delay.
@@ -72,7 +76,7 @@ def side_stream(call: KernelCall, tensors: Tensors, scalars: Scalars, options: O
     torch.cuda.synchronize(out.device)
 
 
-def graph_capture(call: KernelCall, tensors: Tensors, scalars: Scalars, options: Options, out: Tensor) -> None:
+def graph_capture(call: KernelCall, tensors: Tensors, scalars: Scalars, options: Options, out: Any) -> None:
     """The inputs arrive after the capture, so only a replay can give the right output."""
     late = tuple(map(torch.zeros_like, tensors))
     call(late, scalars, options)

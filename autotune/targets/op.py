@@ -17,6 +17,7 @@ from foretune.kernels.dtypes import DTYPES, dtype_name, parse_dtype
 from foretune.kernels.errors import UsageError
 from foretune.kernels.factory import Kernel, get_kernel
 from foretune.kernels.ops import Op
+from foretune.kernels.ops.geometry import as_tuple
 
 # Of the right order for a CPU. Only their ratios matter.
 _CALL_US, _BYTES_PER_US, _FLOPS_PER_US = 2, 2e4, 5e4
@@ -111,14 +112,14 @@ class OpProblem(DeviceProblem):
             return {}
         call, tensors = self.timed(configs[0])
         out = call(*tensors)
-        assert isinstance(out, torch.Tensor)
-        return {knobs_key(c): self._through(self._kernel(c), out) for c in configs} if out.nbytes >= least else {}
+        is_large = as_tuple(out)[0].nbytes >= least
+        return {knobs_key(c): self._through(self._kernel(c), out) for c in configs} if is_large else {}
 
     def fallback(self) -> Timed:
         choice = Choice(parse_config(self.default()), "default", uses_torch=True)
         return self._through(Kernel(self.op, choice, self.model.backend))
 
-    def _through(self, kernel: Kernel, out: torch.Tensor | None = None) -> Timed:
+    def _through(self, kernel: Kernel, out: object = None) -> Timed:
         call, (tensors, scalars, options, *_) = kernel.call, self._call
         return Timed(lambda *tensors: call(tensors, scalars, options, out), tensors)
 

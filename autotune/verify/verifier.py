@@ -2,22 +2,21 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from foretune.autotune.failures import WrongResultError
-from foretune.autotune.verify.accuracy import expect
 from foretune.autotune.verify.guarded import Guarded
-from foretune.autotune.verify.tolerance import Expected, poison
+from foretune.autotune.verify.tolerance import WithinBounds, poison
 from foretune.kernels.config import Shape
 from foretune.kernels.ops import Call, Op, Options, Scalars
-from foretune.kernels.ops.geometry import Tensors
-from foretune.kernels.ops.reductions import Reduction
+from foretune.kernels.ops.geometry import Output, Tensors
 
-Run = Callable[[Tensors, Scalars, Options, Tensor], object]
+Run = Callable[[Tensors, Scalars, Options, Any], object]
 """`run(tensors, scalars, options, out)`, as `Kernel.call` is."""
 
 # Large problems repeat a block of about this many elements, which spares them a float64 copy.
@@ -27,31 +26,26 @@ _TRAFFIC_PER_UNIT = 2**17
 _MOST_TRAFFIC = 2**22
 _WIDEST_VECTOR = 16
 
-_MAGNITUDES = (0.0, 1e-38, 1e-20, 1e-7, 1e-4, 0.005, 0.5, 1.0, 3.0, 6.0, 20.0, 88.0, 100.0, 1e4, math.inf)
-_SPECIALS = (math.nan, *_MAGNITUDES, *(-x for x in _MAGNITUDES))
-
 
 @dataclass(frozen=True)
 class OpCase:
-    """A call, and what its output must be. Along its first axis, the output may repeat `expected`."""
+    """A call, and what its outputs must be. Along its first axis, an output may repeat what is `expected`."""
 
     call: Call
-    out_shape: Shape
-    expected: Expected
+    outputs: tuple[Output, ...]
+    expected: list[WithinBounds]
 
     def check(self, run: Run, offset: int = 0) -> None:
-        """Raise a `WrongResultError` unless `run` fills a poisoned output rightly and writes nothing else.
+        """Raise a `WrongResultError` unless `run` fills poisoned outputs rightly and writes nothing else.
 
-        `offset` misaligns the output by that many elements.
+        `offset` misaligns them by that many elements.
         """
         inputs, scalars, options, *_ = self.call
-        size = offset + math.prod(self.out_shape)
-        out = inputs[0].new_full((size,), poison(inputs[0].dtype))[offset:].view(self.out_shape)
-        guarded = Guarded({"tensors": inputs, "out": out})
+        outs = tuple(_poisoned(output, inputs[0], offset) for output in self.outputs)
+        guarded = Guarded({"tensors": inputs, "out": outs if outs[1:] else outs[0]})
         try:
-            guarded.run(lambda copy: run(copy["tensors"], scalars, options, copy["out"])).check(
-                {("out", 0): self.expected}
-            )
+            ran = guarded.run(lambda copy: run(copy["tensors"], scalars, options, copy["out"]))
+            ran.check({("out", index): expected for index, expected in enumerate(self.expected)})
         except WrongResultError as error:
             raise WrongResultError(f"on shape {list(inputs[0].shape)}, {error}") from None
 
@@ -67,10 +61,9 @@ class Verifier:
     ) -> None:
         self._shape = shape
         scaled = _scaled_shape(op, shape, min(_TRAFFIC_PER_UNIT * max(units, 2), _MOST_TRAFFIC))
-        every_axis = op.family == "matmul"
-        ragged = tuple((size + 36) | 1 if every_axis or size == max(scaled) else size for size in scaled)
+        ragged = tuple((size + 36) | 1 if axis in op.tiled_axes(scaled) else size for axis, size in enumerate(scaled))
         self._wanted = [(ragged, True)]
-        if op.family != "elementwise":  # There a special value hides all the other inputs of its output.
+        if not op.is_local:  # Then a special value hides all the other inputs of its output.
             self._wanted.append((ragged, False))
         if len(shape) > 1:  # Rows of odd length may take other code than the problem's own rows do.
             steps = (math.gcd(size, _WIDEST_VECTOR) for size in shape)
@@ -101,6 +94,11 @@ class Verifier:
         self._case(tuple(min(size, 64) // 2 * 2 + 3 for size in self._shape)).check(run)
 
 
+def expect(op: Op, call: Call) -> list[WithinBounds]:
+    """What each output of `call` must be. Its tensors may have any layout."""
+    return [WithinBounds(*answers) for answers in op.answers(call)]
+
+
 def random_call(op: Op, dtype: torch.dtype, shape: Shape, device: torch.device, seed: int = 0) -> Call:
     """Dense, normally distributed inputs for the problem with the stored shape `shape`."""
     return _repeated(op, _draw(op, dtype, _block_shape(op, shape), device, seed), shape)
@@ -108,7 +106,7 @@ def random_call(op: Op, dtype: torch.dtype, shape: Shape, device: torch.device, 
 
 def memory_needed(op: Op, dtype: torch.dtype, shape: Shape) -> int:
     """About how many bytes it takes to hold the problem's tensors and to check it in full."""
-    float64_copies = 12 if op.family == "elementwise" else 2
+    float64_copies = 12 if op.has_large_results else 2
     return 3 * op.traffic(shape) * dtype.itemsize + 8 * float64_copies * op.traffic(_block_shape(op, shape))
 
 
@@ -118,22 +116,28 @@ def make_case(
     """A case for the stored shape `shape`. With `special`, NaN and its like are at both ends of the input."""
     block = _draw(op, dtype, shape if special else _block_shape(op, shape), device, seed)
     if special:
-        _plant_specials(op, block.tensors)
+        op.plant_specials(block.tensors)
     call = _repeated(op, block, shape)
     arrangement = op.arrange(call.tensors, call.options)
     assert arrangement is not None, "an op covers its own examples"
-    return OpCase(call, arrangement.out_shape, expect(op, block))
+    return OpCase(call, arrangement.outputs, expect(op, block))
 
 
 def _draw(op: Op, dtype: torch.dtype, shape: Shape, device: torch.device, seed: int) -> Call:
     example = op.example(shape)
-    generator = torch.Generator().manual_seed(seed)
-    tensors = tuple(torch.randn(size, generator=generator).to(device, dtype) for size in example.shapes)
-    return Call(tensors, example.scalars, example.options)
+    tensors = op.random_inputs(shape, dtype, torch.Generator().manual_seed(seed))
+    return Call(tuple(x.to(device) for x in tensors), example.scalars, example.options)
+
+
+def _poisoned(output: Output, first: Tensor, offset: int) -> Tensor:
+    dtype = output.dtype or first.dtype
+    return first.new_full((offset + math.prod(output.shape),), poison(dtype), dtype=dtype)[offset:].view(output.shape)
 
 
 def _block_shape(op: Op, shape: Shape) -> Shape:
-    """The first slices of `shape`, which every family computes independently of the rest."""
+    """The first slices of `shape`, where the op computes them independently of the rest."""
+    if not op.repeats_by_slices():
+        return shape
     per_slice = op.traffic((2, *shape[1:])) - op.traffic((1, *shape[1:]))
     # An odd period lines up with no block of a kernel's, so a block in the wrong place shows.
     return (min(shape[0], max(2 * _BLOCK // per_slice, 6) | 1), *shape[1:])
@@ -156,29 +160,7 @@ def _scaled_shape(op: Op, shape: Shape, traffic: int) -> Shape:
     sizes = list(shape)
     while op.traffic(tuple(sizes)) > 2 * traffic:
         sizes[sizes.index(max(sizes))] //= 2
-    # A product's blocks tile its output, so a longer k would only add rounding that the problem doesn't have.
-    growing = 0 if op.family == "matmul" else sizes.index(max(sizes))
+    growing = op.tiled_axes(tuple(sizes))[0]
     while op.traffic(tuple(sizes)) < traffic:
         sizes[growing] *= 2
     return tuple(sizes)
-
-
-def _plant_specials(op: Op, tensors: Tensors) -> None:
-    flat = tensors[0].view(-1)
-    if op.family != "elementwise":
-        if isinstance(op, Reduction) and op.combine == "maximum":
-            flat.abs_().neg_()  # Below the zero that a careless kernel starts from or pads with.
-        flat[0], flat[-1] = math.inf, math.nan
-        return
-    specials = torch.tensor(_SPECIALS).to(flat)
-    for index, tensor in enumerate(tensors):
-        tensor.mul_(3)
-        for end in _ends(tensor.view(-1), len(specials)):
-            end.copy_(specials.roll(5 * index)[: len(end)])
-
-
-def _ends(flat: Tensor, count: int) -> Iterator[Tensor]:
-    # A narrow bias keeps most of its ordinary values, or nothing else would be checked.
-    count = min(count, (len(flat) + 3) // 4)
-    yield flat[:count]
-    yield flat[len(flat) - count :]

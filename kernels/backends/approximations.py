@@ -12,7 +12,7 @@ from foretune.kernels.backends import coefficients as fitted
 from foretune.kernels.expression import Term, Value
 from foretune.kernels.expression import functions as fn
 from foretune.kernels.expression.value import apply, as_number, at_least, at_most
-from foretune.kernels.ops.pointwise import Elementwise
+from foretune.kernels.ops.expression_op import Accuracy, ExpressionOp
 
 
 class Precision(enum.Enum):
@@ -21,9 +21,9 @@ class Precision(enum.Enum):
     COARSE = "1e-4 relative: a fifth of float16's own rounding"
 
 
-def precision_of(op: Elementwise, dtype: torch.dtype) -> Precision:
+def precision_of(op: ExpressionOp, dtype: torch.dtype) -> Precision:
     """The cheapest math with which `op` keeps its accuracy."""
-    if not op.vetted:
+    if op.accuracy is not Accuracy.OF_RESULT:
         return Precision.FULL
     return Precision.FAST if dtype == torch.float32 else Precision.COARSE
 

@@ -96,7 +96,7 @@ class Chooser(ABC, Generic[AConfig]):
     ) -> Choice[AConfig]:
         assert self.model is not None
         warn_of_pinned_file(path, self.model)
-        if entry.problem == problem:
+        if entry.problem == problem and problem.op == self.problems[0].op:
             return Choice(config, "exact", path, uses_torch, entry, "the entry is for this size")
         return Choice(config, "nearest", path, uses_torch, entry, f"the nearest entry is {entry.problem}")
 
@@ -107,6 +107,8 @@ class OpChooser(Chooser[Config]):
     def __init__(self, op: Op, dtype: torch.dtype, shape: Shape, model: DeviceModel) -> None:
         self.problems, self.model = [Problem(op.name, dtype_name(dtype), shape)], model
         self._op, self._dtype, self.elements = op, dtype, _elements_of(op)
+        if other := op.stand_in(shape):
+            self.problems.append(Problem(other[0].name, dtype_name(dtype), other[1]))
 
     def from_entry(self, entry: Entry, path: Path, problem: Problem) -> Choice | None:
         """All the sizes that an entry serves alike share one `Choice`, so its config is parsed and checked once."""
@@ -180,7 +182,12 @@ def is_covered(problem: Problem, shapes: ShapeIndex) -> bool:
 @functools.lru_cache(maxsize=1024)
 def _elements_of(op: Op) -> Callable[[Shape], int]:
     """Counts the elements in the largest input of a problem of `op`."""
-    return functools.lru_cache(maxsize=64)(lambda shape: max(map(math.prod, op.example(shape).shapes)))
+
+    @functools.lru_cache(maxsize=64)
+    def elements(shape: Shape) -> int:
+        return max(map(math.prod, op.example(shape).shapes if len(shape) == len(op.axes) else [shape]))
+
+    return elements
 
 
 def entries_in_force(model: DeviceModel) -> list[tuple[Entry, Path]]:

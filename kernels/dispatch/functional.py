@@ -1,6 +1,8 @@
+# mypy: disable-error-code="no-any-return"
 """The built-in ops as functions, with torch's signatures and `out=`."""
 
-from collections.abc import Sequence
+import linecache
+from collections.abc import Callable, Sequence
 
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
@@ -11,19 +13,6 @@ from foretune.kernels.factory import site_of
 from foretune.kernels.ops import activations, fused, matmul, reductions
 from foretune.kernels.torch_internals import compiled_like_torchs
 
-_relu = site_of(activations.relu)
-_silu = site_of(activations.silu)
-_mish = site_of(activations.mish)
-_selu = site_of(activations.selu)
-_elu = site_of(activations.elu)
-_leaky_relu = site_of(activations.leaky_relu)
-_hardtanh = site_of(activations.hardtanh)
-_hardswish = site_of(activations.hardswish)
-_hardsigmoid = site_of(activations.hardsigmoid)
-_softplus = site_of(activations.softplus)
-_erf = site_of(activations.erf)
-_sigmoid = site_of(activations.sigmoid)
-_tanh = site_of(activations.tanh)
 _gelu = {"none": site_of(activations.gelu), "tanh": site_of(activations.gelu_tanh)}
 _bias_add = {activation: site_of(op) for activation, op in fused.BIAS_ADDS.items()}
 _silu_and_mul = site_of(fused.silu_and_mul)
@@ -35,91 +24,25 @@ _linear = site_of(matmul.linear)
 Dim = int | Sequence[int] | None
 
 
-@compiled_like_torchs
-def relu(input: Tensor, inplace: bool = False, *, out: Tensor | None = None) -> Tensor:
-    """`max(x, 0)`."""
-    return _relu.call((input,), (), (), out, inplace)
-
-
-@compiled_like_torchs
-def silu(input: Tensor, inplace: bool = False, *, out: Tensor | None = None) -> Tensor:
-    """`x * sigmoid(x)`."""
-    return _silu.call((input,), (), (), out, inplace)
-
-
-@compiled_like_torchs
-def mish(input: Tensor, inplace: bool = False, *, out: Tensor | None = None) -> Tensor:
-    """`x * tanh(softplus(x))`."""
-    return _mish.call((input,), (), (), out, inplace)
-
-
-@compiled_like_torchs
-def selu(input: Tensor, inplace: bool = False, *, out: Tensor | None = None) -> Tensor:
-    """The scaled exponential linear unit."""
-    return _selu.call((input,), (), (), out, inplace)
-
-
-@compiled_like_torchs
-def elu(input: Tensor, alpha: float = 1.0, inplace: bool = False, *, out: Tensor | None = None) -> Tensor:
-    """`x` if it is positive, else `alpha * (exp(x) - 1)`."""
-    return _elu.call((input,), (alpha,), (), out, inplace)
-
-
-@compiled_like_torchs
-def leaky_relu(
-    input: Tensor, negative_slope: float = 0.01, inplace: bool = False, *, out: Tensor | None = None
-) -> Tensor:
-    """`x` if it is positive, else `negative_slope * x`."""
-    return _leaky_relu.call((input,), (negative_slope,), (), out, inplace)
-
-
-@compiled_like_torchs
-def hardtanh(
-    input: Tensor,
-    min_val: float = -1.0,
-    max_val: float = 1.0,
-    inplace: bool = False,
-    *,
-    out: Tensor | None = None,
-) -> Tensor:
-    """`x` clamped to the bounds."""
-    return _hardtanh.call((input,), (min_val, max_val), (), out, inplace)
-
-
-@compiled_like_torchs
-def hardswish(input: Tensor, inplace: bool = False, *, out: Tensor | None = None) -> Tensor:
-    """`x * hardsigmoid(x)`."""
-    return _hardswish.call((input,), (), (), out, inplace)
-
-
-@compiled_like_torchs
-def hardsigmoid(input: Tensor, inplace: bool = False, *, out: Tensor | None = None) -> Tensor:
-    """`clamp(x / 6 + 1 / 2, 0, 1)`."""
-    return _hardsigmoid.call((input,), (), (), out, inplace)
-
-
-@compiled_like_torchs
-def softplus(input: Tensor, beta: float = 1.0, threshold: float = 20.0, *, out: Tensor | None = None) -> Tensor:
-    """`log(1 + exp(beta * x)) / beta`, or `x` where `beta * x > threshold`."""
-    return _softplus.call((input,), (beta, threshold), (), out)
-
-
-@compiled_like_torchs
-def erf(input: Tensor, *, out: Tensor | None = None) -> Tensor:
-    """The error function."""
-    return _erf.call((input,), (), (), out)
-
-
-@compiled_like_torchs
-def sigmoid(input: Tensor, *, out: Tensor | None = None) -> Tensor:
-    """`1 / (1 + exp(-x))`."""
-    return _sigmoid.call((input,), (), (), out)
-
-
-@compiled_like_torchs
-def tanh(input: Tensor, *, out: Tensor | None = None) -> Tensor:
-    """The hyperbolic tangent."""
-    return _tanh.call((input,), (), (), out)
+def __getattr__(name: str) -> Callable[..., Tensor]:
+    """Each activation that has no function below gets one from its definition."""
+    if name not in activations.ACTIVATIONS:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    op = activations.ACTIVATIONS[name]
+    parameters = list(op.signature.parameters)
+    scalars = "".join(f"{scalar}, " for scalar in parameters[1 : 1 + len(op.scalars)])
+    # Written out, as a dataclass's methods are: binding `*args` would take longer than the rest of a small call.
+    source = (
+        f"def {name}({str(op.signature)[1:-1]}, *, out=None):\n"
+        f"    {op.doc!r}\n"
+        f"    return _{name}.call(({parameters[0]},), ({scalars}), (), out{', inplace' * ('inplace' in parameters)})\n"
+    )
+    path = f"<foretune.{name}>"
+    linecache.cache[path] = len(source), None, source.splitlines(keepends=True), path
+    globals()[f"_{name}"] = site_of(op)
+    exec(compile(source, path, "exec"), globals())
+    function: Callable[..., Tensor] = compiled_like_torchs(globals()[name])
+    return function
 
 
 @compiled_like_torchs

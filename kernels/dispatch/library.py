@@ -14,11 +14,10 @@ from torch import Tensor
 from foretune.kernels import backends, torch_internals
 from foretune.kernels.factory import node
 from foretune.kernels.factory.call_site import run_shared
-from foretune.kernels.factory.gradients import Rule, rule_of
 from foretune.kernels.modes import chosen_mode
 from foretune.kernels.ops import Op, Options, Scalars, all_ops, matmul
+from foretune.kernels.ops.base import Rule
 from foretune.kernels.ops.geometry import Tensors
-from foretune.kernels.ops.pointwise import Elementwise
 from foretune.kernels.torch_internals import never_compiled_alone
 
 # With a smaller weight, a product may take less time than the step from the graph to Python and back.
@@ -65,18 +64,8 @@ def _is_far_ahead(dtype: torch.dtype) -> bool:
     return template.trusts_default(matmul.linear, dtype, _TYPICAL_PRODUCT, backend.identify(device))
 
 
-def _schema(op: Op) -> str:
-    if op.family == "matmul":
-        return "Tensor input, Tensor weight, Tensor? bias=None"
-    if not isinstance(op, Elementwise):
-        return "Tensor input, int[1]? dim=None, bool keepdim=False"
-    names = list(op.signature.parameters)
-    scalars = [f"float {name}={x!r}" for name, x in zip(names[op.tensor_count :], op.scalars, strict=False)]
-    return ", ".join([f"Tensor {name}" for name in names[: op.tensor_count]] + scalars)
-
-
 @never_compiled_alone
-def _run(op: Op, *arguments: Any) -> Tensor:
+def _run(op: Op, *arguments: Any) -> Any:
     call = op.bind(*arguments)
     # Gradients are the dispatcher's job here. A graph relies on the strides, so they mustn't depend on whether
     # a kernel or torch did the call.
@@ -85,38 +74,32 @@ def _run(op: Op, *arguments: Any) -> Tensor:
 
 
 @never_compiled_alone
-def _by_reference(op: Op, *arguments: Any) -> Tensor:
+def _by_reference(op: Op, *arguments: Any) -> Any:
     call = op.bind(*arguments)
     return op.reference(*call.tensors, *call.scalars, *call.options).contiguous()
 
 
-def _run_in_graph(op: Op, tensors: Tensors, scalars: Scalars, options: Options) -> Tensor:
+def _run_in_graph(op: Op, tensors: Tensors, scalars: Scalars, options: Options) -> Any:
     return linear(*tensors) if op is matmul.linear else run_shared(op, tensors, scalars, options)
 
 
 @never_compiled_alone
-def _with_autograd(op: Op, rule: Rule, *arguments: Any) -> Tensor:
+def _with_autograd(op: Op, rule: Rule, *arguments: Any) -> Any:
     # Not `torch.library.register_autograd`, which drops tangents silently and fails under `torch.func.grad`.
     if torch_internals.is_transformed():
         return _by_reference(op, *arguments)
     needs_node = torch.is_grad_enabled() and any(isinstance(x, Tensor) and x.requires_grad for x in arguments)
-    is_checkpointed = op.family == "matmul" and torch_internals.is_saving_hooked()
+    is_checkpointed = rule.is_known_to_checkpoints and torch_internals.is_saving_hooked()
     if not (needs_node or is_checkpointed):
         return _without_autograd(op, arguments)
     call = op.bind(*arguments)
     operands = rule.operands(call.tensors)
-    with _as_torchs_product(call.tensors[0], operands) if is_checkpointed else contextlib.nullcontext():
+    torchs = rule.as_torchs_op(call.tensors, operands) if is_checkpointed else None
+    with torch_internals.shown_to_checkpoints_as(*torchs) if torchs else contextlib.nullcontext():
         if not needs_node:
             return _without_autograd(op, arguments)
         job = node.Job(op, rule, call.scalars, call.options, _run_in_graph, chosen_mode.get())
         return node.attach(job, functools.partial(_without_autograd, op, arguments), operands)
-
-
-def _as_torchs_product(x: Tensor, operands: Tensors) -> contextlib.AbstractContextManager[None]:
-    """A selective checkpoint's policy names the op that torch's linear would have come to."""
-    if len(operands) == 3 and (x.dim() == 2 or x.is_contiguous()):
-        return torch_internals.shown_to_checkpoints_as(torch.ops.aten.addmm.default, operands[2], *operands[:2])
-    return torch_internals.shown_to_checkpoints_as(torch.ops.aten.mm.default, *operands[:2])
 
 
 def _without_autograd(op: Op, arguments: tuple[Any, ...]) -> Tensor:
@@ -128,22 +111,22 @@ def _without_autograd(op: Op, arguments: tuple[Any, ...]) -> Tensor:
 
 
 def _register(op: Op, rule: Rule) -> None:
-    _library.define(f"{op.name}({_schema(op)}) -> Tensor")
+    _library.define(op.name + op.schema())
     _library.impl(op.name, functools.partial(_run, op), "CompositeExplicitAutograd")
     _library.impl(op.name, functools.partial(_with_autograd, op, rule), "Autograd")
     # Fake tensors use the meta kernel. `register_fake` would add only a walk of the stack to every import.
     keys = ["Meta", "FuncTorchBatchedDecomposition"]
-    if op.follows_autocast():
+    if op.autocasts:
         keys += ["AutocastCPU", "AutocastCUDA"]
     for key in keys:
         _library.impl(op.name, functools.partial(_by_reference, op), key)
 
 
 for _op in all_ops():
-    if _rule := rule_of(_op):
-        _register(_op, _rule)
+    if _op.rule:
+        _register(_op, _op.rule)
 
-if _rule := rule_of(matmul.linear_in_out):
+if _rule := matmul.linear_in_out.rule:
     _library.define("linear.in_out(Tensor input, Tensor weight, Tensor? bias) -> Tensor")
     _library.impl(
         "linear.in_out", functools.partial(_with_autograd, matmul.linear_in_out, _rule), "CompositeImplicitAutograd"

@@ -7,15 +7,16 @@ from collections.abc import Callable
 from typing import Any, overload
 
 from foretune.kernels.errors import DefinitionError
-from foretune.kernels.expression import Value
-from foretune.kernels.factory import site_of
+from foretune.kernels.expression import Program, Step
+from foretune.kernels.factory import forget_plans, site_of
 from foretune.kernels.ops import Op, find_op
-from foretune.kernels.ops.backward import BACKWARDS, Reference, derive
-from foretune.kernels.ops.define import Expression, define
-from foretune.kernels.ops.pointwise import Elementwise
-from foretune.kernels.ops.registry import register, unregister
+from foretune.kernels.ops.base import Reference
+from foretune.kernels.ops.elementwise_gradients import elementwise_op
+from foretune.kernels.ops.expression_op import Definition, Expression, ExpressionOp, read_definition
+from foretune.kernels.ops.registry import find, is_free, register, step_aside, unregister
 from foretune.kernels.torch_internals import never_compiled_alone
 
+_BUILDERS: dict[str, Callable[[Definition, Reference | None], ExpressionOp]] = {"elementwise": elementwise_op}
 # The user's ops and their backward ops, each with the name of the function that it came from.
 _origins: dict[Op, str] = {}
 
@@ -23,28 +24,26 @@ _origins: dict[Op, str] = {}
 class UserOp:
     """Call it as its function is written, on tensors, with `out=` if you like."""
 
-    def __init__(self, op: Elementwise, doc: str | None) -> None:
-        self._op, self._site = op, site_of(op)
+    def __init__(self, family: str, definition: Definition, reference: Reference | None) -> None:
+        self._op = op = _BUILDERS[family](definition, reference)
+        self._site, self._reference = site_of(op), reference
         self.__name__ = self.__qualname__ = op.name
-        self.__doc__ = doc
+        self.__doc__ = op.doc
         out = inspect.Parameter("out", inspect.Parameter.KEYWORD_ONLY, default=None)
         self.__signature__ = op.signature.replace(parameters=[*op.signature.parameters.values(), out])
 
     @never_compiled_alone
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        call = self._op.bind(*args, **kwargs)
-        arguments: tuple[Any, ...] = call.tensors + call.scalars
-        for x in arguments:
-            if type(x) is Value:  # Another op is being defined in terms of this one.
-                return self._op.program.apply(*arguments)
-        return self._site.call(*call)
+        return self._site.call(*self._op.bind(*args, **kwargs))
 
     def __reduce__(self) -> str | tuple[Any, ...]:
         # By name, as a function is, where another process could import it.
         module = sys.modules.get(self.__module__)
         if self.__module__ != "__main__" and getattr(module, self.__qualname__, None) is self:
             return str(self.__qualname__)
-        return _restore, (self._op, self.__doc__)
+        op, program = self._op, self._op.program
+        steps = tuple(map(tuple, program.steps))
+        return _rebuild, (op.family, op.name, op.signature, op.scalars, op.doc, steps, program.results, self._reference)
 
     def __deepcopy__(self, memo: object) -> "UserOp":
         return self
@@ -63,38 +62,64 @@ def elementwise(
     """Turn a function written with `foretune.math` into a tunable, differentiable op of the same name.
 
     A parameter is a scalar if its default is a number or it is annotated `float`. The others are tensors, which
-    come first and broadcast. `reference` takes the same arguments by position and computes the op in torch, in
+    come first and broadcast. The function may call activations and other such ops, and may return a tuple.
+    `reference` takes the same arguments by position and computes the op in torch, in
     any floating dtype; by default it is derived from the function.
     """
     if function is None:
         return functools.partial(elementwise, reference=reference)
-    op = define(function, reference=reference)
-    _publish(op)
-    result = UserOp(op, function.__doc__)
-    result.__module__, result.__qualname__ = function.__module__, getattr(function, "__qualname__", op.name)
+    return _define("elementwise", function, reference)
+
+
+def _define(family: str, function: Expression, reference: Reference | None) -> UserOp:
+    result = UserOp(family, read_definition(function, reference), reference)
+    _publish(result._op)
+    result.__module__, result.__qualname__ = function.__module__, getattr(function, "__qualname__", result.__name__)
     return result
 
 
-def _publish(op: Elementwise) -> None:
+def _publish(op: Op) -> None:
     """Register `op` and its backward ops, in place of an earlier definition's."""
-    backward = derive(op)
-    for new in (op, *backward.ops):
+    assert op.rule is not None
+    new_ops = (op, *op.rule.ops)
+    for new in new_ops:
         old = find_op(new.name)
-        if old is not None and _origins.get(old) != op.name:
+        if old and _origins.get(old) != op.name and not (old.yields_name or new.yields_name):
             owner = f"the op {_origins[old]}" if old in _origins else "a built-in op"
             raise DefinitionError(f'{op.name}: the name "{new.name}" belongs to {owner}; rename the function')
     for old in [old for old, origin in _origins.items() if origin == op.name]:
         unregister(old.name)
         del _origins[old]
-    BACKWARDS[op] = backward
-    for new in (op, *backward.ops):
-        _origins[register(new)] = op.name
+    if any(find(new.name) for new in new_ops):
+        forget_plans()  # They hold the names of ops that are about to step aside.
+    for new in new_ops:
+        if new.yields_name and find(new.name) and not (is_free(new.name) and find_op(new.name)):
+            step_aside(new)
+    register(op)
+    _origins.update(dict.fromkeys(new_ops, op.name))
 
 
-def _restore(op: Elementwise, doc: str | None) -> UserOp:
-    if find_op(op.name) is None:
-        _publish(op)
-    else:
-        # Loading a model must not take the name from the definition in force.
-        BACKWARDS[op] = derive(op)
-    return UserOp(op, doc)
+def _rebuild(
+    family: str,
+    name: str,
+    signature: inspect.Signature,
+    scalars: tuple[float, ...],
+    doc: str | None,
+    steps: tuple[tuple[str, tuple[int, ...], float], ...],
+    results: tuple[int, ...],
+    reference: Reference | None,
+) -> UserOp:
+    """Pickles name this function, so its path and parameters can't change."""
+    tensors = len(signature.parameters) - len(scalars)
+    program = Program(tensors, len(scalars), tuple(Step(*step) for step in steps), results)
+    result = UserOp(family, Definition(name, program, signature, scalars, doc), reference)
+    # Loading a model must not take the name from the definition in force.
+    if is_free(name):
+        _publish(result._op)
+    return result
+
+
+def _restore(op: Any, doc: str | None) -> UserOp:
+    """What the pickles of 0.1.0 name. There `autocasts` says whether the reference is the user's own."""
+    reference = op.reference if op.autocasts else None
+    return _rebuild("elementwise", op.name, op.signature, op.scalars, doc, op.program.steps, (-1,), reference)

@@ -5,13 +5,16 @@ not taken holds does no harm. In the chain rule, zero times infinity is zero: a 
 its function has levelled off, and the infinity is an overflow or an infinite argument.
 """
 
+import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from foretune.kernels.expression import functions as fn
+from foretune.kernels.expression import rows
 from foretune.kernels.expression.program import Program, Step, trace
-from foretune.kernels.expression.value import CONDITIONS, Term, Value, as_number
+from foretune.kernels.expression.rows import varying_steps
+from foretune.kernels.expression.value import CONDITIONS, REDUCTIONS, Term, Value, as_number
 
 _ZERO, _ONE = as_number(0), as_number(1)
 # Unlike a slope that is written as zero, this one lets a NaN in the incoming gradient through.
@@ -25,8 +28,8 @@ class _Dual(NamedTuple):
     slope: Value
 
 
-def gradient(program: Program, position: int, grad: Value, *arguments: Term) -> Value:
-    """`grad` times the slope of `program` at `arguments`, in its tensor number `position`."""
+def gradient(program: Program, position: int, grads: Sequence[Value], arguments: Sequence[Term]) -> Value:
+    """The gradient of an elementwise program's tensor number `position` at `arguments`, given those of its results."""
 
     def differentiate(step: Step, operands: list[_Dual]) -> _Dual:
         if step.kind == "tensor":
@@ -40,13 +43,83 @@ def gradient(program: Program, position: int, grad: Value, *arguments: Term) -> 
             return _sigmoid(*operands)
         return _Dual(value, _slope(value, *operands))
 
-    return _product(program.evaluate(differentiate).slope, grad, _multiply)
+    results = zip(program.evaluate(differentiate), grads, strict=True)
+    return functools.reduce(_plus, (_product(result.slope, grad, _multiply) for result, grad in results))
+
+
+def row_gradients(program: Program, grads: Sequence[Value], arguments: Sequence[Term]) -> list[Value]:
+    """The gradient of each tensor of a program with reductions, at `arguments`, given those of its results.
+
+    These are carried backward from the results, as torch's are, so that each reduction costs one more.
+    """
+    values, varies = program.values(*arguments), varying_steps(program)
+    # By step: what each element of a row passes back to it, and what the row passes back as a whole.
+    by_element, by_row = [_ZERO] * len(values), [_ZERO] * len(values)
+    for position, grad in zip(program.results, grads, strict=True):
+        given = by_element if varies[position] else by_row
+        given[position] = _plus(given[position], grad)
+    found = [_ZERO] * program.tensors
+    for position, step in reversed(list(enumerate(program.steps))):
+        y = values[position]
+        grad = by_element[position] if varies[position] else _plus(by_row[position], _total(by_element[position]))
+        if step.kind == "tensor":
+            found[int(step.number)] = grad
+        elif not (_is(grad, 0) or step.kind == "shift" or step.kind in CONDITIONS):
+            passed = by_element if varies[position] or step.kind in REDUCTIONS else by_row
+            for place, operand in enumerate(step.args):
+                passed[operand] = _plus(passed[operand], _passed_back(y, place, grad))
+    return found
+
+
+def _passed_back(y: Value, place: int, grad: Value) -> Value:
+    """What `grad`, the gradient of `y`, adds to that of its operand number `place`."""
+    x = y.args[place]
+    if y.kind == "sum":
+        return grad
+    if y.kind == "amax":  # Equal maxima share it evenly.
+        return (x == y) * (grad / rows.sum(x == y))
+    if x.kind in CONDITIONS:
+        return _ZERO
+    if y.kind == "div":
+        return grad / y.args[1] if place == 0 else -(grad * y) * (1 / x)
+    duals = [_Dual(arg, _ONE if index == place else _ZERO) for index, arg in enumerate(y.args)]
+    slope = _sigmoid(*duals).slope if y.kind == "sigmoid" else _slope(y, *duals)
+    return _minus(grad) if _is(slope, -1) else _product(slope, grad, _multiply)
+
+
+def _total(x: Value, depth: int = _DEPTH) -> Value:
+    """The sum of `x` along the row. Factors that are the same for the whole row stay outside, which saves passes."""
+    if _is(x, 0):
+        return x
+    if not _varies(x):
+        return x * Value("columns")
+    if depth and x.kind == "neg":
+        return -_total(x.args[0], depth - 1)
+    if depth and x.kind in ("mul", "div") and not _varies(x.args[1]):
+        return Value(x.kind, (_total(x.args[0], depth - 1), x.args[1]))
+    if depth and x.kind == "mul" and not _varies(x.args[0]):
+        return x.args[0] * _total(x.args[1], depth - 1)
+    if depth and x.kind == "add":
+        return _total(x.args[0], depth - 1) + _total(x.args[1], depth - 1)
+    return rows.sum(x)
+
+
+def _varies(x: Value) -> bool:
+    seen, pending = set(), [x]
+    while pending:
+        value = pending.pop()
+        if value.kind in ("tensor", "column"):
+            return True
+        if value.kind not in REDUCTIONS and id(value) not in seen:
+            seen.add(id(value))
+            pending += value.args
+    return False
 
 
 def gradient_from_result(program: Program) -> Program | None:
     """The gradient as a program of `grad` and the result, if `program` is one step whose result tells its slope."""
     *leaves, last = program.steps
-    if program.tensors != 1 or program.scalars or any(step.args for step in leaves):
+    if len(program.results) > 1 or program.tensors != 1 or program.scalars or any(step.args for step in leaves):
         return None
     if last.kind == "sigmoid":
         return trace(lambda grad, y: grad * (y * (1 - y)), 2)
@@ -54,7 +127,7 @@ def gradient_from_result(program: Program) -> Program | None:
         return trace(lambda grad, y: grad * ((1 - y) * (1 + y)), 2)
     if last.kind in ("at_least", "at_most") and last.number == 0:
         # The result is at the bound just where the argument is at or beyond it.
-        return trace(lambda grad, y: gradient(program, 0, grad, y), 2)
+        return trace(lambda grad, y: gradient(program, 0, [grad], [y]), 2)
     return None
 
 

@@ -9,6 +9,8 @@ from torch import Tensor
 from torch.fx import Proxy
 
 from foretune.kernels.expression.program import Program
+from foretune.kernels.expression.rows import per_row_results
+from foretune.kernels.expression.value import REDUCTIONS
 
 _LARGEST_FLOAT32 = torch.finfo(torch.float32).max
 
@@ -35,10 +37,11 @@ _PRIMITIVES: dict[str, Callable[..., Tensor]] = {
     "tanh": torch.tanh,
     "sigmoid": torch.sigmoid,
     "normal_cdf": torch.special.ndtr,
+    "shift": torch.detach,
 }
 
 
-def evaluate_in_torch(program: Program, *arguments: Any) -> Tensor:
+def evaluate_in_torch(program: Program, *arguments: Any) -> Any:
     """`program` of its tensors and then its scalars, with torch's broadcasting and type promotion.
 
     Like a kernel, it computes half types in float32 and rounds once.
@@ -56,9 +59,17 @@ def evaluate_in_torch(program: Program, *arguments: Any) -> Tensor:
             return torch.ones((), dtype=wide, device=device) * float(x)
         return torch.full((), x, dtype=wide, device=device)
 
+    def spread(x: Tensor) -> Tensor:
+        whole: Tensor = torch.broadcast_tensors(x, *tensors)[0]
+        return whole
+
     results: list[Tensor] = []
+    # The tensors whose shapes a step is sure to have broadcast with, since some tracers can't compare shapes.
+    covered: list[set[int]] = []
     for kind, positions, number in program.steps:
         operands = [results[position] for position in positions]
+        inherited = [] if kind in REDUCTIONS else [index for position in positions for index in covered[position]]
+        covered.append({int(number)} if kind == "tensor" else set(inherited))
         if kind == "tensor":
             results.append(widen(arguments[int(number)]))
         elif kind == "scalar":
@@ -67,15 +78,23 @@ def evaluate_in_torch(program: Program, *arguments: Any) -> Tensor:
             results.append(widen(number))
         elif kind in ("at_least", "at_most"):
             results.append(_bound(kind, operands[0], operands[1], tie=number))
+        elif kind in REDUCTIONS:
+            results.append(getattr(spread(operands[0]), kind)(-1, keepdim=True))
+        elif kind == "columns":
+            results.append(widen(1) * spread(tensors[0]).size(-1))
+        elif kind == "column":
+            results.append(torch.arange(spread(tensors[0]).size(-1), dtype=wide, device=device))
         else:
             results.append(_PRIMITIVES[kind](*operands))
-    # The result is new memory of the full shape, even if the expression ignores or just returns an argument.
-    # That is told from the program, since some tracers can't compare shapes.
-    used = [step for step in program.steps if step.kind == "tensor"]
-    if len(used) < program.tensors or program.steps[-1].kind == "tensor":
-        spread: Tensor = torch.broadcast_tensors(results[-1], *tensors)[0]
-        return spread.to(dtype, copy=True)
-    return results[-1].to(dtype)
+    returned = []
+    for index, (position, is_per_row) in enumerate(zip(program.results, per_row_results(program), strict=True)):
+        result, stored = results[position], wide if program.result_type(index) == "float32" else dtype
+        # A result is new memory of the full shape, even if the expression ignores or just returns an argument.
+        is_partial = not is_per_row and len(covered[position]) < program.tensors
+        is_shared = program.steps[position].kind == "tensor" or position in program.results[:index]
+        result = spread(result) if is_partial else result
+        returned.append(result.to(stored, copy=True) if is_partial or is_shared else result.to(stored))
+    return tuple(returned) if len(returned) > 1 else returned[0]
 
 
 def _has_proxy(arguments: tuple[Any, ...]) -> bool:

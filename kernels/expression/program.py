@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple, TypeVar
+from dataclasses import dataclass, replace
+from typing import Literal, NamedTuple, TypeAlias, TypeVar
 
 from foretune.kernels.expression.value import Term, Value, as_number
 
 T = TypeVar("T")
+
+Terms: TypeAlias = "Term | tuple[Term, ...]"
+Type = Literal["data", "float32", "index"]
+"""How a tensor is stored: in the call's dtype, in float32, or in int64. In a kernel every value is a float32."""
 
 
 class Step(NamedTuple):
@@ -21,35 +25,62 @@ class Step(NamedTuple):
 
 @dataclass(frozen=True)
 class Program:
-    """Steps in order of evaluation, each distinct one once. The last is the result.
+    """Steps in order of evaluation, each distinct one once.
 
     The kinds of step are
     - leaves: `tensor` and `scalar` (an argument, by position among its kind), `constant`;
     - arithmetic: `add`, `sub`, `mul`, `div`, `neg`, `abs`, `sqrt`, `at_least`, `at_most`;
     - conditions: `lt`, `le`, `eq`, `and`, `or`, `not`, consumed by `where`;
-    - functions: `exp`, `expm1`, `log`, `log1p`, `erf`, `tanh`, `sigmoid`, `normal_cdf`.
+    - functions: `exp`, `expm1`, `log`, `log1p`, `erf`, `tanh`, `sigmoid`, `normal_cdf`;
+    - along a row: the reductions `sum` and `amax`, the leaves `columns` and `column`, and `shift`. See `rows.py`.
     """
 
     tensors: int
     scalars: int
     steps: tuple[Step, ...]
+    results: tuple[int, ...] = (-1,)
+    """The positions of the steps that are the results."""
+    input_types: tuple[Type, ...] = ()
+    result_types: tuple[Type, ...] = ()
+    """Tensors and results past the end of these are `data`."""
 
-    def evaluate(self, compute: Callable[[Step, list[T]], T]) -> T:
-        """Run `compute(step, operands)` on every step, and return what it gives for the last."""
-        results: list[T] = []
+    def input_type(self, position: int) -> Type:
+        return self.input_types[position] if position < len(self.input_types) else "data"
+
+    def result_type(self, position: int) -> Type:
+        return self.result_types[position] if position < len(self.result_types) else "data"
+
+    @property
+    def reads(self) -> tuple[int, ...]:
+        """The tensors on which a result depends."""
+        return tuple(sorted(int(step.number) for step in self.steps if step.kind == "tensor"))
+
+    def each_step(self, compute: Callable[[Step, list[T]], T]) -> list[T]:
+        """What `compute(step, operands)` gives for every step."""
+        values: list[T] = []
         for step in self.steps:
-            results.append(compute(step, [results[index] for index in step.args]))
-        return results[-1]
+            values.append(compute(step, [values[index] for index in step.args]))
+        return values
 
-    def apply(self, *arguments: Term) -> Value:
-        """The program's expression of other values: its tensors, and then its scalars."""
+    def evaluate(self, compute: Callable[[Step, list[T]], T]) -> tuple[T, ...]:
+        """What `compute(step, operands)` gives for the results."""
+        values = self.each_step(compute)
+        return tuple(values[position] for position in self.results)
+
+    def values(self, *arguments: Term) -> list[Value]:
+        """Every step as an expression of other values: the program's tensors, and then its scalars."""
 
         def rebuild(step: Step, operands: list[Value]) -> Value:
             if step.kind in ("tensor", "scalar"):
                 return as_number(arguments[int(step.number) + (self.tensors if step.kind == "scalar" else 0)])
             return Value(step.kind, tuple(operands), step.number)
 
-        return self.evaluate(rebuild)
+        return self.each_step(rebuild)
+
+    def apply(self, *arguments: Term) -> tuple[Value, ...]:
+        """The results as expressions of other values."""
+        values = self.values(*arguments)
+        return tuple(values[position] for position in self.results)
 
     def rewrite(self, rules: Mapping[str, Callable[..., Value]]) -> Program:
         """The program with each step of a kind in `rules` replaced by `rule(*operands)`.
@@ -62,21 +93,24 @@ class Program:
                 return rules[step.kind](*operands)
             return Value(step.kind, tuple(operands), step.number)
 
-        return Program(self.tensors, self.scalars, _flatten(self.evaluate(rebuild)))
+        steps, results = _flatten(self.evaluate(rebuild))
+        return replace(self, steps=steps, results=results)
 
 
-def trace(function: Callable[..., Term], tensors: int, scalars: int = 0) -> Program:
-    """The program of `function(*tensors, *scalars)`."""
+def trace(function: Callable[..., Terms], tensors: int, scalars: int = 0) -> Program:
+    """The program of `function(*tensors, *scalars)`, which returns a value or a tuple of them."""
     arguments = [Value("tensor", number=index) for index in range(tensors)]
     arguments += [Value("scalar", number=index) for index in range(scalars)]
-    return Program(tensors, scalars, _flatten(as_number(function(*arguments))))
+    returned = function(*arguments)
+    results = returned if isinstance(returned, tuple) else (returned,)
+    return Program(tensors, scalars, *_flatten(tuple(map(as_number, results))))
 
 
-def _flatten(result: Value) -> tuple[Step, ...]:
+def _flatten(results: Sequence[Value]) -> tuple[tuple[Step, ...], tuple[int, ...]]:
     steps: list[Step] = []
     by_content: dict[tuple[str, Sequence[int], str], int] = {}
     by_identity: dict[int, int] = {}
-    pending = [result]  # An explicit stack, since a loop in a user's function can nest deeply.
+    pending = list(reversed(results))  # An explicit stack, since a loop in a user's function can nest deeply.
     while pending:
         value = pending[-1]
         missing = [arg for arg in value.args if id(arg) not in by_identity]
@@ -89,4 +123,4 @@ def _flatten(result: Value) -> tuple[Step, ...]:
         if position == len(steps):
             steps.append(step)
         by_identity[id(pending.pop())] = position
-    return tuple(steps)
+    return tuple(steps), tuple(by_identity[id(result)] for result in results)

@@ -8,6 +8,7 @@ from typing import Any, NoReturn, TypeAlias
 from foretune.kernels.errors import DefinitionError
 
 CONDITIONS = frozenset({"lt", "le", "eq", "and", "or", "not"})
+REDUCTIONS = frozenset({"sum", "amax"})
 
 Term: TypeAlias = "Value | float"
 

@@ -16,20 +16,20 @@ from collections import OrderedDict
 from typing import Any, Protocol
 
 import torch
-from torch import Tensor, is_grad_enabled
+from torch import is_grad_enabled
 from torch.autograd.graph import increment_version
 from torch.compiler import is_dynamo_compiling
 
 from foretune.kernels.config import DeviceModel, Shape
 from foretune.kernels.configs.lookup import Choice, choose
 from foretune.kernels.errors import UsageError
+from foretune.kernels.expression import Value
 from foretune.kernels.factory import autograd, collector
 from foretune.kernels.factory.plan import Chooser, Plan, make_plan
 from foretune.kernels.modes import chosen_mode, current_mode
 from foretune.kernels.observe import hook
-from foretune.kernels.ops import Op, Options, Scalars
+from foretune.kernels.ops import Call, Op, Options, Scalars
 from foretune.kernels.ops.geometry import Tensors
-from foretune.kernels.ops.reductions import Reduction
 from foretune.kernels.torch_internals import PLAIN_TYPES, dispatch_modes, forward_mode
 
 # Far more than a model has, and a bound on memory where every call has a new size. The oldest shape goes first.
@@ -53,7 +53,7 @@ class CallSite:
     def __init__(self, op: Op, chooser: Chooser | None = None) -> None:
         self.op = op
         self._chooser = chooser or self._look_up
-        self._accepts = getattr(op, "accepts", None)
+        self._accepts = op.accepts
         self._plans: OrderedDict[Shape, tuple[Plan, ...]] = OrderedDict()
         self._recent: Plan | None = None
         self._alike: dict[Op, CallSite] = {}
@@ -67,9 +67,9 @@ class CallSite:
         tensors: Tensors,
         scalars: Scalars = (),
         options: Options = (),
-        out: Tensor | None = None,
+        out: Any = None,
         inplace: bool = False,
-    ) -> Tensor:
+    ) -> Any:
         """Do the call. The arguments are the fields of a `Call`."""
         if (
             is_dynamo_compiling()
@@ -94,31 +94,25 @@ class CallSite:
             plan.launch(out, tensors, scalars)
             return out
         target = _target(tensors, out, inplace)
-        if plan.writes_to(target, tensors) and not (target.requires_grad and is_grad_enabled()):
+        if plan.writes_to(target, tensors) and not (is_grad_enabled() and _requires_grad(target)):
             plan.launch(target, tensors, scalars)
             increment_version(target)
             return target
-        return _deliver(self.call(self._inputs_for(out, tensors), scalars, options), target)
+        return _deliver(self.call(self.op.inputs_for(out, tensors), scalars, options), target)
 
-    def in_torch(
-        self, tensors: Tensors, scalars: Scalars, options: Options, out: Tensor | None, inplace: bool
-    ) -> Tensor:
-        """Torch's result, or its error."""
+    def in_torch(self, tensors: Tensors, scalars: Scalars, options: Options, out: Any, inplace: bool) -> Any:
+        """Torch's result, or its error. Inside another op's definition, the result as an expression."""
+        for x in (*tensors, *scalars):
+            if type(x) is Value:
+                return self.op.express(Call(tensors, scalars, options, out, inplace))
         if inplace:
             _target(tensors, out, inplace)
             return self.op.reference(*tensors, *scalars, inplace=True)
         if out is None:
             return self.op.reference(*tensors, *scalars, *options)
-        return _deliver(self.op.reference(*self._inputs_for(out, tensors), *scalars, *options), out)
+        return _deliver(self.op.reference(*self.op.inputs_for(out, tensors), *scalars, *options), out)
 
-    def _inputs_for(self, out: Tensor | None, tensors: Tensors) -> Tensors:
-        """Torch adds up in the dtype of `out`, so a wider one holds a sum that the input's own can't."""
-        is_sum = isinstance(self.op, Reduction) and self.op.combine == "add"
-        if is_sum and isinstance(out, Tensor) and isinstance(tensors[0], Tensor):
-            return (tensors[0].to(out.dtype),)
-        return tensors
-
-    def _run_alike(self, op: Op, tensors: Tensors, scalars: Scalars, options: Options) -> Tensor:
+    def _run_alike(self, op: Op, tensors: Tensors, scalars: Scalars, options: Options) -> Any:
         """Do a call for this site's backward pass, with its config if that can run `op`."""
         if op.family != self.op.family:
             return run_shared(op, tensors, scalars, options)
@@ -170,7 +164,7 @@ def site_of(op: Op) -> CallSite:
     return _shared_sites.get(op) or _shared_sites.setdefault(op, CallSite(op))
 
 
-def run_shared(op: Op, tensors: Tensors, scalars: Scalars, options: Options) -> Tensor:
+def run_shared(op: Op, tensors: Tensors, scalars: Scalars, options: Options) -> Any:
     """Do an ordinary call of `op`."""
     return site_of(op).call(tensors, scalars, options)
 
@@ -186,12 +180,20 @@ def forget_plans() -> None:
         holder.forget_plans()
 
 
-def _target(tensors: Tensors, out: Tensor | None, inplace: bool) -> Tensor:
+def _target(tensors: Tensors, out: Any, inplace: bool) -> Any:
     if inplace and out is not None:
         raise UsageError("give inplace=True or out=, not both")
     return tensors[0] if out is None else out
 
 
-def _deliver(result: Tensor, out: Tensor) -> Tensor:
+def _requires_grad(out: Any) -> bool:
+    return any(x.requires_grad for x in out) if type(out) is tuple else out.requires_grad
+
+
+def _deliver(result: Any, out: Any) -> Any:
+    if isinstance(result, tuple):
+        if not isinstance(out, tuple | list) or len(out) != len(result):
+            raise UsageError(f"out= must be a tuple of {len(result)} tensors, one for each result")
+        return tuple(map(_deliver, result, out))
     # A copy that has all of torch's rules for `out=`: resizing, casting, overlap and autograd.
     return torch.mul(result, True, out=out)

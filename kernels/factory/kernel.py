@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from foretune.kernels import backends
 from foretune.kernels.config import Config, DeviceModel, Shape
@@ -66,7 +65,7 @@ class Kernel:
         return self._choice.uses_torch
 
     @never_compiled_alone
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Tensor:
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self.call(*self._op.bind(*args, **kwargs))
 
     def __reduce__(self) -> tuple[Any, ...]:

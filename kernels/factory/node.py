@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from foretune.kernels.factory.gradients import Forward, Gradients, Rule, Run
 from foretune.kernels.modes import chosen_mode
 from foretune.kernels.ops import Op, Options, Scalars
-from foretune.kernels.ops.geometry import Tensors
+from foretune.kernels.ops.base import Forward, Gradients, Rule, Run
+from foretune.kernels.ops.geometry import Tensors, as_tuple
 from foretune.kernels.torch_internals import never_compiled_alone, wanted_gradients
 
 
@@ -27,20 +27,20 @@ class Job(NamedTuple):
     """The mode that they run under."""
 
 
-def attach(job: Job, compute: Callable[[], Tensor], operands: Tensors) -> Tensor:
+def attach(job: Job, compute: Callable[[], Any], operands: Tensors) -> Any:
     """The result of `compute()`, with gradients for `operands`, which are what the rule made of the call's tensors."""
     results: Tensors = ForetuneOp.apply((job, compute), *operands)  # type: ignore[no-untyped-call]
-    return results[0]
+    return results[: job.rule.results] if job.rule.results > 1 else results[0]
 
 
 class ForetuneOp(torch.autograd.Function):
     """Transforms and tangents never reach this: a call under them goes to torch."""
 
     @staticmethod
-    def forward(ctx: Any, task: tuple[Job, Callable[[], Tensor]], *operands: Tensor) -> Tensors:
+    def forward(ctx: Any, task: tuple[Job, Callable[[], Any]], *operands: Tensor) -> Tensors:
         (op, rule, scalars, options, run, mode), compute = task
         forward = Forward(op, scalars, options, run, ctx.needs_input_grad[1:], [rule.layout(x) for x in operands])
-        results = compute(), *rule.intermediates(forward, operands)
+        results = *as_tuple(compute()), *rule.intermediates(forward, operands)
         saved = rule.save(forward, operands, results)
         ctx.save_for_backward(*saved)
         # Zeros in place of an absent gradient would let an optimizer decay weights that took no part.
@@ -55,7 +55,7 @@ class ForetuneOp(torch.autograd.Function):
         rule, mode, (op, scalars, options, run, needs, layouts), saved = ctx.job
         if saved is None:
             saved = ctx.saved_tensors
-        if grads[0] is None and grads[-1] is None:
+        if not [grad for grad in grads if grad is not None]:
             return (None,) * (1 + len(needs))
         if is_dynamo_compiling():
             # Compiled autograd. Like any compiled graph, it gets torch's ops.
@@ -69,5 +69,5 @@ class ForetuneOp(torch.autograd.Function):
             chosen_mode.reset(token)
 
 
-def _in_torch(op: Op, tensors: Tensors, scalars: Scalars, options: Options) -> Tensor:
+def _in_torch(op: Op, tensors: Tensors, scalars: Scalars, options: Options) -> Any:
     return op.reference(*tensors, *scalars, *options)

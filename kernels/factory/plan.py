@@ -1,10 +1,12 @@
 """`Plan`: all the decisions about one kind of call, made once."""
 
 import contextlib
+import itertools
 import math
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,8 +21,7 @@ from foretune.kernels.factory import collector
 from foretune.kernels.modes import chosen_mode
 from foretune.kernels.observe import hook
 from foretune.kernels.ops import Op, Options, Scalars
-from foretune.kernels.ops.geometry import Tensors, Walk
-from foretune.kernels.ops.matmul import Matmul
+from foretune.kernels.ops.geometry import Output, Tensors
 
 Chooser = Callable[[torch.dtype, Shape, DeviceModel], Choice | None]
 """Gives a problem's config, or None to leave the call to torch."""
@@ -39,43 +40,46 @@ class Plan:
     mode: str | None
     problem: Problem
     choice: Choice
-    out_shape: Shape
-    out_strides: Shape
-    is_elementwise: bool
+    outputs: tuple[Output, ...]
     has_gradients: bool
-    allocate: Callable[[], Tensor]
+    is_local: bool
+    """As the op is."""
+    allocate: Callable[[], Any]
+    """Makes the output, or a tuple of several."""
     launch: Launch | None
     """None where the call goes to torch."""
     _fits_out: Callable[..., bool] | None = None
     _works_in_place: bool | None = None
 
-    def writes_to(self, out: Tensor, tensors: Tensors) -> bool:
+    def writes_to(self, out: Any, tensors: Tensors) -> bool:
         """Whether the kernel may write straight into `out`."""
+        output = self.outputs[0]
+        if len(self.outputs) > 1:
+            return self._writes_to_each(out, tensors)
         if out is tensors[0] and len(tensors) == 1:
             # Then `fits` has vouched for it, and the answer is the same in every call.
             if self._works_in_place is None:
-                self._works_in_place = self._may_share(out, out) and self._is_like_output(out, out)
+                self._works_in_place = self._may_share(out, out) and _is_like(out, output, out)
             return self._works_in_place
-        if type(out) not in torch_internals.PLAIN_TYPES or out.layout != torch.strided or out.is_nested:
+        if not _is_strided(out):
             return False
         if not (self._fits_out and self._fits_out(out)):
-            if not self._is_like_output(out, tensors[0]):
+            if not _is_like(out, output, tensors[0]):
                 return False
             self._fits_out = torch_internals.guard_for(out)
         return not [x for x in tensors if _overlap(x, out) and not self._may_share(x, out)]
 
-    def _is_like_output(self, out: Tensor, first: Tensor) -> bool:
-        # Torch has the error for writing to an inference tensor outside inference mode.
-        if not torch_internals.is_plain(out) or (out.is_inference() and not torch.is_inference_mode_enabled()):
+    def _writes_to_each(self, outs: Any, tensors: Tensors) -> bool:
+        outputs = self.outputs
+        if type(outs) is not tuple or len(outs) != len(outputs) or not all(map(_is_strided, outs)):
             return False
-        shape, strides = self.out_shape, self.out_strides
-        if (out.dtype, out.device, out.shape) != (first.dtype, first.device, shape):
-            return False
-        return all(size == 1 or a == b for size, a, b in zip(shape, out.stride(), strides, strict=True))
+        pairs = [*itertools.product(tensors, outs), *itertools.combinations(outs, 2)]
+        fits = all(_is_like(out, output, tensors[0]) for out, output in zip(outs, outputs, strict=True))
+        return fits and not any(itertools.starmap(_overlap, pairs))
 
     def _may_share(self, x: Tensor, out: Tensor) -> bool:
-        """An elementwise kernel reads each element before it writes that element, and no other."""
-        if not self.is_elementwise:
+        """A local op's kernel reads each element before it writes that element, and no other."""
+        if not self.is_local:
             return False
         return x is out or (x.data_ptr() == out.data_ptr() and x.shape == out.shape and x.stride() == out.stride())
 
@@ -90,8 +94,7 @@ def make_plan(op: Op, tensors: Tensors, options: Options, choose: Chooser) -> Pl
     choice = choose(dtype, arrangement.shape, model)
     if choice is None:
         return None
-    if choice.entry and isinstance(op, Matmul) and op.is_transposed(tensors[1]):
-        # Entries are measured on [n, k], and torch's speed on the other layout is nothing like it.
+    if choice.entry and not op.lies_as_tuned(tensors):
         is_ahead = backend.template(op).trusts_default(op, dtype, arrangement.shape, model)
         choice = replace(choice, uses_torch=not is_ahead)
     problem = Problem(op.name, dtype_name(dtype), arrangement.shape)
@@ -116,14 +119,13 @@ def make_plan(op: Op, tensors: Tensors, options: Options, choose: Chooser) -> Pl
         mode=chosen_mode.get(),
         problem=problem,
         choice=choice,
-        out_shape=arrangement.out_shape,
-        out_strides=arrangement.out_strides,
-        is_elementwise=isinstance(arrangement.geometry, Walk),
+        outputs=arrangement.outputs,
         has_gradients=any(x.requires_grad for x in tensors),
-        allocate=backend.allocator(arrangement.out_shape, arrangement.out_strides, dtype, device),
+        is_local=op.is_local,
+        allocate=_allocator(backend, arrangement.outputs, dtype, device),
         launch=launch,
     )
-    collector.hide(plan, problem, choice, choice.config)
+    collector.hide(plan, problem, choice, choice.config, plan.outputs, *plan.outputs)
     collector.hide_callables(plan.fits, plan.allocate, launch)
     return plan
 
@@ -132,17 +134,37 @@ def _backend_covering(op: Op, tensors: Tensors) -> Backend | None:
     dtype, device = tensors[0].dtype, tensors[0].device
     if dtype not in DTYPES or torch_internals.is_intercepted():
         return None
-    for x in tensors:
-        if not (x.dtype == dtype and x.device == device and torch_internals.is_plain(x) and x.numel()):
+    for x, wanted in zip(tensors, op.input_dtypes(dtype, len(tensors)), strict=True):
+        if not (x.dtype == wanted and x.device == device and torch_internals.is_plain(x) and x.numel()):
             return None
     backend = backends.backend_for(device)
     if backend is None or op.family not in backend.templates:
         return None
-    return None if op.follows_autocast() and torch.is_autocast_enabled(device.type) else backend
+    return None if op.autocasts and torch.is_autocast_enabled(device.type) else backend
+
+
+def _allocator(
+    backend: Backend, outputs: tuple[Output, ...], dtype: torch.dtype, device: torch.device
+) -> Callable[[], Any]:
+    each = [backend.allocator(shape, strides, own or dtype, device) for shape, strides, own in outputs]
+    return each[0] if len(each) == 1 else lambda: tuple([allocate() for allocate in each])
+
+
+def _is_strided(out: Any) -> bool:
+    return type(out) in torch_internals.PLAIN_TYPES and out.layout == torch.strided and not out.is_nested
+
+
+def _is_like(out: Tensor, output: Output, first: Tensor) -> bool:
+    # Torch has the error for writing to an inference tensor outside inference mode.
+    if not torch_internals.is_plain(out) or (out.is_inference() and not torch.is_inference_mode_enabled()):
+        return False
+    if (out.dtype, out.device, out.shape) != (output.dtype or first.dtype, first.device, output.shape):
+        return False
+    return all(size == 1 or a == b for size, a, b in zip(output.shape, out.stride(), output.strides, strict=True))
 
 
 def _after_gathering(launch: Launch, gather: Callable[[Tensors], Tensors]) -> Launch:
-    def gather_and_launch(out: Tensor, tensors: Tensors, scalars: Scalars) -> None:
+    def gather_and_launch(out: Any, tensors: Tensors, scalars: Scalars) -> None:
         launch(out, gather(tensors), scalars)
 
     return gather_and_launch

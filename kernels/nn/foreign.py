@@ -37,7 +37,7 @@ def _mish(self: Any, input: Tensor) -> Tensor:
     return functional.mish(input)
 
 
-def _conv1d(self: Any, x: Tensor) -> Tensor:
+def _conv1d(self: Any, x: Tensor) -> Any:
     """GPT-2's linear layer, whose weight is [in, out].
 
     The weight is used as it lies. Restriding it would break `view` and safetensors, and a transposed copy that

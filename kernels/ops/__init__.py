@@ -1,14 +1,11 @@
 """Op definitions. An op knows no backend."""
 
 # Importing these registers the built-in ops.
-from foretune.kernels.ops import activations, backward, fused, matmul, reductions
+from foretune.kernels.ops import activations, fused, matmul, reductions
 from foretune.kernels.ops.base import Call, Example, Op, Options, Scalars
 from foretune.kernels.ops.registry import all_ops, find_op, get_op
 
-BUILT_INS = frozenset(all_ops())
-
 __all__ = [
-    "BUILT_INS",
     "Call",
     "Example",
     "Op",
@@ -16,7 +13,6 @@ __all__ = [
     "Scalars",
     "activations",
     "all_ops",
-    "backward",
     "find_op",
     "fused",
     "get_op",

@@ -1,18 +1,29 @@
-"""`Op`: all that the factory, the backends and the tuner know about an op."""
+"""`Op`: all that the factory, the backends and the tuner know about an op. A family is a subclass."""
+
+from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple
 
+import torch
 from torch import Tensor
 
 from foretune.kernels.config import Shape
-from foretune.kernels.errors import UsageError
+from foretune.kernels.errors import DefinitionError, UsageError
 from foretune.kernels.ops.geometry import Arrangement, Tensors
 
 Scalars = tuple[float, ...]
 Options = tuple[Any, ...]
+Reference = Callable[..., Any]
+Run = Callable[["Op", Tensors, Scalars, Options], Any]
+"""Does a call of an op, and returns its result or a tuple of them."""
+Gradients = Sequence[Tensor | None]
+Problems = Iterator[tuple["Op", Shape]]
+
+MAX_TENSORS = 64
+"""The most inputs and results, together, that a kernel has."""
 
 
 class Call(NamedTuple):
@@ -23,7 +34,8 @@ class Call(NamedTuple):
     """Numbers that the kernel reads at run time."""
     options: Options = ()
     """Hashable arguments that shape the call, such as `dim`."""
-    out: Tensor | None = None
+    out: Any = None
+    """A tensor, or a tuple of them where the op returns one."""
     inplace: bool = False
 
 
@@ -35,12 +47,27 @@ class Example(NamedTuple):
     options: Options = ()
 
 
+class Answers(NamedTuple):
+    """Flat float64 `values` of one result, the exact ones first. An element is right within `allowance` of any."""
+
+    values: Tensors
+    allowance: Tensor
+
+
 @dataclass(frozen=True, eq=False)
 class Op(ABC):
     """An op. `reference(*tensors, *scalars, *options)` is torch's way to compute it, in any dtype."""
 
     name: str
-    reference: Callable[..., Tensor]
+    reference: Reference
+    rule: Rule | None = field(default=None, kw_only=True)
+    """The backward pass. A backward op has none, and leaves its own gradients to torch."""
+    accepts: Callable[..., bool] | None = field(default=None, kw_only=True)
+    """Whether the kernel holds for these scalars. If not, torch gives the result or the error."""
+    autocasts: bool = field(default=True, kw_only=True)
+    """Whether autocast may change the dtype in which the reference computes."""
+    yields_name: bool = field(default=False, kw_only=True)
+    """Whether the name was free for users' ops and kernels in a release, so that one of those may take it."""
 
     family: ClassVar[str]
     """The template that backends build it from."""
@@ -48,10 +75,46 @@ class Op(ABC):
     """What the numbers in a problem's shape mean."""
     default_shapes: ClassVar[tuple[Shape, ...]]
     """What is tuned when no shape is given, in the stored form."""
+    filling_shapes: ClassVar[tuple[Shape, ...]]
+    """Larger ones, with a tensor of 64M elements each, for devices that the default shapes leave mostly idle."""
+    is_local: ClassVar[bool] = False
+    """Whether each element of a result depends only on the inputs' elements at the same place.
 
-    def follows_autocast(self) -> bool:
-        """Whether autocast may change the dtype in which torch computes the op."""
-        return True
+    A kernel may then work in place, and a NaN in an input hides no other element from a check.
+    """
+    has_large_results: ClassVar[bool] = False
+    """Whether results have as many elements as inputs, so that a check holds many float64 tensors of that size."""
+
+    # Calls.
+
+    @abstractmethod
+    def bind(self, *args: Any, **kwargs: Any) -> Call:
+        """Sort the arguments of a call made with the op's public signature."""
+
+    @abstractmethod
+    def schema(self) -> str:
+        """That signature and the results, as `torch.library` spells them."""
+
+    @abstractmethod
+    def arrange(self, tensors: Tensors, options: Options) -> Arrangement | None:
+        """How a kernel would do the call, or None to leave its result or its error to torch.
+
+        The tensors are plain, not empty, of the `input_dtypes` and on one device. Only their shapes and strides count.
+        """
+
+    def input_dtypes(self, dtype: torch.dtype, count: int) -> tuple[torch.dtype, ...]:
+        """What a kernel takes, in a call of `count` tensors whose first is of `dtype`."""
+        return (dtype,) * count
+
+    def inputs_for(self, out: Any, tensors: Tensors) -> Tensors:
+        """The tensors as torch would convert them to compute into `out`."""
+        return tensors
+
+    def express(self, call: Call) -> Any:
+        """The results as expressions, for a call inside another op's definition."""
+        raise DefinitionError(f"{self.name} can't be part of an op; use the functions in foretune.math")
+
+    # Problems.
 
     def stored_shape(self, shape: Shape) -> Shape:
         """The form in which `shape` is a key, or a `UsageError`."""
@@ -60,16 +123,13 @@ class Op(ABC):
             raise UsageError(f"a shape of {self.name} is [{', '.join(self.axes)}], not {given}")
         return shape
 
-    @abstractmethod
-    def bind(self, *args: Any, **kwargs: Any) -> Call:
-        """Sort the arguments of a call made with the op's public signature."""
+    def lies_as_tuned(self, tensors: Tensors) -> bool:
+        """Whether an entry's verdict on torch holds for tensors laid out like these."""
+        return True
 
-    @abstractmethod
-    def arrange(self, tensors: Tensors, options: Options) -> Arrangement | None:
-        """How a kernel would do the call, or None to leave its result or its error to torch.
-
-        The tensors are plain, not empty, and of one dtype and device. Only their shapes and strides count.
-        """
+    def stand_in(self, shape: Shape) -> tuple[Op, Shape] | None:
+        """A problem of the same family whose entry serves this one, where it has none of its own."""
+        return None
 
     @abstractmethod
     def example(self, shape: Shape) -> Example:
@@ -82,3 +142,84 @@ class Op(ABC):
     @abstractmethod
     def flops(self, shape: Shape) -> int:
         """The arithmetic operations in the problem as it is written, with a function counted as one."""
+
+    # Checks of a kernel.
+
+    @abstractmethod
+    def answers(self, call: Call) -> list[Answers]:
+        """What each result of `call` must be. Its tensors may have any layout."""
+
+    def random_inputs(self, shape: Shape, dtype: torch.dtype, generator: torch.Generator) -> Tensors:
+        """The tensors of the problem's example, on the CPU."""
+        return tuple(torch.randn(size, generator=generator).to(dtype) for size in self.example(shape).shapes)
+
+    def plant_specials(self, tensors: Tensors) -> None:
+        """Put NaN and its like at both ends of random inputs."""
+        flat = tensors[0].view(-1)
+        flat[0], flat[-1] = torch.inf, torch.nan
+
+    def tiled_axes(self, shape: Shape) -> Sequence[int]:
+        """The axes along which a kernel's blocks end raggedly. To check a small problem, the first grows."""
+        return [axis for axis, size in enumerate(shape) if size == max(shape)]
+
+    def repeats_by_slices(self) -> bool:
+        """Whether repeating a problem along its first axis just repeats every result."""
+        return True
+
+
+class Forward(NamedTuple):
+    """What a backward pass knows of its forward call, besides the saved tensors."""
+
+    op: Op
+    scalars: Scalars
+    options: Options
+    run: Run
+    """Does the backward pass's calls."""
+    needs: Sequence[bool]
+    """Which operands need a gradient."""
+    layouts: Sequence[Any]
+    """What `Rule.layout` said of each operand."""
+
+
+class Rule(ABC):
+    """A backward pass. Under grad mode, what it returns can be differentiated in its turn."""
+
+    results = 1
+    """How many tensors the op returns."""
+    saves_result = False
+    is_known_to_checkpoints = False
+    """Whether there is an `as_torchs_op`."""
+    ops: Sequence[Op] = ()
+    """The backward ops that exist for this rule, and are registered with its op."""
+
+    def least_size(self, is_half: bool, on_cpu: bool) -> float:
+        """With no timings on file, the product of a problem's shape from which our kernels repay a node's cost."""
+        return torch.inf
+
+    def as_torchs_op(self, tensors: Tensors, operands: Tensors) -> tuple[Any, ...] | None:
+        """The ATen op, and its arguments, by which a selective checkpoint's policy would know the call."""
+        return None
+
+    def operands(self, tensors: Tensors) -> Tensors:
+        """The node's inputs, one for each of the call's tensors. Torch differentiates the way from those to these."""
+        return tensors
+
+    def layout(self, operand: Tensor) -> Any:
+        """What the backward pass must know of an operand that may not be saved."""
+        return operand.shape
+
+    def intermediates(self, forward: Forward, operands: Tensors) -> Tensors:
+        """Further results that the node makes only to save them. Second derivatives flow back through these."""
+        return ()
+
+    @abstractmethod
+    def save(self, forward: Forward, operands: Tensors, results: Tensors) -> Sequence[Any]:
+        """The tensors to keep. `results` are the call's and then the intermediates."""
+
+    @abstractmethod
+    def gradients(self, forward: Forward, saved: Tensors, *grads: Any) -> Gradients:
+        """One for each operand, given one for each result. Any but not all of those may be None."""
+
+    def problems(self, tensors: Tensors, options: Options, result: Tensor, shape: Shape) -> Problems:
+        """The calls that the node would make after one of the stored `shape`, with gradients laid out as `result`."""
+        yield from ()

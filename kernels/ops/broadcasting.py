@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from foretune.kernels.config import Shape
-from foretune.kernels.ops.geometry import Arrangement, Operand, Tensors, Walk, dense_strides
+from foretune.kernels.ops.geometry import Arrangement, Operand, Output, Tensors, Walk, dense_strides
 
 _CHANNELS_LAST = [1, 3, 2, 0]
 
@@ -22,16 +22,18 @@ class View(NamedTuple):
     strides: Shape
 
 
-def arrange_views(views: Sequence[View], key: Shape) -> Arrangement:
+def arrange_views(views: Sequence[View], key: Shape, results: int = 1) -> Arrangement:
     """Arrange `views`, which must broadcast, for a call that is looked up by `key`."""
     shape = broadcast_shape([view.shape for view in views])
     assert shape is not None
     spread = [_spread(view, shape) for view in views]
     out_strides = _shared_strides(shape, views) or dense_strides(shape, _axis_order(shape, spread))
     order = _fastest_first(out_strides)
-    walk = _walk(shape, order, spread)
+    outputs = (Output(shape, out_strides),) * results
+    written = [View(index, 0, shape, out_strides) for index in range(results)]
+    walk = walk_views(spread, written)
     if walk is not None:
-        return Arrangement(key, walk, shape, out_strides)
+        return Arrangement(key, walk, outputs)
     # Copy the inputs whose fastest axis has gaps, and if that isn't enough then all that are unlike the output.
     fastest = next(axis for axis in order if shape[axis] > 1)
     for copied in (
@@ -42,19 +44,21 @@ def arrange_views(views: Sequence[View], key: Shape) -> Arrangement:
             View(index, 0, shape, out_strides if copy else view.strides)
             for index, (view, copy) in enumerate(zip(spread, copied, strict=True))
         ]
-        if walk := _walk(shape, order, gathered):
+        if walk := walk_views(gathered, written):
             break
     assert walk is not None
-    return Arrangement(key, walk, shape, out_strides, functools.partial(_gather, spread, copied, out_strides))
+    return Arrangement(key, walk, outputs, functools.partial(_gather, spread, copied, out_strides))
 
 
 def arrange_rows(key: Shape, shape: Shape, *starts: tuple[int, int, int]) -> Arrangement:
-    """A shortcut past `arrange_views`, for row-major inputs and a `key` of rows and columns, or of elements alone.
+    """A shortcut past `arrange_views`, for row-major inputs and one result.
 
-    Each input is a tensor's number, an offset and the stride of its rows.
+    `key` is rows and columns, or elements alone. Each input is a tensor's number, an offset and the stride of its rows.
     """
     operands = tuple([Operand(source, offset, (0, stride, 1)) for source, offset, stride in starts])
-    return Arrangement(key, Walk(1, key[0] if len(key) == 2 else 1, key[-1], operands), shape, dense_strides(shape))
+    rows = key[0] if len(key) == 2 else 1
+    walk = Walk(1, rows, key[-1], operands, (Operand(0, 0, (0, key[-1] * (rows > 1), 1)),))
+    return Arrangement(key, walk, (Output(shape, dense_strides(shape)),))
 
 
 def broadcast_shape(shapes: Sequence[Shape]) -> Shape | None:
@@ -125,10 +129,12 @@ def _axis_order(shape: Shape, views: Sequence[View]) -> list[int]:
     return order
 
 
-def _walk(shape: Shape, order: list[int], views: Sequence[View]) -> Walk | None:
+def walk_views(inputs: Sequence[View], results: Sequence[View]) -> Walk | None:
+    """The walk over views of one shape, in the results' order, if there is one."""
+    shape, views = results[0].shape, [*inputs, *results]
     sizes: list[int] = []
     strides: list[list[int]] = []  # By merged axis, fastest first, then by view.
-    for axis in order:
+    for axis in _fastest_first(results[0].strides):
         if shape[axis] == 1:
             continue
         steps = [view.strides[axis] for view in views]
@@ -143,8 +149,8 @@ def _walk(shape: Shape, order: list[int], views: Sequence[View]) -> Walk | None:
         return None
     columns, rows, planes = [*sizes, 1, 1][:3]
     column, row, plane = [*strides, [0] * len(views), [0] * len(views)][:3]
-    operands = (Operand(v.source, v.offset, (plane[i], row[i], column[i])) for i, v in enumerate(views))
-    return Walk(planes, rows, columns, tuple(operands))
+    operands = tuple(Operand(v.source, v.offset, (plane[i], row[i], column[i])) for i, v in enumerate(views))
+    return Walk(planes, rows, columns, operands[: len(inputs)], operands[len(inputs) :])
 
 
 def _gather(views: Sequence[View], copied: Sequence[bool], strides: Shape, tensors: Tensors) -> Tensors:

@@ -2,8 +2,9 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from foretune.kernels.config import Shape
@@ -12,9 +13,9 @@ Tensors = tuple[Tensor, ...]
 
 
 class Operand(NamedTuple):
-    """Where one input of an elementwise expression is read.
+    """Where one input of an elementwise expression is read, or one result is written.
 
-    Element (plane, row, column) is `offset + dot(strides, (plane, row, column))` past the start of tensor
+    Element (plane, row, column) is `offset + dot(strides, (plane, row, column))` past the start of input or output
     number `source`. The column stride is 1, or 0 for an input that is constant along a row.
     """
 
@@ -25,12 +26,14 @@ class Operand(NamedTuple):
 
 @dataclass(frozen=True)
 class Walk:
-    """An elementwise call as `planes` x `rows` x `columns`, which is the order of the dense output."""
+    """An elementwise call as `planes` x `rows` x `columns`, which is the order of the results in memory."""
 
     planes: int
     rows: int
     columns: int
     operands: tuple[Operand, ...]
+    results: tuple[Operand, ...]
+    """A lone result is dense."""
 
     @property
     def elements(self) -> int:
@@ -58,7 +61,13 @@ class Product:
     """The weight lies in memory as a dense [k, n]."""
 
 
-Geometry = Walk | Fold | Product
+class Output(NamedTuple):
+    """A tensor that a call returns. It has no gaps."""
+
+    shape: Shape
+    strides: Shape
+    dtype: torch.dtype | None = None
+    """None stands for the call's."""
 
 
 @dataclass(frozen=True)
@@ -67,11 +76,21 @@ class Arrangement:
 
     shape: Shape
     """What the call is looked up by."""
-    geometry: Geometry
-    out_shape: Shape
-    out_strides: Shape
+    geometry: Any
+    """What the family tells its templates, such as a `Walk`."""
+    outputs: tuple[Output, ...]
     gather: Callable[[Tensors], Tensors] | None = None
     """Copies the inputs into the form that `geometry` describes, where they aren't in it already."""
+
+
+def as_tuple(results: Any) -> Tensors:
+    """A call's results, of which there may be just one."""
+    return tuple(results) if isinstance(results, tuple | list) else (results,)
+
+
+def dense_copy(x: Tensor) -> Tensor:
+    # `as_strided` has torch's error for a storage that has been released. The copy alone would crash on one.
+    return x.detach().as_strided(x.shape, x.stride()).contiguous()
 
 
 def dense_strides(shape: Shape, order: list[int] | None = None) -> Shape:

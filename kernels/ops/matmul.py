@@ -1,21 +1,26 @@
 """The matmul family: `linear`."""
 
 import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from foretune.kernels.config import Shape
-from foretune.kernels.ops.base import Call, Example, Op, Options
-from foretune.kernels.ops.geometry import Arrangement, Product, Tensors, dense_strides
+from foretune.kernels.ops import tolerance
+from foretune.kernels.ops.base import Answers, Call, Example, Forward, Gradients, Op, Options, Problems, Rule
+from foretune.kernels.ops.geometry import Arrangement, Output, Product, Tensors, dense_copy, dense_strides
+from foretune.kernels.ops.reductions import sum_to, sums_to
 from foretune.kernels.ops.references import torchs
 from foretune.kernels.ops.registry import register
 
 # A narrower transposed weight fills no vectors as it lies, and is cheap to copy.
 _LEAST_COLUMNS_IN_PLACE = 64
+# The sizes from which our products repay a node. In float32 on a CPU, torch's are too close at any size.
+_LEAST_SIZE_IN_HALF_TYPES, _LEAST_SIZE_ON_GPUS = 2**17, 2**33
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,9 +35,13 @@ class Matmul(Op):
         (16, 768, 3072),
         (128, 768, 3072),
     )
+    filling_shapes: ClassVar[tuple[Shape, ...]] = ((16384, 4096, 4096),)
 
     def bind(self, input: Tensor, weight: Tensor, bias: Tensor | None = None, *, out: Tensor | None = None) -> Call:
         return Call((input, weight) if bias is None else (input, weight, bias), (), (), out)
+
+    def schema(self) -> str:
+        return "(Tensor input, Tensor weight, Tensor? bias=None) -> Tensor"
 
     def arrange(self, tensors: Tensors, options: Options) -> Arrangement | None:
         x, weight, *bias = tensors
@@ -47,18 +56,14 @@ class Matmul(Op):
         ready = [tensor.is_contiguous() or (transposed and index == 1) for index, tensor in enumerate(tensors)]
 
         def gather(tensors: Tensors) -> Tensors:
-            return tuple(t if dense else _dense_copy(t) for t, dense in zip(tensors, ready, strict=True))
+            return tuple(t if dense else dense_copy(t) for t, dense in zip(tensors, ready, strict=True))
 
-        product = Product(m, k, n, bool(bias), transposed)
-        return Arrangement((m, k, n), product, out_shape, dense_strides(out_shape), None if all(ready) else gather)
+        product, output = Product(m, k, n, bool(bias), transposed), Output(out_shape, dense_strides(out_shape))
+        return Arrangement((m, k, n), product, (output,), None if all(ready) else gather)
 
-    def matrices(self, x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
-        """The [m, k] and [k, n] factors, as the very tensors or the views that the reference multiplies."""
-        return as_rows(x), weight.t()
-
-    def is_transposed(self, weight: Tensor) -> bool:
-        """Whether the weight is dense along n, and not along k."""
-        return _is_transposed(weight)
+    def lies_as_tuned(self, tensors: Tensors) -> bool:
+        # Entries are measured on [n, k], and torch's speed on the other layout is nothing like it.
+        return not _is_transposed(tensors[1])
 
     def example(self, shape: Shape) -> Example:
         m, k, n = shape
@@ -70,6 +75,13 @@ class Matmul(Op):
 
     def flops(self, shape: Shape) -> int:
         return 2 * math.prod(shape)
+
+    def answers(self, call: Call) -> list[Answers]:
+        return [tolerance.as_float32_adds(self, call)]
+
+    def tiled_axes(self, shape: Shape) -> Sequence[int]:
+        # Blocks tile the output, so a longer k would only add rounding that the problem doesn't have.
+        return range(3)
 
 
 @dataclass(frozen=True, eq=False)
@@ -86,11 +98,58 @@ class InOutMatmul(Matmul):
         gather = plain.gather
         return replace(plain, gather=turned if gather is None else lambda tensors: gather(turned(tensors)))
 
-    def matrices(self, x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
-        return as_rows(x)[...], weight
+    def lies_as_tuned(self, tensors: Tensors) -> bool:
+        return not _is_transposed(tensors[1].t())
 
-    def is_transposed(self, weight: Tensor) -> bool:
-        return _is_transposed(weight.t())
+
+class _MatmulRule(Rule):
+    """The node stands for torch's `addmm` or `mm`, and gets the same two matrices: [m, k] and [k, n]."""
+
+    is_known_to_checkpoints = True
+
+    def __init__(self, matrices: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]) -> None:
+        """`matrices(x, weight)` gives them as the very tensors or the views that the reference multiplies."""
+        self._matrices = matrices
+
+    def least_size(self, is_half: bool, on_cpu: bool) -> float:
+        return _LEAST_SIZE_ON_GPUS if not on_cpu else _LEAST_SIZE_IN_HALF_TYPES if is_half else math.inf
+
+    def as_torchs_op(self, tensors: Tensors, operands: Tensors) -> tuple[Any, ...] | None:
+        if len(operands) == 3 and (tensors[0].dim() == 2 or tensors[0].is_contiguous()):
+            return torch.ops.aten.addmm.default, operands[2], *operands[:2]
+        return torch.ops.aten.mm.default, *operands[:2]
+
+    def operands(self, tensors: Tensors) -> Tensors:
+        return *self._matrices(tensors[0], tensors[1]), *tensors[2:]
+
+    def layout(self, operand: Tensor) -> Any:
+        return operand.shape, _is_column_major(operand)
+
+    def save(self, forward: Forward, operands: Tensors, results: Tensors) -> Sequence[Any]:
+        saved = operands[0] if forward.needs[1] else None, operands[1] if forward.needs[0] else None
+        # `mm` saves its second matrix first, and a checkpoint pairs the tensors of its two runs by their order.
+        return saved if len(operands) == 3 else saved[::-1]
+
+    def gradients(self, forward: Forward, saved: Tensors, *grads: Any) -> Gradients:
+        needs, run = forward.needs, forward.run
+        left, right = saved if len(needs) == 3 else saved[::-1]
+        grad = as_rows(grads[0])
+        gradients: list[Tensor | None] = [None] * len(needs)
+        if needs[0]:
+            # Making a view checks the storage, and so gives torch's error for a weight that is still released.
+            gradients[0] = _lay_out(run(linear, (grad, right.t().t()), (), ()), forward.layouts[0][1])
+        if needs[1]:
+            # Always as [n, k], whichever way the weight lies, since that is the problem that files have entries for.
+            gradients[1] = _lay_out(run(linear, (grad.t(), left.t()), (), ()).t(), forward.layouts[1][1])
+        if len(needs) == 3 and needs[2]:
+            gradients[2] = sum_to(grads[0], forward.layouts[2][0], run)
+        return gradients
+
+    def problems(self, tensors: Tensors, options: Options, result: Tensor, shape: Shape) -> Problems:
+        m, k, n = shape
+        products = zip(tensors, [(m, n, k), (n, m, k)], strict=False)
+        yield from [(linear, product) for x, product in products if x.requires_grad]
+        yield from sums_to([bias for bias in tensors[2:] if bias.requires_grad], result)
 
 
 def as_rows(x: Tensor) -> Tensor:
@@ -98,9 +157,13 @@ def as_rows(x: Tensor) -> Tensor:
     return x.unsqueeze(0) if x.dim() == 1 else x.flatten(0, -2)
 
 
-def _dense_copy(x: Tensor) -> Tensor:
-    # `as_strided` has torch's error for a storage that has been released. The copy alone would crash on one.
-    return x.detach().as_strided(x.shape, x.stride()).contiguous()
+def _is_column_major(x: Tensor) -> bool:
+    """Whether torch's products make the gradient of `x` column-major."""
+    return bool(x.dim() == 2 and x.stride(0) == 1 and x.stride(1) == x.shape[0])
+
+
+def _lay_out(matrix: Tensor, column_major: bool) -> Tensor:
+    return matrix.t().contiguous().t() if column_major else matrix.contiguous()
 
 
 def _is_transposed(weight: Tensor) -> bool:
@@ -113,6 +176,6 @@ def _linear_in_out(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Ten
     return product.view(x.size()[:-1] + weight.size()[1:])
 
 
-linear = register(Matmul("linear", torchs(F, "linear")))
-linear_in_out = InOutMatmul("linear", _linear_in_out)
+linear = register(Matmul("linear", torchs(F, "linear"), rule=_MatmulRule(lambda x, w: (as_rows(x), w.t()))))
+linear_in_out = InOutMatmul("linear", _linear_in_out, rule=_MatmulRule(lambda x, w: (as_rows(x)[...], w)))
 """Not registered: it shares the entries of `linear`."""

@@ -1,15 +1,18 @@
 """The reduction family: `sum` and `amax` over any axes."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from foretune.kernels.config import Shape
-from foretune.kernels.ops.base import Call, Example, Op, Options
-from foretune.kernels.ops.geometry import Arrangement, Fold, Tensors, dense_strides
+from foretune.kernels.ops import tolerance
+from foretune.kernels.ops.base import Answers, Call, Example, Forward, Gradients, Op, Options, Problems, Rule, Run
+from foretune.kernels.ops.geometry import Arrangement, Fold, Output, Tensors, dense_strides
 from foretune.kernels.ops.registry import register
 
 
@@ -31,9 +34,19 @@ class Reduction(Op):
         (1024, 4096, 1),
         (1, 4194304, 1),
     )
+    filling_shapes: ClassVar[tuple[Shape, ...]] = ((16384, 4096, 1), (1, 16384, 4096), (1, 2**26, 1))
 
     def bind(self, input: Tensor, dim: Any = None, keepdim: bool = False, *, out: Tensor | None = None) -> Call:
         return Call((input,), (), (tuple(dim) if isinstance(dim, list) else dim, keepdim), out)
+
+    def schema(self) -> str:
+        return "(Tensor input, int[1]? dim=None, bool keepdim=False) -> Tensor"
+
+    def inputs_for(self, out: Any, tensors: Tensors) -> Tensors:
+        # Torch adds up in the dtype of `out`, so a wider one holds a sum that the input's own can't.
+        if self.combine == "add" and isinstance(out, Tensor) and isinstance(tensors[0], Tensor):
+            return (tensors[0].to(out.dtype),)
+        return tensors
 
     def arrange(self, tensors: Tensors, options: Options) -> Arrangement | None:
         (x,), (dim, keepdim) = tensors, options
@@ -42,7 +55,7 @@ class Reduction(Op):
             # The usual call, which needs no search.
             before, after = sizes[:dim], sizes[dim:][1:]
             key, out_shape = (math.prod(before), sizes[dim], math.prod(after)), before + (1,) * keepdim + after
-            return Arrangement(key, Fold(*key), out_shape, dense_strides(out_shape))
+            return Arrangement(key, Fold(*key), (Output(out_shape, dense_strides(out_shape)),))
         reduced = _reduced_axes(dim, x.dim())
         if reduced is None or not isinstance(keepdim, bool):
             return None
@@ -61,7 +74,7 @@ class Reduction(Op):
         outer, length, inner = (math.prod(sizes[a] for a in axes) for axes in (kept[:split], reduced, kept[split:]))
         gather = None if dense else lambda tensors: (tensors[0].detach().permute(order).contiguous(),)
         fold = Fold(outer, length, inner)
-        return Arrangement((outer, length, inner), fold, out_shape, dense_strides(out_shape), gather)
+        return Arrangement((outer, length, inner), fold, (Output(out_shape, dense_strides(out_shape)),), gather)
 
     def example(self, shape: Shape) -> Example:
         return Example((shape,), (), (1, False))
@@ -71,6 +84,17 @@ class Reduction(Op):
 
     def flops(self, shape: Shape) -> int:
         return math.prod(shape)
+
+    def answers(self, call: Call) -> list[Answers]:
+        if self.combine == "add":
+            return [tolerance.as_float32_adds(self, call)]
+        (exact,) = tolerance.computed_in(self, call, torch.float64)
+        return [Answers((exact,), torch.zeros_like(exact))]
+
+    def plant_specials(self, tensors: Tensors) -> None:
+        if self.combine == "maximum":
+            tensors[0].abs_().neg_()  # Below the zero that a careless kernel starts from or pads with.
+        super().plant_specials(tensors)
 
 
 def _reduced_axes(dim: object, rank: int) -> list[int] | None:
@@ -86,5 +110,61 @@ def _amax(x: Tensor, dim: Any = None, keepdim: bool = False) -> Tensor:
     return torch.amax(x, () if dim is None else dim, keepdim)
 
 
-total = register(Reduction("sum", torch.sum, "add", 0.0))
-amax = register(Reduction("amax", _amax, "maximum", -math.inf))
+class _SumRule(Rule):
+    def save(self, forward: Forward, operands: Tensors, results: Tensors) -> Sequence[Any]:
+        return ()
+
+    def gradients(self, forward: Forward, saved: Tensors, *grads: Any) -> Gradients:
+        shape = forward.layouts[0]
+        return [_with_reduced_axes(grads[0], forward.options, len(shape)).expand(shape)]
+
+
+class _AmaxRule(Rule):
+    saves_result = True
+
+    def save(self, forward: Forward, operands: Tensors, results: Tensors) -> Sequence[Any]:
+        return operands[0], results[0]
+
+    def gradients(self, forward: Forward, saved: Tensors, *grads: Any) -> Gradients:
+        (x, result), options = saved, forward.options
+        # Equal maxima share the gradient evenly.
+        is_maximum = _with_reduced_axes(result, options, x.dim()) == x
+        count = is_maximum.sum(_axes(options, x.dim()), True)
+        return [_with_reduced_axes(grads[0], options, x.dim()) / count * is_maximum]
+
+
+def _axes(options: Options, rank: int) -> list[int]:
+    named = (options[0],) if isinstance(options[0], int) else options[0] or range(rank)
+    return sorted(axis % rank for axis in named) if rank else []
+
+
+def _with_reduced_axes(result: Tensor, options: Options, rank: int) -> Tensor:
+    for axis in _axes(options, rank) if result.dim() < rank else ():
+        result = result.unsqueeze(axis)
+    return result
+
+
+total = register(Reduction("sum", torch.sum, "add", 0.0, rule=_SumRule()))
+amax = register(Reduction("amax", _amax, "maximum", -math.inf, rule=_AmaxRule()))
+
+
+def sum_to(grad: Tensor, shape: Shape, run: Run) -> Tensor:
+    """Undo the broadcasting of an operand of `shape`. Compiled autograd does that itself, and needs no guard."""
+    if is_dynamo_compiling() or grad.shape == shape:
+        return grad
+    summed: Tensor = run(total, (grad,), (), (_spread_axes(shape, grad.dim()), False))
+    return summed.reshape(shape) if 1 in shape else summed
+
+
+def sums_to(tensors: Sequence[Tensor], result: Tensor) -> Problems:
+    """The problems that `sum_to` meets for these operands."""
+    for x in tensors:
+        options = _spread_axes(x.shape, result.dim()), False
+        if x.shape != result.shape and (arrangement := total.arrange((result,), options)):
+            yield total, arrangement.shape
+
+
+def _spread_axes(shape: Shape, rank: int) -> tuple[int, ...]:
+    """The axes along which `shape` is repeated when it is broadcast to `rank` axes."""
+    extra = rank - len(shape)
+    return *range(extra), *[axis for axis, size in enumerate(shape, extra) if size == 1]

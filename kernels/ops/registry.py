@@ -43,9 +43,28 @@ _OPS: dict[str, Op | UserKernel] = {}
 
 
 def register(op: Named) -> Named:
-    """Make `op` known by its name, in place of whatever had it."""
-    _OPS[op.name] = op
+    """Make `op` and any backward ops of it known by their names, in place of whatever had them."""
+    named: list[Op | UserKernel] = [op, *(op.rule.ops if isinstance(op, Op) and op.rule else ())]
+    for each in named:
+        holder = find_op(each.name)
+        if holder and holder is not each and holder.yields_name:
+            step_aside(holder)
+        _OPS[each.name] = each
     return op
+
+
+def step_aside(op: Op) -> None:
+    """Rename an op that `yields_name` to `foretune.NAME`, so that a user's keeps the name and its entries."""
+    if _OPS.get(op.name) is op:
+        del _OPS[op.name]
+    object.__setattr__(op, "name", f"foretune.{op.name}")
+    _OPS[op.name] = op
+
+
+def is_free(name: str) -> bool:
+    """Whether a user's definition may have `name`, as far as the ops go."""
+    holder = find_op(name)
+    return holder is None or holder.yields_name
 
 
 def unregister(name: str) -> None:

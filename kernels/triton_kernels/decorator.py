@@ -7,7 +7,7 @@ from typing import Any
 
 from foretune.kernels import triton_internals
 from foretune.kernels.errors import DefinitionError, UsageError, quote, unknown
-from foretune.kernels.ops import find_op
+from foretune.kernels.ops.registry import is_free
 from foretune.kernels.triton_kernels.candidates import Candidates, ConfigList, ConfigSpace, Rule
 from foretune.kernels.triton_kernels.definition import Inputs, Reference, Tunable, argument_names, as_list, register
 from foretune.kernels.triton_kernels.keys import KeyLayout
@@ -127,7 +127,7 @@ def _layout(kernel: Any, name: str | None, key: Sequence[str], candidates: Candi
     op = function.__name__ if name is None else name
     if not (isinstance(op, str) and re.fullmatch(r"\w[\w.-]*", op)):
         raise DefinitionError(f"name must be one word of letters, digits, dots, - and _, not {op!r}")
-    if find_op(op) or op == "all":
+    if not is_free(op) or op == "all":
         raise DefinitionError(f"the name {quote(op)} is taken; give the kernel another, as in name={quote(f'my_{op}')}")
     parameters = inspect.signature(function).parameters
     return KeyLayout(

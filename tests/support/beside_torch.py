@@ -16,9 +16,7 @@ import foretune
 from foretune import math as fm
 from foretune.kernels import backends
 from foretune.kernels.factory import autograd, forget_plans
-from foretune.kernels.factory.gradients import rule_of
 from foretune.kernels.ops import all_ops, get_op, registry
-from foretune.kernels.ops.backward import BACKWARDS
 from support import release
 
 WIDTH = 8
@@ -103,8 +101,7 @@ def _module_subjects():
 
 
 # A backward op is covered by the backward pass of its op.
-_BACKWARD_OPS = {op for backward in BACKWARDS.values() for op in backward.ops}
-OPS = [subject for op in all_ops() if op not in _BACKWARD_OPS for subject in _op_subjects(op)] + _user_subjects()
+OPS = [subject for op in all_ops() if op.rule for subject in _op_subjects(op)] + _user_subjects()
 MODULES = list(_module_subjects())
 
 
@@ -118,7 +115,7 @@ def on_our_kernels():
         return lambda *arguments: launches.update([op.name]) or launch(*arguments)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(autograd, "_least_size", lambda op, *rest: 0 if rule_of(op) else 2**63)
+        patch.setattr(autograd, "_least_size", lambda *problem: 0)
         for template in backends.backend_named("cpu").templates.values():
             patch.setitem(vars(template), "trusts_default", lambda *problem: True)
             patch.setitem(vars(template), "prepare", functools.partial(counting, template.prepare))

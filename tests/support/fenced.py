@@ -6,7 +6,7 @@ import mmap
 import torch
 
 import foretune
-from foretune.autotune.verify.accuracy import expect
+from foretune.autotune.verify.verifier import expect
 from foretune.kernels.backends.cpu import runtime
 from foretune.kernels.backends.cpu.compiler import Target
 from foretune.kernels.ops import Call, get_op
@@ -38,8 +38,8 @@ def assert_right_within_bounds(name, config, tensors, options=()):
     """The kernel is as accurate as promised, and touches nothing on either side of any tensor."""
     op, dtype = get_op(name), tensors[0].dtype
     kernel = foretune.get_kernel(name, dtype, (1, 1, 1), "cpu", config=config)
-    expected = expect(op, Call(tuple(tensors), (), options))
-    blank = torch.full(op.arrange(tuple(tensors), options).out_shape, torch.nan, dtype=dtype)
+    expected = expect(op, Call(tuple(tensors), (), options))[0]
+    blank = torch.full(op.arrange(tuple(tensors), options).outputs[0].shape, torch.nan, dtype=dtype)
     for at_end in (False, True):
         out, rest = fenced(blank, at_end)
         kernel.call(tuple(fenced(x, at_end)[0] for x in tensors), (), options, out)

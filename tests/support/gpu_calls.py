@@ -4,13 +4,13 @@ import re
 
 import torch
 
-from foretune.autotune.verify.accuracy import expect
+from foretune.autotune.verify.verifier import expect
 from foretune.kernels.backends.gpu import compiler
 from foretune.kernels.backends.gpu.backend import BACKEND
 from foretune.kernels.backends.gpu.targets import target_of
 from foretune.kernels.config import Config
 from foretune.kernels.ops import Call, get_op
-from foretune.kernels.ops.define import define
+from support.expressions import define
 
 ONE_OF_EACH = (Config("direct", 1024), Config("explicit_parallel", 256, 4), Config("register_copy", 256, 8))
 _POISON, _GUARD = -12352.0, 64
@@ -36,9 +36,10 @@ def run(op, *tensors, config=None, scalars=None, options=(), offset=0):
     )
     config = config or template.default(op, dtype, arrangement.shape, model)
     template.validate(op, dtype, config, model)
-    start, size = _GUARD + offset, torch.Size(arrangement.out_shape).numel()
+    ((shape, strides, _),) = arrangement.outputs
+    start, size = _GUARD + offset, torch.Size(shape).numel()
     arena = tensors[0].new_full((start + size + _GUARD,), _POISON)
-    out = arena.as_strided(arrangement.out_shape, arrangement.out_strides, start)
+    out = arena.as_strided(shape, strides, start)
     launch = template.prepare(op, dtype, config, arrangement.geometry, device)
     launch(out, arrangement.gather(tensors) if arrangement.gather else tensors, _scalars(op, scalars))
     assert (torch.cat([arena[:start], arena[start + size :]]) == _POISON).all(), "it wrote outside its output"
@@ -49,7 +50,7 @@ def check(op, *tensors, scalars=None, options=(), **how):
     """Assert that the kernel's output has the accuracy that Foretune promises, and return it."""
     out = run(op, *tensors, scalars=scalars, options=options, **how)
     call = Call(tensors, _scalars(_op(op), scalars), options)
-    assert expect(_op(op), call).mismatch(out) is None
+    assert expect(_op(op), call)[0].mismatch(out) is None
     return out
 
 

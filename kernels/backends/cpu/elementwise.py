@@ -16,8 +16,8 @@ from foretune.kernels.backends.cpu.tiles import CACHE_LINE, Tiles, tiles_source
 from foretune.kernels.backends.cpu.walker import MAX_TILE, walker_parameters, walker_source
 from foretune.kernels.config import Config, DeviceModel, Shape
 from foretune.kernels.errors import UsageError
+from foretune.kernels.ops.elementwise import Elementwise
 from foretune.kernels.ops.geometry import Walk
-from foretune.kernels.ops.pointwise import Biased, Elementwise
 
 _TILE_SIZES = [2**power for power in range(MAX_TILE.bit_length())]
 # A smaller output is still in the cache when the next op wants it.
@@ -51,7 +51,7 @@ class ElementwiseTemplate(CpuTemplate[Elementwise, Walk]):
 
     def sources(self, op: Elementwise, dtype: torch.dtype, config: Config, arch: str) -> list[compiler.Source]:
         # A bias of one column is one value for a whole run.
-        variants = [frozenset(), frozenset({1})] if isinstance(op, Biased) else [frozenset[int]()]
+        variants = dict.fromkeys([frozenset(), op.biases])
         return [
             *(tiles_source(_tiles(op, dtype, config, arch, uniform)) for uniform in variants),
             walker_source(),
@@ -66,7 +66,8 @@ class ElementwiseTemplate(CpuTemplate[Elementwise, Walk]):
         uniform = frozenset(index for index, operand in enumerate(geometry.operands) if operand.strides[2] == 0)
         tiles = _tiles(op, dtype, config, host_model().arch, uniform)
         parameters = walker_parameters(tiles, compiler.load(tiles_source(tiles), "tiles"), geometry)
-        return runtime.bind(compiler.load(walker_source(), "task"), config.threads, geometry.elements, parameters)
+        launch = runtime.bind(compiler.load(walker_source(), "task"), config.threads, geometry.elements, parameters)
+        return runtime.with_several_outputs(launch) if geometry.results[-1].source else launch
 
 
 def _tiles(

@@ -86,5 +86,5 @@ class Lowering:
                 self._results[index] = _PRIMITIVES[step.kind](*(self._results[arg] for arg in step.args))
 
     @property
-    def result(self) -> Reg:
-        return self._results[len(self._program.steps) - 1]
+    def results(self) -> list[Reg]:
+        return [self._results[position] for position in self._program.results]

@@ -18,12 +18,12 @@ from foretune.kernels.backends.cpu import compiler
 from foretune.kernels.backends.cpu.host import openmp_functions, usable_cores
 from foretune.kernels.backends.cpu.ir import Function, Module, Reg
 from foretune.kernels.errors import UsageError
-from foretune.kernels.ops.define import MAX_ARGUMENTS
+from foretune.kernels.ops.base import MAX_TENSORS
 
 # The frame of one call, in 8-byte words. The counter has a cache line to itself.
-_BINDING, _OUT, _WORKERS, _TENSORS = range(4)
-_SCALARS = _TENSORS + MAX_ARGUMENTS
-_COUNTER = 32
+_BINDING, _WORKERS, _OUT, _TENSORS = range(4)
+_SCALARS = _TENSORS + MAX_TENSORS
+_COUNTER = (_SCALARS + MAX_TENSORS // 2 + 8) & -8
 # A binding: what is the same in every call of one launch.
 _TASK, _THREADS, _RELEASES_GIL, _PARAMETERS = range(4)
 
@@ -48,7 +48,7 @@ class Task:
         return _word(self._parameters, index, type)
 
     def tensor(self, index: Reg | int) -> Reg:
-        """The address of one of the call's tensors."""
+        """The address of one of the call's tensors, or of `out` for -1."""
         return _word(self._frame.at(_TENSORS, "i64"), index, "ptr")
 
     def count(self, step: Reg | int = 1) -> Reg:
@@ -66,6 +66,11 @@ def bind(task: int, threads: int, work: int, parameters: Sequence[int]) -> Launc
     state = (struct.pack(f"{len(words)}q", *words), torch._C.TensorBase.data_ptr, _thread_limit, _refuse)
     launch: Launch = _new_builtin(ctypes.addressof(_method()), state, None)
     return launch
+
+
+def with_several_outputs(launch: Launch) -> Launch:
+    """`launch` for a tuple of outputs. The task finds all but the first after the call's tensors."""
+    return lambda outs, tensors, scalars: launch(outs[0], (*tensors, *outs[1:]), scalars)
 
 
 def warm() -> None:
@@ -168,7 +173,7 @@ def _entry_source(threaded: bool) -> compiler.Source:
 
     def length(sequence: Reg) -> Reg:
         size = f.call("i64", "PyTuple_Size", sequence)
-        refuse_when(size.compare("ugt", MAX_ARGUMENTS))
+        refuse_when(size.compare("ugt", MAX_TENSORS))
         return size
 
     refuse_when(argument_count.compare("ne", 3))

@@ -1,7 +1,8 @@
 """The inner loop of an elementwise kernel, in each strategy.
 
-`void tiles(out, inputs, scalars, count)` computes `count` neighbouring elements, a whole number of tiles. All else
-(threads, rows, ragged ends) is the walker's job, so this is all that is compiled for an op.
+`void tiles(results, inputs, scalars, count)` computes `count` neighbouring elements, a whole number of tiles. It is
+given two lists of addresses. All else (threads, rows, ragged ends) is the walker's job, so this is all that is
+compiled for an op.
 """
 
 import functools
@@ -15,7 +16,7 @@ from foretune.kernels.backends.cpu.compiler import Source
 from foretune.kernels.backends.cpu.ir import Module, Reg, vector
 from foretune.kernels.backends.cpu.lowering import Lowering, decompose
 from foretune.kernels.backends.cpu.storage import Storage, narrow_pairs, widen_pairs
-from foretune.kernels.ops.pointwise import Elementwise
+from foretune.kernels.ops.elementwise import Elementwise
 
 CACHE_LINE = 64
 # Bytes. The hardware's own prefetcher stops at each page's end, which costs a stream from memory 5 to 10%.
@@ -31,7 +32,7 @@ class Tiles:
     strategy: str
     lanes: int
     streaming: bool
-    """Write past the caches. `out` must then start on a cache line, and a tile must fill whole lines."""
+    """Write the first result past the caches. It must then start on a cache line, and a tile must fill whole lines."""
     uniform: frozenset[int] = frozenset()
     """The inputs that are one value for the whole run."""
 
@@ -47,7 +48,8 @@ def tiles_source(tiles: Tiles) -> Source:
     program = decompose(tiles.op.program, precision_of(tiles.op, storage.dtype))
     module = Module()
     f = module.function("tiles", "void", "ptr", "ptr", "ptr", "i64")
-    out, inputs, scalars, count = f.parameters
+    results, inputs, scalars, count = f.parameters
+    outs = [results.at(index, "ptr").load("ptr") for index in range(len(program.results))]
     pointers = {index: inputs.at(index, "ptr").load("ptr") for index in range(program.tensors)}
 
     lowering = Lowering(f, program, lanes)
@@ -57,18 +59,19 @@ def tiles_source(tiles: Tiles) -> Source:
         lowering.supply("tensor", {index: storage.load(pointers.pop(index), 1).splat(lanes)})
     with f.loop(0, count, lanes) as start:
         sources = {index: pointer.at(start, storage.element) for index, pointer in pointers.items()}
-        target = out.at(start, storage.element)
+        targets = [out.at(start, storage.element) for out in outs]
         if tiles.strategy == "register_copy":
             # An ordinary store has to fetch its line first, so the output is prefetched too.
-            streams = [*sources.values(), *([] if tiles.streaming else [target])]
+            streams = [*sources.values(), *targets[tiles.streaming :]]
             for stream, line in itertools.product(streams, range(0, tiles.size, CACHE_LINE)):
                 stream.at(_PREFETCH_DISTANCE + line).prefetch()
         if _zeroes_negative_halves(tiles):
-            bits = storage.zero_negatives(sources[0].load(vector(lanes, storage.element)))
+            bits = [storage.zero_negatives(sources[0].load(vector(lanes, storage.element)))]
         else:
             lowering.supply("tensor", {index: _read(tiles, source) for index, source in sources.items()})
-            bits = _narrow(tiles, lowering.result)
-        _write(tiles, target, bits)
+            bits = [_narrow(tiles, result) for result in lowering.results]
+        for index, target in enumerate(targets):
+            _write(tiles, target, bits[index], tiles.streaming and index == 0)
     return Source(str(module), optimise=tiles.strategy == "direct")
 
 
@@ -95,9 +98,9 @@ def _narrow(tiles: Tiles, values: Reg) -> Reg:
     return narrow_pairs(values.shuffle(range(half)), values.shuffle(range(half, tiles.lanes)))
 
 
-def _write(tiles: Tiles, pointer: Reg, bits: Reg) -> None:
+def _write(tiles: Tiles, pointer: Reg, bits: Reg, streaming: bool) -> None:
     if tiles.strategy == "register_copy":
-        pointer.store(bits, CACHE_LINE if tiles.streaming else 0)
+        pointer.store(bits, CACHE_LINE if streaming else 0)
     else:
         for lane in range(tiles.lanes):
             pointer.at(lane, tiles.storage.element).store(bits.lane(lane))
@@ -108,4 +111,4 @@ def _zeroes_negative_halves(tiles: Tiles) -> bool:
     steps = tiles.op.program.steps
     is_rectifier = [step.kind for step in steps] == ["tensor", "constant", "at_least"]
     is_rectifier = is_rectifier and repr(steps[1].number) == "0.0" and tiles.op.program.tensors == 1
-    return is_rectifier and tiles.storage.element == "i16" and not tiles.uniform
+    return is_rectifier and len(tiles.op.program.results) == 1 and tiles.storage.element == "i16" and not tiles.uniform

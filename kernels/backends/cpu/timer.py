@@ -6,7 +6,7 @@ from collections.abc import Callable
 from torch import Tensor
 
 from foretune.kernels.backends.base import Sampler, Timer
-from foretune.kernels.ops.geometry import Tensors
+from foretune.kernels.ops.geometry import Tensors, as_tuple
 
 # Long enough for the clock, and short enough that most samples see no interruption.
 _SAMPLE_NS = 300_000
@@ -16,9 +16,9 @@ class WallTimer(Timer):
     def sampler(self, call: Callable[..., object], tensors: Tensors) -> Sampler:
         # A kernel can be quick and yet leave its result outside the cache, or with the wrong core. The next op pays.
         def call_and_read(*tensors: Tensor) -> None:
-            result = call(*tensors)
-            if isinstance(result, Tensor):
-                result.sum()
+            for result in as_tuple(call(*tensors)):
+                if isinstance(result, Tensor):
+                    result.sum()
 
         return self.alone_sampler(call_and_read, tensors)
 

@@ -2,13 +2,12 @@
 
 import functools
 import math
-from dataclasses import replace
 
 from foretune.kernels.backends.cpu.compiler import Source
 from foretune.kernels.backends.cpu.ir import Module, Reg
 from foretune.kernels.backends.cpu.runtime import Task
 from foretune.kernels.backends.cpu.tiles import CACHE_LINE, Tiles
-from foretune.kernels.ops.define import MAX_ARGUMENTS
+from foretune.kernels.ops.base import MAX_TENSORS
 from foretune.kernels.ops.geometry import Walk
 
 MAX_TILE = 256
@@ -19,21 +18,19 @@ _STRETCH = 32768
 """Elements that are walked forwards: enough for the prefetchers, and a small part of a core's cache."""
 _NARROW_ROW = 512
 _TO_NEAREST = 1
-_HEADER, _PER_OPERAND = 9, 6
+_HEADER, _PER_OPERAND = 10, 6
 
 
 def walker_parameters(tiles: Tiles, address: int, walk: Walk) -> list[int]:
     """The parameters with which the walker runs the tile loop at `address` over `walk`."""
-    elements, periods = walk.elements, [0] * len(walk.operands)
-    if _has_narrow_bias(walk):
+    elements, rows, columns, is_narrow = walk.elements, walk.rows, walk.columns, _has_narrow_bias(walk)
+    if is_narrow:
         # Many short rows are walked as few long ones. Each thread repeats the bias to that length on its stack.
-        whole_tiles = math.lcm(walk.columns, tiles.lanes)
-        unit = whole_tiles if whole_tiles <= 4 * _NARROW_ROW else walk.columns
+        whole_tiles = math.lcm(columns, tiles.lanes)
+        unit = whole_tiles if whole_tiles <= 4 * _NARROW_ROW else columns
         columns = unit * min(-(-2 * _NARROW_ROW // unit), -(-elements // unit))
-        periods = [walk.columns if operand.strides[1:] == (0, 1) else 0 for operand in walk.operands]
-        operands = [o._replace(strides=(0, columns if o.strides[1] else 0, o.strides[2])) for o in walk.operands]
-        walk = replace(walk, rows=-(-elements // columns), columns=columns, operands=tuple(operands))
-    size = tiles.storage.dtype.itemsize
+        rows = -(-elements // columns)
+    size, operands = tiles.storage.dtype.itemsize, (*walk.results, *walk.operands)
     block = _DEALT_BLOCK if tiles.strategy == "explicit_parallel" else 0
     misalignment = CACHE_LINE - 1 if tiles.streaming else 0
     parameters = [
@@ -43,22 +40,26 @@ def walker_parameters(tiles: Tiles, address: int, walk: Walk) -> list[int]:
         misalignment,
         block,
         elements,
-        walk.rows,
-        walk.columns,
-        len(periods),
+        rows,
+        columns,
+        len(operands),
+        len(walk.results),
     ]
-    for operand, period in zip(walk.operands, periods, strict=True):
-        parameters += [
-            operand.source,
-            *(count * size for count in (operand.offset, *operand.strides, period)),
-        ]
+    for index, (source, offset, (per_plane, per_row, per_column)) in enumerate(operands):
+        if index < len(walk.results):
+            # The first output is the task's tensor -1, and any others follow the inputs.
+            source = max(walk.operands).source + source if source else -1
+        period = walk.columns if is_narrow and (per_row, per_column) == (0, 1) else 0
+        per_row = columns if is_narrow and per_row else per_row
+        parameters += (source, offset * size, per_plane * size, per_row * size, per_column * size, period * size)
     return parameters
 
 
 def _has_narrow_bias(walk: Walk) -> bool:
+    if walk.planes > 1 or walk.rows == 1 or walk.columns > _NARROW_ROW:
+        return False
     dense, bias, constant = (walk.columns, 1), (0, 1), (0, 0)
-    fits = all(operand.strides[1:] in (dense, bias, constant) for operand in walk.operands)
-    return fits and walk.planes == 1 and walk.rows > 1 and walk.columns <= _NARROW_ROW
+    return all(operand.strides[1:] in (dense, bias, constant) for operand in (*walk.results, *walk.operands))
 
 
 @functools.cache
@@ -80,11 +81,13 @@ class _Walker:
             self.elements,
             self.rows,
             self.columns,
-            self.inputs,
+            self.operands,
+            self.results,
         ) = (task.parameter(index) for index in range(1, _HEADER))
-        self.starts = self.f.buffer(8 * MAX_ARGUMENTS)
-        self.pointers = self.f.buffer(8 * MAX_ARGUMENTS)
-        self.spare_tiles = self.f.buffer((self.inputs + 1) * self.tile * self.size)
+        self.starts = self.f.buffer(8 * MAX_TENSORS)
+        self.pointers = self.f.buffer(8 * MAX_TENSORS)
+        self.spare_pointers = self.f.buffer(8 * MAX_TENSORS)
+        self.spare_tiles = self.f.buffer(self.operands * self.tile * self.size)
 
     def write(self) -> None:
         f, task = self.f, self.task
@@ -92,7 +95,7 @@ class _Walker:
         rounding = f.call("i32", "llvm.get.rounding")
         with f.when(rounding.compare("ne", _TO_NEAREST)):
             f.call("void", "llvm.set.rounding", f.constant("i32", _TO_NEAREST))
-        with f.loop(0, self.inputs) as index:
+        with f.loop(0, self.operands) as index:
             self.starts.at(index, "ptr").store(self._start_of(index))
         # Either one even share each, or small blocks that go to whichever thread is free.
         dealt = (self.block > 0) & (task.workers > 1)
@@ -149,12 +152,12 @@ class _Walker:
         )
         position = f.variable(begin)
         with f.until(position, end) as done:
-            with f.loop(0, self.inputs) as index:
+            with f.loop(0, self.operands) as index:
                 _, _, per_plane, per_row, per_column, _ = self._operand(index)
                 offset = plane.get() * per_plane + row.get() * per_row + column.get() * per_column
                 self.pointers.at(index, "ptr").store(self.starts.at(index, "ptr").load("ptr").at(offset))
             room = (self.columns - column.get()).intrinsic("smin", end - done)
-            count = self._run(self.task.out.at(done * self.size), room)
+            count = self._run(room)
             position.set(done + count)
             column.set(column.get() + count)
             for inner, length, outer in ((column, self.columns, row), (row, self.rows, plane)):
@@ -162,23 +165,29 @@ class _Walker:
                     inner.set(0)
                     outer.set(outer.get() + 1)
 
-    def _run(self, out: Reg, room: Reg) -> Reg:
+    def _run(self, room: Reg) -> Reg:
         """Compute some of the next `room` elements, at least one, and give how many."""
         f, zero = self.f, self.f.integer(0)
-        gap = (zero - out.cast("ptrtoint", "i64")) & self.misalignment
+        gap = (zero - self.pointers.load("i64")) & self.misalignment
         whole = (gap <= 0) & (room >= self.tile)
         count = f.variable(room & (zero - self.tile))
         with f.when(whole):
-            f.call("void", self.tiles, out, self.pointers, self.task.scalars, count.get())
+            self._call_tiles(self.pointers, count.get())
         with f.when(~whole):
             # Less than a tile goes through spare ones, so that nothing outside the tensors is touched.
             count.set((gap > 0).select((gap // self.size).intrinsic("smax", 1).intrinsic("smin", room), room))
             length, tile_length = count.get() * self.size, self.tile * self.size
-            f.clear(self.spare_tiles.at(tile_length), self.inputs * tile_length)
-            with f.loop(0, self.inputs) as index:
-                slot, spare = self.pointers.at(index, "ptr"), self.spare_tiles.at((index + 1) * tile_length)
-                f.copy(spare, slot.load("ptr"), (self._operand(index)[4] > 0).select(length, self.size))
-                slot.store(spare)
-            f.call("void", self.tiles, self.spare_tiles, self.pointers, self.task.scalars, self.tile)
-            f.copy(out, self.spare_tiles, length)
+            f.clear(self.spare_tiles, self.operands * tile_length)
+            with f.loop(0, self.operands) as index:
+                spare = self.spare_tiles.at(index * tile_length)
+                self.spare_pointers.at(index, "ptr").store(spare)
+                with f.when(index >= self.results):
+                    source = self.pointers.at(index, "ptr").load("ptr")
+                    f.copy(spare, source, (self._operand(index)[4] > 0).select(length, self.size))
+            self._call_tiles(self.spare_pointers, self.tile)
+            with f.loop(0, self.results) as index:
+                f.copy(self.pointers.at(index, "ptr").load("ptr"), self.spare_tiles.at(index * tile_length), length)
         return count.get()
+
+    def _call_tiles(self, pointers: Reg, count: Reg) -> None:
+        self.f.call("void", self.tiles, pointers, pointers.at(self.results, "ptr"), self.task.scalars, count)

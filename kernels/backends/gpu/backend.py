@@ -35,13 +35,6 @@ _TEMPLATES: dict[str, GpuTemplate[Any, Any]] = {
     "reduction": ReductionTemplate(),
     "matmul": MatmulTemplate(),
 }
-# By what the axes mean. Each has a tensor of 64M elements: the default shapes take little longer than a launch.
-_FILLING_SHAPES: dict[tuple[str, ...], tuple[Shape, ...]] = {
-    ("elements",): ((2**26,),),
-    ("rows", "columns"): ((16384, 4096),),
-    ("outer", "reduced", "inner"): ((16384, 4096, 1), (1, 16384, 4096), (1, 2**26, 1)),
-    ("m", "k", "n"): ((16384, 4096, 4096),),
-}
 
 
 class GpuBackend(Backend):
@@ -51,7 +44,8 @@ class GpuBackend(Backend):
         return targets.identify(device)
 
     def filling_shapes(self, op: Op) -> tuple[Shape, ...]:
-        return _FILLING_SHAPES[op.axes]
+        # The default shapes take little longer than a launch.
+        return op.filling_shapes
 
     def compiler(self) -> str:
         return f"triton {_triton_version()}"

@@ -2,17 +2,16 @@
 
 Blocks are laid over the dense output, so that no shape leaves threads idle or meets a limit on a grid's second
 axis. An input that lies as the output does is read at the same offsets. For any other, the row and column of each
-vector are found with a multiplication.
+vector are found with a multiplication. Where there are several results, each is located as an input is.
 """
 
 import enum
 import functools
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
 from foretune.kernels.backends.base import Launch
 from foretune.kernels.backends.gpu import launching
@@ -22,14 +21,14 @@ from foretune.kernels.backends.gpu.template import GpuTemplate, powers_of_two, v
 from foretune.kernels.backends.gpu.variant import Parameter, Variant, jit_function, pointer, sizes
 from foretune.kernels.config import Config, DeviceModel, Shape
 from foretune.kernels.ops import Scalars
+from foretune.kernels.ops.elementwise import Elementwise
 from foretune.kernels.ops.geometry import Operand, Tensors, Walk
-from foretune.kernels.ops.pointwise import Elementwise
 
 _MOST_ELEMENTS = 32
 
 
 class _Reading(enum.Enum):
-    """How an input is read."""
+    """How an operand is located."""
 
     DENSE = enum.auto()
     SINGLE = enum.auto()
@@ -44,6 +43,7 @@ class _Layout(NamedTuple):
     """All of a walk that shapes the code."""
 
     readings: tuple[_Reading, ...]
+    """Of each of the `_located` operands."""
     vectors: bool
     """Whether the output and the dense inputs move as vectors."""
     group: int
@@ -94,35 +94,44 @@ class ElementwiseTemplate(GpuTemplate[Elementwise, Walk]):
     def prepare(
         self, op: Elementwise, dtype: torch.dtype, config: Config, geometry: Walk, device: torch.device
     ) -> Launch:
-        launches = [_launch(op, dtype, config, walk, first, device) for first, walk in _pieces(geometry)]
+        launches = [_launch(op, dtype, config, walk, device) for walk in _pieces(geometry)]
         if len(launches) == 1:
             return launches[0]
         return lambda out, tensors, scalars: [launch(out, tensors, scalars) for launch in launches]
 
 
-def _launch(
-    op: Elementwise, dtype: torch.dtype, config: Config, walk: Walk, first: int, device: torch.device
-) -> Launch:
-    """The launch of a walk that begins at element `first` of the output."""
+def _located(walk: Walk) -> tuple[Operand, ...]:
+    """The operands that generated code finds for itself. A lone result is dense, and the device code stores it."""
+    if len(walk.results) == 1:
+        return walk.operands
+    inputs = 1 + max(operand.source for operand in walk.operands)
+    return *walk.operands, *(result._replace(source=inputs + result.source) for result in walk.results)
+
+
+def _launch(op: Elementwise, dtype: torch.dtype, config: Config, walk: Walk, device: torch.device) -> Launch:
     layout, plain = _layout(walk, vector_width(config, dtype)), _layout(walk, 1)
     start = launching.starter(_variant(op, dtype, config, layout), device)
     start_plain = functools.cache(lambda: launching.starter(_variant(op, dtype, config, plain), device))
     numbers, plain_numbers = _numbers(walk, layout), _numbers(walk, plain)
     blocks = launching.ceil_div(walk.elements, config.threads * config.elements_per_thread)
     # The bits of an address that must be clear, and the bytes that are added to it first.
-    out_bits, out_offset = (VECTOR_BYTES - 1) * layout.vectors, first * dtype.itemsize
+    out_bits, out_offset = (VECTOR_BYTES - 1) * layout.vectors, walk.results[0].offset * dtype.itemsize
     inputs = [
         (
             operand.source,
             operand.offset * dtype.itemsize,
             (VECTOR_BYTES - 1) * layout.needs_alignment(reading),
         )
-        for operand, reading in zip(walk.operands, layout.readings, strict=True)
+        for operand, reading in zip(_located(walk), layout.readings, strict=True)
     ]
+    is_lone, is_tuple = len(walk.results) == 1, walk.results[-1].source > 0
 
-    def launch(out: Tensor, tensors: Tensors, scalars: Scalars) -> None:
-        addresses = [out.data_ptr() + out_offset]
-        misaligned = addresses[0] & out_bits
+    def launch(out: Any, tensors: Tensors, scalars: Scalars) -> None:
+        if is_lone:
+            addresses = [out.data_ptr() + out_offset]
+            misaligned = addresses[0] & out_bits
+        else:
+            addresses, misaligned, tensors = [], 0, (*tensors, *(out if is_tuple else (out,)))
         for source, offset, bits in inputs:
             address = tensors[source].data_ptr() + offset
             addresses.append(address)
@@ -135,18 +144,21 @@ def _launch(
     return launch
 
 
-def _pieces(walk: Walk, first: int = 0) -> Iterator[tuple[int, Walk]]:
+def _pieces(walk: Walk) -> Iterator[Walk]:
     """Halve a walk along its slowest axis until each piece fits in a launch, and its indices in 31 bits."""
     if walk.elements <= launching.THREADS_PER_LAUNCH:
-        yield first, walk
+        yield walk
         return
     shape = [walk.planes, walk.rows, walk.columns]
     axis = next(axis for axis, size in enumerate(shape) if size > 1)
     size, half = shape[axis], shape[axis] // 2
     cut = half - half % VECTOR_BYTES or half  # So that the second piece is aligned if the first is.
     for begin, shape[axis] in ((0, cut), (cut, size - cut)):
-        operands = tuple(o._replace(offset=o.offset + begin * o.strides[axis]) for o in walk.operands)
-        yield from _pieces(Walk(shape[0], shape[1], shape[2], operands), first + begin * (walk.elements // size))
+        operands, results = (
+            tuple(o._replace(offset=o.offset + begin * o.strides[axis]) for o in group)
+            for group in (walk.operands, walk.results)
+        )
+        yield from _pieces(Walk(shape[0], shape[1], shape[2], operands, results))
 
 
 def _reading(walk: Walk, operand: Operand) -> _Reading:
@@ -160,11 +172,11 @@ def _reading(walk: Walk, operand: Operand) -> _Reading:
 
 
 def _layout(walk: Walk, width: int) -> _Layout:
-    readings = tuple(_reading(walk, operand) for operand in walk.operands)
+    readings = tuple(_reading(walk, operand) for operand in _located(walk))
     layout = _Layout(readings, width > 1, 1, False)
     if not layout.locates:
         return layout
-    strided = (o for o, reading in zip(walk.operands, readings, strict=True) if reading is _Reading.STRIDED)
+    strided = (o for o, reading in zip(_located(walk), readings, strict=True) if reading is _Reading.STRIDED)
     steps = [walk.columns, *(stride for operand in strided for stride in operand.strides[:2])]
     return layout._replace(group=1 if any(step % width for step in steps) else width, has_planes=walk.planes > 1)
 
@@ -174,7 +186,7 @@ def _numbers(walk: Walk, layout: _Layout) -> tuple[int, ...]:
     numbers = [walk.elements]
     if layout.locates:
         numbers += divisor(walk.columns // layout.group) + (divisor(walk.rows) if layout.has_planes else ())
-    for operand, reading in zip(walk.operands, layout.readings, strict=True):
+    for operand, reading in zip(_located(walk), layout.readings, strict=True):
         if reading in (_Reading.STRIDED, _Reading.PER_ROW):
             unit = layout.group if reading is _Reading.STRIDED else 1
             numbers += [stride // unit for stride in operand.strides[0 if layout.has_planes else 1 : 2]]
@@ -192,38 +204,46 @@ def _variant(op: Elementwise, dtype: torch.dtype, config: Config, layout: _Layou
     inputs = [pointer(f"in{i}", dtype, layout.needs_alignment(r)) for i, r in enumerate(layout.readings)]
     scalars = [Parameter(f"s{i}", "fp32") for i in range(op.program.scalars)]
     axes = ["plane", "row"] if layout.has_planes else ["row"]
+    count, block = op.program.tensors, config.threads * config.elements_per_thread
+    code = "elementwise" if len(layout.readings) == count else "results"
     numbers: list[Parameter] = []
     lines: list[str] = []
+    stores: list[str] = []
     if layout.locates:
-        lines.append(f"group = elementwise.groups(first, lanes, {layout.group})")
+        lines.append(f"group = {code}.groups(first, lanes, {layout.group})")
         for index, quotient, rest in [("group", "row", "column"), ("row", "plane", "row")][: len(axes)]:
             names = f"{rest}s", f"{rest}_multiplier", f"{rest}_shift"
             numbers += map(Parameter, names, ("i32", "u32", "u32"))
-            lines.append(f"{quotient}, {rest} = elementwise.divide({index}, {', '.join(names)})")
+            lines.append(f"{quotient}, {rest} = {code}.divide({index}, {', '.join(names)})")
     for i, reading in enumerate(layout.readings):
         row = " + ".join(f"{axis} * in{i}_{axis}" for axis in axes)
         place = {
-            _Reading.DENSE: " + first + lanes, mask",
-            _Reading.SINGLE: ", None",
-            _Reading.STRIDED: f" + (({row} + column) * {layout.group} + lanes % {layout.group}), mask",
-            _Reading.PER_ROW: f" + ({row}), mask",
+            _Reading.DENSE: " + first + lanes",
+            _Reading.SINGLE: "",
+            _Reading.STRIDED: f" + (({row} + column) * {layout.group} + lanes % {layout.group})",
+            _Reading.PER_ROW: f" + ({row})",
         }[reading]
-        lines.append(f"x{i} = elementwise.read(in{i}{place})")
+        if i < count:
+            lines.append(f"x{i} = {code}.read(in{i}{place}, {'mask' if place else 'None'})")
+        else:
+            stores.append(f"tl.store(in{i}{place}, y[{i - count}], mask)")
         if reading in (_Reading.STRIDED, _Reading.PER_ROW):
             numbers += sizes(*(f"in{i}_{axis}" for axis in axes))
-    operands = [f"x{i}" for i in range(len(inputs))] + [scalar.name for scalar in scalars]
+    expression = f"expression({', '.join([f'x{i}' for i in range(count)] + [scalar.name for scalar in scalars])})"
+    lines += [f"y = {expression}", *stores] if stores else [f"return {expression}"]
     arguments = f"({', '.join(parameter.name for parameter in (*inputs, *scalars, *numbers))},)"
     compute = jit_function(
         "compute",
         ["arguments", "first", "lanes", "mask"],
-        [f"{arguments} = arguments", *lines, f"return expression({', '.join(operands)})"],
+        [f"{arguments} = arguments", *lines],
     )
-    kernel = "one_each" if config.elements_per_thread == 1 else "several_each"
+    kernel = "each_block" if stores else "one_each" if config.elements_per_thread == 1 else "several_each"
+    out = [] if stores else [pointer("out", dtype, layout.vectors)]
     return Variant(
-        op.family,
+        code,
         f"{op.name} {config.strategy}",
-        (pointer("out", dtype, layout.vectors), *inputs, *scalars, *sizes("count"), *numbers),
-        f"elementwise.{kernel}(compute, {arguments}, out, count, {config.threads * config.elements_per_thread})",
+        (*out, *inputs, *scalars, *sizes("count"), *numbers),
+        f"{code}.{kernel}(compute, {arguments}, {'out, ' * len(out)}count, {block})",
         config.threads,
         functions=f"{expression_source(op, dtype)}\n\n{compute}",
     )

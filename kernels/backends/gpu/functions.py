@@ -1,8 +1,7 @@
 """An expression's functions, in terms of what a GPU has instructions for.
 
 A GPU's `exp2` and reciprocal are good to two units in the last place, but take subnormal numbers for zero.
-That serves a vetted op as it is, and every built-in whose result is rounded to a half type. Any other op gets the
-further instructions that keep the whole range right.
+Where an op's `Accuracy` doesn't allow that, it gets the further instructions that keep the whole range right.
 """
 
 import functools
@@ -17,8 +16,7 @@ from foretune.kernels.expression import Program, Value
 from foretune.kernels.expression.bounds import bounds
 from foretune.kernels.expression.functions import where
 from foretune.kernels.expression.value import apply, at_least, at_most
-from foretune.kernels.ops import BUILT_INS
-from foretune.kernels.ops.pointwise import Elementwise
+from foretune.kernels.ops.expression_op import Accuracy, ExpressionOp
 
 _LN2 = math.log(2)
 _LN2_HIGH = float32.rounded(_LN2)
@@ -29,10 +27,10 @@ _EXPM1_SERIES = {Precision.FULL: (1.0, 11), Precision.FAST: (0.5, 7), Precision.
 Rules = dict[str, Callable[..., Value]]
 
 
-def decompose(op: Elementwise, dtype: torch.dtype) -> Program:
+def decompose(op: ExpressionOp, dtype: torch.dtype) -> Program:
     """The op's program, in steps that each have a Triton form."""
     precision = approximations.precision_of(op, dtype)
-    quick = op.vetted or (op in BUILT_INS and dtype != torch.float32)
+    quick = op.accuracy is Accuracy.OF_RESULT or (op.accuracy is Accuracy.OF_FLOAT32 and dtype != torch.float32)
     exact: Rules = {} if quick else {"div": functools.partial(apply, "rounded_div")}
     composite: Rules = {
         "erf": lambda x: approximations.erf(x, precision),

@@ -8,7 +8,7 @@ import torch
 from foretune.kernels.backends import float32
 from foretune.kernels.backends.gpu.functions import decompose
 from foretune.kernels.backends.gpu.variant import jit_function
-from foretune.kernels.ops.pointwise import Elementwise
+from foretune.kernels.ops.expression_op import ExpressionOp
 
 _PRIMITIVES = {
     "add": "{0} + {1}",
@@ -38,8 +38,8 @@ _PRIMITIVES = {
 
 
 @functools.lru_cache(maxsize=1024)
-def expression_source(op: Elementwise, dtype: torch.dtype) -> str:
-    """`expression(x0, ..., s0, ...)`, which takes and returns float32."""
+def expression_source(op: ExpressionOp, dtype: torch.dtype) -> str:
+    """`expression(x0, ..., s0, ...)`, which takes float32 and returns each result in float32."""
     program = decompose(op, dtype)
     names: list[str] = []
     lines = []
@@ -51,7 +51,7 @@ def expression_source(op: Elementwise, dtype: torch.dtype) -> str:
         names.append(f"v{position}")
         lines.append(f"v{position} = {form.format(*(names[operand] for operand in operands))}")
     parameters = [f"x{i}" for i in range(program.tensors)] + [f"s{i}" for i in range(program.scalars)]
-    return jit_function("expression", parameters, [*lines, f"return {names[-1]}"])
+    return jit_function("expression", parameters, [*lines, f"return {', '.join(names[i] for i in program.results)}"])
 
 
 def _constant(number: float) -> str:

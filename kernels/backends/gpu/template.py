@@ -37,7 +37,10 @@ class GpuTemplate(Template[AnOp, AGeometry]):
     ) -> list[Variant]:
         """The kernels that the op's example of `shape` runs."""
         example = op.example(shape)
-        tensors = tuple(torch.empty(size, dtype=dtype, device="meta") for size in example.shapes)
+        dtypes = op.input_dtypes(dtype, len(example.shapes))
+        tensors = tuple(
+            torch.empty(size, dtype=own, device="meta") for size, own in zip(example.shapes, dtypes, strict=True)
+        )
         arrangement = op.arrange(tensors, example.options)
         assert arrangement is not None
         return self.variants(op, dtype, config, cast(AGeometry, arrangement.geometry), aligned)
@@ -45,8 +48,9 @@ class GpuTemplate(Template[AnOp, AGeometry]):
     def kernel_hash(self, op: AnOp, dtype: torch.dtype, model: DeviceModel) -> str:
         shapes = self.likely_shapes(op)
         config = self.default(op, dtype, shapes[0], model)
-        sources = [v.source for shape in shapes for v in self.variants_for(op, dtype, config, shape)]
-        code = _PROSE.sub("", "".join([device_code(op.family), *sources]))
+        variants = [variant for shape in shapes for variant in self.variants_for(op, dtype, config, shape)]
+        modules = dict.fromkeys([op.family, *(variant.module for variant in variants)])
+        code = _PROSE.sub("", "".join([*map(device_code, modules), *(variant.source for variant in variants)]))
         return hashlib.sha256(" ".join(code.split()).encode()).hexdigest()[:12]
 
     def emit(
@@ -63,7 +67,7 @@ class GpuTemplate(Template[AnOp, AGeometry]):
             f"{used.shared} bytes of shared memory"
         )
         if form == "source":
-            return f"# {summary}\n{variant.source}\n\n# device_code/{op.family}.py\n{device_code(op.family)}"
+            return f"# {summary}\n{variant.source}\n\n# device_code/{variant.module}.py\n{device_code(variant.module)}"
         code = re.split(r"^\s*\.section\s+\.debug", assembly(kernel), maxsplit=1, flags=re.MULTILINE)[0]
         return f"{'//' if model.backend == 'cuda' else ';'} {summary}\n{_DEBUG_LINE.sub('', code)}"
 

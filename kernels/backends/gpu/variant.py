@@ -31,12 +31,12 @@ def sizes(*names: str) -> list[Parameter]:
 
 @dataclass(frozen=True)
 class Variant:
-    """A kernel whose entry point makes one `call` into its family's device code.
+    """A kernel whose entry point makes one `call` into a `module` of the device code.
 
     Constants are written into the source, so a launch passes only numbers, and Triton's cache key covers them all.
     """
 
-    family: str
+    module: str
     title: str
     parameters: tuple[Parameter, ...]
     call: str
@@ -57,7 +57,7 @@ class Variant:
         """A module that defines the entry point."""
         imports = (
             "import triton\nimport triton.language as tl\nfrom triton.language.extra import libdevice\n\n"
-            f"from {_DEVICE_CODE} import {self.family}\n"
+            f"from {_DEVICE_CODE} import {self.module}\n"
         )
         entry = jit_function(self.name, [parameter.name for parameter in self.parameters], [self.call])
         return "\n\n".join(filter(None, (imports, self.functions, entry)))
@@ -69,6 +69,6 @@ def jit_function(name: str, parameters: list[str], lines: list[str]) -> str:
 
 
 @functools.cache
-def device_code(family: str) -> str:
-    """The text of a family's hand-written code, read without importing Triton."""
-    return (importlib.resources.files(_DEVICE_CODE) / f"{family}.py").read_text(encoding="utf-8")
+def device_code(module: str) -> str:
+    """The text of a module of hand-written code, read without importing Triton."""
+    return (importlib.resources.files(_DEVICE_CODE) / f"{module}.py").read_text(encoding="utf-8")

@@ -5,12 +5,11 @@ import pytest
 import torch
 
 from foretune.autotune.failures import WrongResultError
-from foretune.autotune.verify.accuracy import expect
-from foretune.autotune.verify.verifier import Verifier, make_case, random_call
+from foretune.autotune.verify.verifier import Verifier, expect, make_case, random_call
 from foretune.kernels.dtypes import DTYPES
 from foretune.kernels.expression import functions as fn
 from foretune.kernels.ops import Call, get_op
-from foretune.kernels.ops.define import define
+from support.expressions import define
 
 CPU = torch.device("cpu")
 SHAPES = {"bias_add_gelu": (300, 16), "silu_and_mul": (3, 500), "sum": (1, 5000, 4), "amax": (7, 1025, 1)}
@@ -95,7 +94,7 @@ def test_one_wrong_element_anywhere_in_a_large_output_is_found(index):
 
 
 def test_limit_at_infinity_is_as_good_as_torchs_nan():
-    expected = expect(get_op("silu"), Call((torch.tensor([-math.inf]),)))
+    expected = expect(get_op("silu"), Call((torch.tensor([-math.inf]),)))[0]
     assert [expected.mismatch(torch.tensor([y])) is None for y in (0.0, math.nan, 1.0)] == [True, True, False]
 
 
@@ -123,9 +122,9 @@ def test_a_gpus_long_product_may_err_as_torchs_own_does_there_but_not_lose_a_ter
     op = dataclasses.replace(get_op("linear"), reference=truncating)
     call = random_call(op, torch.float16, (64, 16384, 64), CPU)
     x, weight, bias = call.tensors
-    assert expect(op, call).mismatch(truncating(x, weight, bias))
+    assert expect(op, call)[0].mismatch(truncating(x, weight, bias))
     monkeypatch.setattr(torch.Tensor, "is_cuda", True)
-    on_a_gpu = expect(op, call)
+    on_a_gpu = expect(op, call)[0]
     assert on_a_gpu.mismatch(truncating(x, weight, bias)) is None
     assert on_a_gpu.mismatch(truncating(x[:, 1:], weight[:, 1:], bias))
 

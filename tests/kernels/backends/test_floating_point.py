@@ -17,7 +17,7 @@ from foretune.kernels.backends import backend_named, float32
 from foretune.kernels.config import Config, DeviceModel
 from foretune.kernels.expression import functions as fn
 from foretune.kernels.ops.activations import ACTIVATIONS
-from foretune.kernels.ops.define import define
+from support.expressions import define
 from support.values import DTYPES, assert_accurate, every_value
 
 CONFIG = Config("register_copy", 1, 16)

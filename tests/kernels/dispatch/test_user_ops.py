@@ -159,7 +159,7 @@ def test_there_is_one_backward_op_for_each_distinct_derivative_that_needs_a_kern
         return fm.tanh(a + b) * (mask > 0) + skip
 
     names = [name for name in registry._OPS if name.startswith(("blend", "residual"))]
-    assert names == ["blend", "blend_backward_a", "blend_backward_b", "residual", "residual_backward"]
+    assert names == ["blend", "blend_backward_a", "blend_backward_b", "blend_backward", "residual", "residual_backward"]
     assert list(get_op("blend_backward_a").signature.parameters) == ["grad", "b", "weight"]
     for name in names:
         kernel = foretune.get_kernel(name, torch.float32, 999, device="cpu")

@@ -11,7 +11,8 @@ from foretune.kernels.expression.in_torch import evaluate_in_torch
 
 
 def slope(function, *tensors, position=0):
-    program = trace(functools.partial(gradient, trace(function, len(tensors)), position), len(tensors) + 1)
+    forward = trace(function, len(tensors))
+    program = trace(lambda grad, *values: gradient(forward, position, [grad], values), len(tensors) + 1)
     return evaluate_in_torch(program, torch.ones_like(tensors[0]), *tensors)
 
 

@@ -10,7 +10,7 @@ from foretune.kernels.errors import DefinitionError
 from foretune.kernels.expression import trace
 from foretune.kernels.expression.in_torch import evaluate_in_torch
 from foretune.kernels.factory import CallSite
-from foretune.kernels.ops.define import define
+from support.expressions import define
 
 UNARY = ["abs", "erf", "exp", "expm1", "log", "log1p", "rsqrt", "sigmoid", "sqrt", "tanh"]
 SPECIALS = torch.tensor([math.nan, math.inf, -math.inf, 0.0, -0.0, 1.0, -1.0, 1e-45, -1e-45, 3.4e38, -3.4e38, 2.5])

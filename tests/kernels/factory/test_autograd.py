@@ -53,7 +53,7 @@ def is_ours(result):
 
 @pytest.fixture
 def any_size(monkeypatch):
-    monkeypatch.setattr(autograd, "_least_size", lambda op, *rest: 0 if autograd.rule_of(op) else 2**63)
+    monkeypatch.setattr(autograd, "_least_size", lambda *problem: 0)
 
 
 @contextlib.contextmanager

@@ -7,25 +7,27 @@ import foretune
 from foretune.autotune.verify.verifier import make_case
 from foretune.kernels.ops import all_ops, get_op
 from foretune.kernels.ops.activations import ACTIVATIONS
-from foretune.kernels.ops.backward import BACKWARDS
 
 CONFIG = foretune.Config("register_copy", 1, 16)
-NAMES = [op.name for op in all_ops() if "_backward" in op.name]
+NAMES = [op.name for op in all_ops() if "_backward" in op.name and op.family == "elementwise"]
 KINKS = [0.0, -0.0, 1.0, -1.0, 3.0, -3.0, 10.0, 20.0]
 
 
 def kernel(name, dtype=torch.float32):
-    return foretune.get_kernel(name, dtype, 1, device="cpu", config=CONFIG)
+    return foretune.get_kernel(name, dtype, (1, 1), device="cpu", config=CONFIG)
 
 
 def test_each_activation_has_one_backward_op_and_bias_adds_have_none():
-    gated = [f"{name}_and_mul_backward_{half}" for name in ("silu", "gelu", "gelu_tanh") for half in ("gate", "up")]
+    gated = [
+        f"{name}_and_mul_backward{tail}" for name in ("silu", "gelu", "gelu_tanh") for tail in ("", "_gate", "_up")
+    ]
     assert [f"{name}_backward" for name in ACTIVATIONS] + gated == NAMES
 
 
 @pytest.mark.parametrize("name", NAMES)
 def test_backward_op_passes_the_tuners_check(name):
-    make_case(get_op(name), torch.float32, (4099,), torch.device("cpu"), special=True).check(kernel(name).call)
+    op = get_op(name)
+    make_case(op, torch.float32, op.stored_shape((31, 133)), torch.device("cpu"), special=True).check(kernel(name).call)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
@@ -34,7 +36,7 @@ def test_backward_op_is_close_to_float64_autograd(name, dtype):
     op, generator = ACTIVATIONS[name], torch.Generator().manual_seed(0)
     x = torch.cat([torch.linspace(-25, 25, 20001), torch.tensor(KINKS * 16), torch.tensor([-6e4, 6e4])]).to(dtype)
     grad = (torch.randn(x.shape, generator=generator) * 3).to(dtype)
-    if BACKWARDS[op].reads_result:
+    if op.rule.saves_result:
         x = op.reference(x)
         exact = get_op(f"{name}_backward").reference(grad.double(), x.double())
     else:

@@ -33,7 +33,7 @@ def prepare(name, geometry, config=None, device=CPU):
 
 
 def flat(count):
-    return Walk(1, 1, count, (Operand(0, 0, (0, 0, 1)),))
+    return Walk(1, 1, count, *[(Operand(0, 0, (0, 0, 1)),)] * 2)
 
 
 def test_relu_launches_the_default_config_on_the_current_stream(recorded):

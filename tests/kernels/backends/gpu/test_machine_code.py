@@ -16,7 +16,7 @@ from foretune.kernels.dtypes import DTYPES
 from foretune.kernels.expression import functions as fn
 from foretune.kernels.ops import all_ops, get_op
 from foretune.kernels.ops.activations import ACTIVATIONS
-from foretune.kernels.ops.define import define
+from support.expressions import define
 from support.gpu_calls import ONE_OF_EACH, compiled, users_op
 from support.recording_driver import A100, B200, H100, MI300X
 

@@ -1,0 +1,90 @@
+"""The elementwise family: an op is a scalar expression, applied with broadcasting."""
+
+import math
+from dataclasses import dataclass, field
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from foretune.kernels.config import Shape
+from foretune.kernels.ops import tolerance
+from foretune.kernels.ops.base import Answers, Call, Example, Op, Options
+from foretune.kernels.ops.broadcasting import View, arrange_rows, arrange_views, broadcast_shape
+from foretune.kernels.ops.expression_op import Accuracy, ExpressionOp
+from foretune.kernels.ops.geometry import Arrangement, Tensors
+
+_MAGNITUDES = (0.0, 1e-38, 1e-20, 1e-7, 1e-4, 0.005, 0.5, 1.0, 3.0, 6.0, 20.0, 88.0, 100.0, 1e4, math.inf)
+_SPECIALS = (math.nan, *_MAGNITUDES, *(-x for x in _MAGNITUDES))
+_RELATIVE_NEAR_ZERO = 1e-5
+
+
+@dataclass(frozen=True, eq=False)
+class Elementwise(ExpressionOp):
+    """An op on tensors that broadcast together, looked up by the number of elements in a result."""
+
+    part: "Elementwise | None" = field(default=None, kw_only=True)
+    """For a backward op with several results: an op that gives one of them, whose entries stand in for its own."""
+
+    family: ClassVar[str] = "elementwise"
+    axes: ClassVar[tuple[str, ...]] = ("elements",)
+    default_shapes: ClassVar[tuple[Shape, ...]] = (
+        *((rows * 4096,) for rows in (1, 16, 128, 1024)),
+        (1024 * 11008,),
+    )
+    filling_shapes: ClassVar[tuple[Shape, ...]] = ((2**26,),)
+    is_local: ClassVar[bool] = True
+    has_large_results: ClassVar[bool] = True
+    biases: ClassVar[frozenset[int]] = frozenset()
+    """The inputs that are usually shared by every row."""
+
+    def stored_shape(self, shape: Shape) -> Shape:
+        return (math.prod(shape),)
+
+    def stand_in(self, shape: Shape) -> tuple[Op, Shape] | None:
+        return None if self.part is None else (self.part, (math.prod(shape),))
+
+    def arrange(self, tensors: Tensors, options: Options) -> Arrangement | None:
+        first, is_plain = tuple(tensors[0].shape), len(self.axes) == len(self.program.results) == 1
+        if is_plain and all(x.is_contiguous() and x.shape == first for x in tensors):
+            return arrange_rows((math.prod(first),), first, *[(index, 0, 0) for index in range(len(tensors))])
+        views = [View(index, 0, tuple(x.shape), x.stride()) for index, x in enumerate(tensors)]
+        shape = broadcast_shape([view.shape for view in views])
+        return None if shape is None else arrange_views(views, self.stored_shape(shape), len(self.program.results))
+
+    def example(self, shape: Shape) -> Example:
+        return Example((shape,) * self.tensor_count, self.scalars)
+
+    def traffic(self, shape: Shape) -> int:
+        return sum(map(math.prod, self.example(shape).shapes)) + math.prod(shape) * len(self.program.results)
+
+    def answers(self, call: Call) -> list[Answers]:
+        dtype, exacts = call.tensors[0].dtype, tolerance.computed_in(self, call, torch.float64)
+        if self.accuracy is not Accuracy.OF_RESULT:
+            found = tolerance.as_float32_computes(self, call, exacts)
+        elif self.program.tensors == 1 and dtype == torch.float32:
+            found = [_tight_near_zero(tolerance.close_to(exact, dtype), call.tensors[0]) for exact in exacts]
+        else:
+            found = [tolerance.close_to(exact, dtype) for exact in exacts]
+        if not any(bool(tensor.isinf().any()) for tensor in call.tensors):
+            return found
+        # At an infinity torch may give NaN, and the mathematical limit is right too.
+        far = call._replace(tensors=tuple(tensor.double().clamp(-1e100, 1e100) for tensor in call.tensors))
+        return [
+            Answers((*values, torch.where(values[0].isnan(), limit.to(dtype).double(), values[0])), allowance)
+            for (values, allowance), limit in zip(found, tolerance.computed_in(self, far, torch.float64), strict=True)
+        ]
+
+    def plant_specials(self, tensors: Tensors) -> None:
+        specials = torch.tensor(_SPECIALS).to(tensors[0])
+        for index, tensor in enumerate(tensors):
+            flat = tensor.mul_(3).view(-1)
+            # A narrow bias keeps most of its ordinary values, or nothing else would be checked.
+            count = min(len(specials), (len(flat) + 3) // 4)
+            flat[:count] = flat[len(flat) - count :] = specials.roll(5 * index)[:count]
+
+
+def _tight_near_zero(answers: Answers, x: Tensor) -> Answers:
+    size = x.reshape(-1).abs()
+    tight = torch.minimum(answers.allowance, _RELATIVE_NEAR_ZERO * answers.values[0].abs())
+    return answers._replace(allowance=torch.where((size > 1e-30) & (size < 0.01), tight, answers.allowance))

@@ -1,0 +1,55 @@
+"""What the families' rules for right results share. A kernel is judged by torch's reference in float64."""
+
+import torch
+from torch import Tensor
+
+from foretune.kernels.ops.base import Answers, Call, Op
+from foretune.kernels.ops.geometry import Tensors, as_tuple
+
+# The defaults of `torch.testing.assert_close`.
+_RELATIVE = {torch.float16: 1e-3, torch.bfloat16: 1.6e-2, torch.float32: 1.3e-6}
+_ABSOLUTE = 1e-5
+_TIMES_TORCHS_ERROR = 4
+_EPSILON = torch.finfo(torch.float32).eps
+
+
+def computed_in(op: Op, call: Call, dtype: torch.dtype) -> Tensors:
+    """The reference's results on inputs converted to `dtype`, flat and as float64."""
+    tensors = (x.to(dtype) if x.is_floating_point() else x for x in call.tensors)
+    return tuple(y.reshape(-1).double() for y in as_tuple(op.reference(*tensors, *call.scalars, *call.options)))
+
+
+def finite(error: Tensor) -> Tensor:
+    return error.abs().nan_to_num(0.0, 0.0)
+
+
+def close_to(exact: Tensor, dtype: torch.dtype) -> Answers:
+    """Within the dtype's usual tolerance."""
+    return Answers((exact, exact.to(dtype).double()), _ABSOLUTE + _RELATIVE[dtype] * finite(exact))
+
+
+def as_float32_computes(op: Op, call: Call, exacts: Tensors) -> list[Answers]:
+    """`close_to`, and a few times what float32 costs torch at each element: an expression may cancel or overflow."""
+    first, *rest = call.tensors
+    # One reading may be lucky, so there are several.
+    nearby = [call._replace(tensors=(first.float() * (1 + step * _EPSILON), *rest)) for step in (0, -3, 2, 5)]
+    found = []
+    for exact, *singles in zip(exacts, *(computed_in(op, each, torch.float32) for each in nearby), strict=True):
+        values, allowance = close_to(exact, first.dtype)
+        error = finite(torch.stack(singles) - exact).amax(0)
+        found.append(Answers((*values, singles[0].to(first.dtype).double()), allowance + _TIMES_TORCHS_ERROR * error))
+    return found
+
+
+def as_float32_adds(op: Op, call: Call) -> Answers:
+    """A few times torch's worst error, and no less than adding in float32 and rounding once can cost."""
+    dtype, (exact,) = call.tensors[0].dtype, computed_in(op, call, torch.float64)
+    rounding = torch.finfo(dtype).eps * finite(exact).clamp(min=torch.finfo(dtype).tiny)
+    # Torch accumulates the half types in float32 too, but many CPUs are slow at it.
+    torchs = finite(computed_in(op, call, torch.float32)[0] - exact).max()
+    if exact.is_cuda and dtype != torch.float32:
+        # A GPU's matrix units truncate as they add, for torch as for us, and float32 doesn't go through them.
+        torchs = torch.maximum(torchs, (finite(computed_in(op, call, dtype)[0] - exact) - rounding).max())
+    (terms,) = computed_in(op, call._replace(tensors=tuple(x.abs() for x in call.tensors)), torch.float32)
+    allowance = torch.maximum(_TIMES_TORCHS_ERROR * torchs, 2 * _EPSILON * finite(terms)) + rounding
+    return Answers((exact, exact.to(dtype).double()), allowance)
