@@ -12,7 +12,7 @@ from foretune.autotune.arguments import add_options, import_modules, parse_devic
 from foretune.autotune.run.device_tuner import DeviceTuner, LocalTuner
 from foretune.autotune.run.output_file import TuningRequest
 from foretune.autotune.run.plan import Selection, group_workload, tunable
-from foretune.autotune.run.scheduler import Run
+from foretune.autotune.run.scheduler import TuningRun
 from foretune.autotune.run.summary import progress, report, say
 from foretune.kernels.config import Problem
 from foretune.kernels.configs.workload import read_workload
@@ -48,7 +48,7 @@ def run(args: argparse.Namespace) -> int:
             from foretune.autotune.run.cluster import cluster_tuners
 
             tuners, errors = stack.enter_context(cluster_tuners(args.ray, args.device, imports))
-        tuning = Run(request, tuners)
+        tuning = TuningRun(request, tuners)
         if resumed := sum(map(len, tuning.outcomes.values())):
             say(f"resuming an interrupted run: {resumed} done, {tuning.total} to go")
         with progress(tuning.total) as advance:

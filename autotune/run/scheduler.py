@@ -56,7 +56,7 @@ class _Backlog:
             self._changed.notify_all()
 
 
-class Run:
+class TuningRun:
     """A request on some devices. Making one checks that the files can be saved, and plans the work."""
 
     def __init__(self, request: TuningRequest, tuners: Sequence[DeviceTuner]) -> None:

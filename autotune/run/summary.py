@@ -17,7 +17,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 
 from foretune.autotune.review.figures import ENTRY_HEADERS, entry_row, format_config
 from foretune.autotune.run.problem import TuningOutcome
-from foretune.autotune.run.scheduler import Run
+from foretune.autotune.run.scheduler import TuningRun
 from foretune.autotune.tables import plain, print_line, print_table
 from foretune.kernels.configs.config_file import read_config_file
 from foretune.kernels.configs.entry import Entry, entry_fields
@@ -49,7 +49,7 @@ def progress(total: int) -> Iterator[Callable[[TuningOutcome], None]]:
         yield lambda outcome: bar.update(task, advance=1, description=plain(outcome.problem), refresh=True)
 
 
-def report(run: Run, as_json: bool) -> None:
+def report(run: TuningRun, as_json: bool) -> None:
     """Print the results, and then whatever the user should know about them."""
     if as_json:
         files = [

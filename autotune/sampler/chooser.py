@@ -26,7 +26,7 @@ _RANDOM_DRAWS = 600
 _RUNNERS_UP = 100
 
 
-class Chooser:
+class PointChooser:
     """Opens with random draws, then takes the candidate with the greatest expected improvement.
 
     The caller's `starts` come before both. A config that won elsewhere is often slow here because of

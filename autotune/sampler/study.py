@@ -13,7 +13,7 @@ from optuna.storages import BaseStorage, InMemoryStorage, JournalStorage
 from optuna.trial import FrozenTrial, TrialState, create_trial
 
 from foretune.autotune.failures import Failure
-from foretune.autotune.sampler.chooser import Chooser
+from foretune.autotune.sampler.chooser import PointChooser
 from foretune.autotune.sampler.pool import Pool
 from foretune.autotune.sampler.space import Point, Space
 
@@ -61,7 +61,7 @@ class Study:
         measured = times_of(known)
         dropped = known.keys() - measured.keys()
         first = [p for p in dict.fromkeys(map(pool.complete, start)) if p is not None and p not in dropped]
-        self._study.sampler = _Sampler(self._space, Chooser(self._space, pool, rng, trials, first))
+        self._study.sampler = _Sampler(self._space, PointChooser(self._space, pool, rng, trials, first))
         pool.take(known)
         for _ in range(trials - len(measured)):
             if not pool.replenish():
@@ -111,7 +111,7 @@ def _results(study: optuna.Study, space: Space) -> dict[Point, Result]:
 class _Sampler(optuna.samplers.BaseSampler):
     """Picks all knobs at once from the study's finished trials, since a config is valid or not as a whole."""
 
-    def __init__(self, space: Space, chooser: Chooser) -> None:
+    def __init__(self, space: Space, chooser: PointChooser) -> None:
         self._space, self._chooser, self._distributions = space, chooser, _distributions(space)
 
     def infer_relative_search_space(self, study: optuna.Study, trial: FrozenTrial) -> dict[str, BaseDistribution]:

@@ -18,7 +18,7 @@ from foretune.autotune.run.device_tuner import DeviceLostError
 from foretune.autotune.run.output_file import TuningRequest
 from foretune.autotune.run.plan import Selection
 from foretune.autotune.run.problem import TuningOutcome
-from foretune.autotune.run.scheduler import Run
+from foretune.autotune.run.scheduler import TuningRun
 from foretune.kernels.config import DeviceModel, Problem
 from foretune.kernels.configs.config_file import read_config_file
 from foretune.kernels.configs.entry import Entry
@@ -50,7 +50,7 @@ def lose():
 
 
 def execute(folder, tuners):
-    run = Run(TuningRequest(folder, Selection(shapes=[problem.shape for problem in PROBLEMS]), PROBLEMS), tuners)
+    run = TuningRun(TuningRequest(folder, Selection(shapes=[problem.shape for problem in PROBLEMS]), PROBLEMS), tuners)
     run.execute(lambda outcome: None)
     assert all(tuner.is_closed for tuner in tuners)
     return run

@@ -2,6 +2,7 @@ import math
 
 import pytest
 
+from foretune.autotune.sampler.baselines import stock_gp
 from foretune.autotune.sampler.recording import read_recording
 from foretune.autotune.sampler.replay import main, score
 
@@ -58,3 +59,11 @@ def test_bad_file_gets_one_line(table, capsys, text, message):
     (line,) = capsys.readouterr().err.splitlines()
     assert str(table) in line
     assert message in line
+
+
+def test_gp_measures_as_many_distinct_configs_as_it_may_and_returns_their_best(table):
+    pytest.importorskip("scipy")
+    table.write_text("a,b,time,deviation\n" + "".join(f"{a},{b},{a + b or ''},0\n" for a in range(5) for b in range(5)))
+    recording, seen = read_recording(table), {}
+    best = stock_gp(recording, lambda config: seen.setdefault(str(config), recording.time(config)), 12, 0)
+    assert (len(seen), recording.time(best)) == (12, min(seen.values()))
