@@ -10,7 +10,7 @@ from torch import Tensor
 from foretune.kernels.config import Shape
 from foretune.kernels.dtypes import DTYPES, dtype_name
 from foretune.kernels.errors import UsageError
-from foretune.kernels.ops import Example, Op, get_op
+from foretune.kernels.ops import Call, Example, Op, get_op
 
 Plan = Mapping[str, Sequence[Shape]]
 """A suite's own shapes, by op."""
@@ -47,9 +47,20 @@ class Case:
         return {"op": self.op.name, "dtype": dtype_name(self.dtype), "shape": "x".join(map(str, self.shape))}
 
     def on_tensors(self, function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-        """`function`, which has the op's signature, as a function of the tensors alone."""
+        """`function`, which has the signature of the op's reference, as a function of the tensors alone."""
         rest = (*self.example.scalars, *self.example.options)
         return (lambda *tensors: function(*tensors, *rest)) if rest else function
+
+    def as_users_call(self, function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+        """The same for a function with the op's public signature."""
+        shapes, scalars, options = self.example
+        blanks = tuple(torch.empty(shape, device="meta") for shape in shapes)
+        first, *rest = self.op.arguments(Call(blanks, scalars, options))
+        places = [place for place, argument in enumerate([first, *rest]) if isinstance(argument, Tensor)]
+        if places == list(range(len(blanks))):
+            last = rest[len(blanks) - 1 :]
+            return (lambda *tensors: function(*tensors, *last)) if last else function
+        return lambda *tensors: function(*self.op.arguments(Call(tensors, scalars, options)))
 
     def __str__(self) -> str:
         return " ".join(self.labels.values())

@@ -44,7 +44,7 @@ def _first_call(compiler: Compiler, case: Case, device: torch.device) -> FirstCa
     start = time.perf_counter()
     if compiler == "foretune":
         config = choose(case.op, case.dtype, case.stored, require_backend(device).identify(device)).config
-        case.on_tensors(get_kernel(case.op.name, case.dtype, case.stored, device=device, config=config))(*inputs)
+        case.as_users_call(get_kernel(case.op.name, case.dtype, case.stored, device=device, config=config))(*inputs)
     else:
         compiled(case.on_tensors(case.op.reference))(*inputs)
     _finish(device)

@@ -90,7 +90,7 @@ class Bench:
     def call(self, case: Case, config: Config | None = None) -> Callable[..., Tensor]:
         """A whole call of our own kernel, on the tensors alone, made as a user makes it where that is possible."""
         public = None if config else self.public_function(case)
-        return case.on_tensors(public or self.kernel(case, config))
+        return case.as_users_call(public or self.kernel(case, config))
 
     def time(
         self, calls: Mapping[Name, Timed], on_host: bool = False, alone: Collection[Name] = ()

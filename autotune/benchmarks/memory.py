@@ -1,6 +1,7 @@
 """The most memory that a call holds at once."""
 
 import contextlib
+import itertools
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -21,6 +22,17 @@ def peak_bytes(call: Callable[[], object], device: torch.device) -> int | None:
         call()
         return _high_water_mark() - before
     return None
+
+
+def peak_tensor_bytes(call: Callable[[], object], device: torch.device) -> int:
+    """The same for torch's allocations alone, which is exact where the system would reuse freed memory unseen."""
+    if device.type == "cuda":
+        return peak_bytes(call, device) or 0
+    with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profile:
+        call()
+    events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
+    changes = [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
+    return int(max(itertools.accumulate(changes), default=0))
 
 
 def _high_water_mark() -> int:

@@ -8,19 +8,12 @@ import torch
 from torch import Tensor
 
 from foretune.kernels.config import Config, DeviceModel, Shape
-from foretune.kernels.ops import Op, Scalars
+from foretune.kernels.ops import Op
+from foretune.kernels.ops.geometry import Launch as Launch
 from foretune.kernels.ops.geometry import Tensors
 
 AnOp = TypeVar("AnOp", bound=Op)
 AGeometry = TypeVar("AGeometry")
-
-Launch = Callable[[Any, Tensors, Scalars], object]
-"""`launch(out, tensors, scalars)` runs a kernel. `out` is a tensor, or a tuple where the call has several outputs.
-
-The caller vouches for dtype, device, shapes and strides, and that `out` overlaps no input, unless the op is
-elementwise and `out` is exactly that input. Addresses, and so alignment, differ from call to call. Calls may
-come from several threads at once.
-"""
 
 Sampler = Callable[[], float]
 """Takes one measurement: microseconds per call."""

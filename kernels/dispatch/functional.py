@@ -4,13 +4,14 @@
 import linecache
 from collections.abc import Callable, Sequence
 
+import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from foretune.kernels.dispatch import library
 from foretune.kernels.errors import UsageError, unknown
 from foretune.kernels.factory import site_of
-from foretune.kernels.ops import activations, fused, matmul, reductions
+from foretune.kernels.ops import activations, fused, matmul, reductions, row_ops
 from foretune.kernels.torch_internals import compiled_like_torchs
 
 _gelu = {"none": site_of(activations.gelu), "tanh": site_of(activations.gelu_tanh)}
@@ -20,6 +21,12 @@ _gelu_and_mul = {"none": site_of(fused.gelu_and_mul), "tanh": site_of(fused.gelu
 _sum = site_of(reductions.total)
 _amax = site_of(reductions.amax)
 _linear = site_of(matmul.linear)
+_softmax = site_of(row_ops.softmax)
+_log_softmax = site_of(row_ops.log_softmax)
+_layer_norm = site_of(row_ops.layer_norm)
+_rms_norm = site_of(row_ops.rms_norm)
+_add_rms_norm = site_of(row_ops.add_rms_norm)
+_cross_entropy = site_of(row_ops.cross_entropy)
 
 Dim = int | Sequence[int] | None
 
@@ -93,6 +100,90 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None, *, out: Te
     if is_dynamo_compiling() and out is None and library.graph_gains_by_linear(input, weight, bias):
         return library.linear(input, weight, bias)
     return _linear.call((input, weight) if bias is None else (input, weight, bias), (), (), out)
+
+
+@compiled_like_torchs
+def softmax(
+    input: Tensor,
+    dim: int | None = None,
+    _stacklevel: int = 3,
+    dtype: torch.dtype | None = None,
+    *,
+    out: Tensor | None = None,
+) -> Tensor:
+    """`exp(x) / sum(exp(x))` along `dim`."""
+    return _softmax.call((input,), (), (dim, _stacklevel, dtype), out)
+
+
+@compiled_like_torchs
+def log_softmax(
+    input: Tensor,
+    dim: int | None = None,
+    _stacklevel: int = 3,
+    dtype: torch.dtype | None = None,
+    *,
+    out: Tensor | None = None,
+) -> Tensor:
+    """`x - log(sum(exp(x)))` along `dim`."""
+    return _log_softmax.call((input,), (), (dim, _stacklevel, dtype), out)
+
+
+@compiled_like_torchs
+def layer_norm(
+    input: Tensor,
+    normalized_shape: Sequence[int],
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    *,
+    out: Tensor | None = None,
+) -> Tensor:
+    """`(x - mean(x)) / sqrt(var(x) + eps) * weight + bias`, over the last axes, which have `normalized_shape`."""
+    return _layer_norm.call(*_layer_norm.op.bind(input, normalized_shape, weight, bias, eps, out=out))
+
+
+@compiled_like_torchs
+def rms_norm(
+    input: Tensor,
+    normalized_shape: Sequence[int],
+    weight: Tensor | None = None,
+    eps: float | None = None,
+    *,
+    out: Tensor | None = None,
+) -> Tensor:
+    """`x / sqrt(mean(x * x) + eps) * weight`, over the last axes, which have `normalized_shape`."""
+    return _rms_norm.call(*_rms_norm.op.bind(input, normalized_shape, weight, eps, out=out))
+
+
+@compiled_like_torchs
+def add_rms_norm(
+    input: Tensor,
+    residual: Tensor,
+    weight: Tensor | None = None,
+    eps: float | None = None,
+    *,
+    out: tuple[Tensor, Tensor] | None = None,
+) -> tuple[Tensor, Tensor]:
+    """The `rms_norm` of `input + residual` along the last axis, and that sum."""
+    return _add_rms_norm.call(*_add_rms_norm.op.bind(input, residual, weight, eps, out=out))
+
+
+@compiled_like_torchs
+def cross_entropy(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    size_average: bool | None = None,
+    ignore_index: int = -100,
+    reduce: bool | None = None,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+    *,
+    out: Tensor | None = None,
+) -> Tensor:
+    """The loss of logits against class numbers. It keeps no probabilities for the backward pass."""
+    rest = weight, size_average, ignore_index, reduce, reduction, label_smoothing
+    return _cross_entropy.call(*_cross_entropy.op.bind(input, target, *rest, out=out))
 
 
 class _UnknownApproximation(UsageError, RuntimeError):

@@ -70,13 +70,17 @@ def _run(op: Op, *arguments: Any) -> Any:
     # Gradients are the dispatcher's job here. A graph relies on the strides, so they mustn't depend on whether
     # a kernel or torch did the call.
     with torch.no_grad():
-        return run_shared(op, call.tensors, call.scalars, call.options).contiguous()
+        return _row_major(run_shared(op, call.tensors, call.scalars, call.options))
 
 
 @never_compiled_alone
 def _by_reference(op: Op, *arguments: Any) -> Any:
     call = op.bind(*arguments)
-    return op.reference(*call.tensors, *call.scalars, *call.options).contiguous()
+    return _row_major(op.reference(*call.tensors, *call.scalars, *call.options))
+
+
+def _row_major(results: Any) -> Any:
+    return tuple(x.contiguous() for x in results) if isinstance(results, tuple) else results.contiguous()
 
 
 def _run_in_graph(op: Op, tensors: Tensors, scalars: Scalars, options: Options) -> Any:
@@ -102,12 +106,12 @@ def _with_autograd(op: Op, rule: Rule, *arguments: Any) -> Any:
         return node.attach(job, functools.partial(_without_autograd, op, arguments), operands)
 
 
-def _without_autograd(op: Op, arguments: tuple[Any, ...]) -> Tensor:
+def _without_autograd(op: Op, arguments: tuple[Any, ...]) -> Any:
     with torch_internals.below_autograd():
         if op is matmul.linear_in_out:
             return linear(arguments[0], arguments[1].t(), *arguments[2:])
-        result: Tensor = getattr(torch.ops.foretune, op.name).default(*arguments)
-    return result
+        # An op may have given its name to one of the user's since it was registered.
+        return getattr(torch.ops.foretune, op.name.removeprefix("foretune.")).default(*arguments)
 
 
 def _register(op: Op, rule: Rule) -> None:

@@ -1,4 +1,4 @@
-"""`@foretune.elementwise`: a user's function as an op."""
+"""`@foretune.elementwise` and `@foretune.rowwise`: a user's function as an op."""
 
 import functools
 import inspect
@@ -14,9 +14,13 @@ from foretune.kernels.ops.base import Reference
 from foretune.kernels.ops.elementwise_gradients import elementwise_op
 from foretune.kernels.ops.expression_op import Definition, Expression, ExpressionOp, read_definition
 from foretune.kernels.ops.registry import find, is_free, register, step_aside, unregister
+from foretune.kernels.ops.rowwise_gradients import rowwise_op
 from foretune.kernels.torch_internals import never_compiled_alone
 
-_BUILDERS: dict[str, Callable[[Definition, Reference | None], ExpressionOp]] = {"elementwise": elementwise_op}
+_BUILDERS: dict[str, Callable[[Definition, Reference | None], ExpressionOp]] = {
+    "elementwise": elementwise_op,
+    "rowwise": rowwise_op,
+}
 # The user's ops and their backward ops, each with the name of the function that it came from.
 _origins: dict[Op, str] = {}
 
@@ -69,6 +73,22 @@ def elementwise(
     if function is None:
         return functools.partial(elementwise, reference=reference)
     return _define("elementwise", function, reference)
+
+
+@overload
+def rowwise(function: Expression, /, *, reference: Reference | None = None) -> UserOp: ...
+@overload
+def rowwise(*, reference: Reference | None = None) -> Callable[[Expression], UserOp]: ...
+def rowwise(
+    function: Expression | None = None, /, *, reference: Reference | None = None
+) -> UserOp | Callable[[Expression], UserOp]:
+    """As `elementwise`, for a function that may also use `sum`, `mean` and `amax` of `foretune.math`.
+
+    Those reduce along the last axis of the broadcast tensors, and their values can be used like any other.
+    """
+    if function is None:
+        return functools.partial(rowwise, reference=reference)
+    return _define("rowwise", function, reference)
 
 
 def _define(family: str, function: Expression, reference: Reference | None) -> UserOp:

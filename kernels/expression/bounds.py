@@ -11,6 +11,8 @@ def bounds(value: Value, depth: int = 8) -> tuple[float, float]:
     """The least and greatest that `value` can be when it isn't NaN, looking `depth` steps back."""
     if value.kind == "constant" and not math.isnan(value.number):
         return value.number, value.number
+    if value.kind == "sub" and _is_maximum_of(*value.args):
+        return -math.inf, 0.0
     if depth == 0 or value.kind not in ("neg", "abs", "at_least", "at_most", "exp"):
         return _ANYTHING
     low, high = bounds(value.args[0], depth - 1)
@@ -25,3 +27,8 @@ def bounds(value: Value, depth: int = 8) -> tuple[float, float]:
         return _ANYTHING
     pick = max if value.kind == "at_least" else min
     return pick(low, bound.number), pick(high, bound.number)
+
+
+def _is_maximum_of(x: Value, other: Value) -> bool:
+    other = other.args[0] if other.kind == "shift" else other
+    return other.kind == "amax" and other.args[0] is x

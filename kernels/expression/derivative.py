@@ -14,7 +14,7 @@ from foretune.kernels.expression import functions as fn
 from foretune.kernels.expression import rows
 from foretune.kernels.expression.program import Program, Step, trace
 from foretune.kernels.expression.rows import varying_steps
-from foretune.kernels.expression.value import CONDITIONS, REDUCTIONS, Term, Value, as_number
+from foretune.kernels.expression.value import CONDITIONS, REDUCTIONS, Term, Value, as_number, is_constant
 
 _ZERO, _ONE = as_number(0), as_number(1)
 # Unlike a slope that is written as zero, this one lets a NaN in the incoming gradient through.
@@ -37,7 +37,7 @@ def gradient(program: Program, position: int, grads: Sequence[Value], arguments:
         if step.kind == "scalar":
             return _Dual(as_number(arguments[program.tensors + int(step.number)]), _ZERO)
         value = Value(step.kind, tuple(operand.value for operand in operands), step.number)
-        if step.kind in CONDITIONS or all(_is(operand.slope, 0) for operand in operands):
+        if step.kind in CONDITIONS or all(is_constant(operand.slope, 0) for operand in operands):
             return _Dual(value, _ZERO)
         if step.kind == "sigmoid":
             return _sigmoid(*operands)
@@ -64,7 +64,7 @@ def row_gradients(program: Program, grads: Sequence[Value], arguments: Sequence[
         grad = by_element[position] if varies[position] else _plus(by_row[position], _total(by_element[position]))
         if step.kind == "tensor":
             found[int(step.number)] = grad
-        elif not (_is(grad, 0) or step.kind == "shift" or step.kind in CONDITIONS):
+        elif not (is_constant(grad, 0) or step.kind == "shift" or step.kind in CONDITIONS):
             passed = by_element if varies[position] or step.kind in REDUCTIONS else by_row
             for place, operand in enumerate(step.args):
                 passed[operand] = _plus(passed[operand], _passed_back(y, place, grad))
@@ -84,12 +84,12 @@ def _passed_back(y: Value, place: int, grad: Value) -> Value:
         return grad / y.args[1] if place == 0 else -(grad * y) * (1 / x)
     duals = [_Dual(arg, _ONE if index == place else _ZERO) for index, arg in enumerate(y.args)]
     slope = _sigmoid(*duals).slope if y.kind == "sigmoid" else _slope(y, *duals)
-    return _minus(grad) if _is(slope, -1) else _product(slope, grad, _multiply)
+    return _minus(grad) if is_constant(slope, -1) else _product(slope, grad, _multiply)
 
 
 def _total(x: Value, depth: int = _DEPTH) -> Value:
     """The sum of `x` along the row. Factors that are the same for the whole row stay outside, which saves passes."""
-    if _is(x, 0):
+    if is_constant(x, 0):
         return x
     if not _varies(x):
         return x * Value("columns")
@@ -184,20 +184,16 @@ _UNARY: dict[str, Callable[[Value, Value, Value], Value]] = {
 }
 
 
-def _is(value: Value, number: float) -> bool:
-    return value.kind == "constant" and value.number == number
-
-
 def _choose(condition: Value, a: Value, b: Value) -> Value:
-    return a if a is b or (b.kind == "constant" and _is(a, b.number)) else fn.where(condition, a, b)
+    return a if a is b or (b.kind == "constant" and is_constant(a, b.number)) else fn.where(condition, a, b)
 
 
 def _plus(a: Value, b: Value) -> Value:
-    return b if _is(a, 0) else a if _is(b, 0) else a + b
+    return b if is_constant(a, 0) else a if is_constant(b, 0) else a + b
 
 
 def _minus(a: Value) -> Value:
-    return a if _is(a, 0) else as_number(-a.number) if a.kind == "constant" else -a
+    return a if is_constant(a, 0) else as_number(-a.number) if a.kind == "constant" else -a
 
 
 def _times(slope: Value, factor: Value) -> Value:
@@ -213,7 +209,7 @@ def _over(slope: Value, divisor: Value) -> Value:
 
 def _product(slope: Value, other: Value, combine: Callable[[Value, Value], Value], depth: int = _DEPTH) -> Value:
     """`combine(slope, other)`, but zero wherever the slope is written as zero."""
-    if _is(slope, 0):
+    if is_constant(slope, 0):
         return _ZERO
     if depth and slope.kind == "where" and any(side.kind == "constant" for side in slope.args[1:]):
         condition, *sides = slope.args
@@ -222,7 +218,7 @@ def _product(slope: Value, other: Value, combine: Callable[[Value, Value], Value
 
 
 def _multiply(a: Value, b: Value) -> Value:
-    return b if _is(a, 1) else a if _is(b, 1) else _ZERO if _is(b, 0) else a * b
+    return b if is_constant(a, 1) else a if is_constant(b, 1) else _ZERO if is_constant(b, 0) else a * b
 
 
 def _multiply_keeping_zeros(a: Value, b: Value) -> Value:

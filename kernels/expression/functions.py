@@ -115,4 +115,4 @@ def _or_nan(result: Value, bound: Term) -> Value:
 
 
 def __getattr__(name: str) -> object:
-    raise AttributeError(f"foretune.math: {unknown('function', name, set(__all__) - {'Value'})}")
+    raise AttributeError(f"foretune.math: {unknown('function', name, {*__all__, 'amax', 'mean', 'sum'} - {'Value'})}")

@@ -42,11 +42,11 @@ def uses_rows(program: Program) -> bool:
 
 
 def varying_steps(program: Program, per_row: Collection[int] = ()) -> list[bool]:
-    """Which steps differ along a row, given the tensors that don't."""
+    """Which steps differ along a row, given the tensors that don't. An index never does."""
 
     def varies(step: Step, operands: list[bool]) -> bool:
         if step.kind == "tensor":
-            return step.number not in per_row
+            return step.number not in per_row and program.input_type(int(step.number)) != "index"
         return step.kind == "column" or (step.kind not in REDUCTIONS and any(operands))
 
     return program.each_step(varies)

@@ -140,6 +140,10 @@ def as_number(term: Term) -> Value:
     raise DefinitionError(f"expected a number or a value computed from the arguments, not {type(term).__name__}")
 
 
+def is_constant(value: Value, number: float) -> bool:
+    return value.kind == "constant" and value.number == number
+
+
 def as_condition(term: Value) -> Value:
     """`term`, which must be the result of a comparison."""
     if not isinstance(term, Value) or term.kind not in CONDITIONS:

@@ -20,7 +20,7 @@ from foretune.kernels.errors import CompileError, ForetuneWarning, UnknownTriton
 from foretune.kernels.factory import collector
 from foretune.kernels.modes import chosen_mode
 from foretune.kernels.observe import hook
-from foretune.kernels.ops import Op, Options, Scalars
+from foretune.kernels.ops import Op, Options
 from foretune.kernels.ops.geometry import Output, Tensors
 
 Chooser = Callable[[torch.dtype, Shape, DeviceModel], Choice | None]
@@ -110,8 +110,7 @@ def make_plan(op: Op, tensors: Tensors, options: Options, choose: Chooser) -> Pl
             warn_once(f"calls on the GPU go to torch: {error}")
         else:
             warnings.warn(f"{op.name} goes to torch: {error}", ForetuneWarning, stacklevel=2)
-    if launch and arrangement.gather:
-        launch = _after_gathering(launch, arrangement.gather)
+    launch = launch and arrangement.around(launch)
     plan = Plan(
         kind=(len(tensors), chosen_mode.get(), options),
         fits=torch_internals.guard_for(*tensors),
@@ -161,13 +160,6 @@ def _is_like(out: Tensor, output: Output, first: Tensor) -> bool:
     if (out.dtype, out.device, out.shape) != (output.dtype or first.dtype, first.device, output.shape):
         return False
     return all(size == 1 or a == b for size, a, b in zip(output.shape, out.stride(), output.strides, strict=True))
-
-
-def _after_gathering(launch: Launch, gather: Callable[[Tensors], Tensors]) -> Launch:
-    def gather_and_launch(out: Any, tensors: Tensors, scalars: Scalars) -> None:
-        launch(out, gather(tensors), scalars)
-
-    return gather_and_launch
 
 
 def _overlap(x: Tensor, out: Tensor) -> bool:

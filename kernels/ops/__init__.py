@@ -1,7 +1,7 @@
 """Op definitions. An op knows no backend."""
 
 # Importing these registers the built-in ops.
-from foretune.kernels.ops import activations, fused, matmul, reductions
+from foretune.kernels.ops import activations, fused, matmul, reductions, row_ops
 from foretune.kernels.ops.base import Call, Example, Op, Options, Scalars
 from foretune.kernels.ops.registry import all_ops, find_op, get_op
 
@@ -18,4 +18,5 @@ __all__ = [
     "get_op",
     "matmul",
     "reductions",
+    "row_ops",
 ]

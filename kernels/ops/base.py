@@ -13,8 +13,8 @@ from torch import Tensor
 from foretune.kernels.config import Shape
 from foretune.kernels.errors import DefinitionError, UsageError
 from foretune.kernels.ops.geometry import Arrangement, Tensors
+from foretune.kernels.ops.geometry import Scalars as Scalars
 
-Scalars = tuple[float, ...]
 Options = tuple[Any, ...]
 Reference = Callable[..., Any]
 Run = Callable[["Op", Tensors, Scalars, Options], Any]
@@ -90,6 +90,10 @@ class Op(ABC):
     @abstractmethod
     def bind(self, *args: Any, **kwargs: Any) -> Call:
         """Sort the arguments of a call made with the op's public signature."""
+
+    def arguments(self, call: Call) -> tuple[Any, ...]:
+        """The inverse of `bind`, for the op's examples."""
+        return *call.tensors, *call.scalars, *call.options
 
     @abstractmethod
     def schema(self) -> str:

@@ -51,8 +51,8 @@ class ExpressionOp(Op):
         """How many tensors a call passes."""
         return self.program.tensors
 
-    def bind(self, /, *args: Any, out: Any = None, **kwargs: Any) -> Call:
-        count = self.tensor_count
+    def bind(self, /, *args: Any, **kwargs: Any) -> Call:
+        count, out = self.tensor_count, kwargs.pop("out", None)
         if not kwargs and len(args) == count and self._unless_given is not None:
             return Call(args, self._unless_given, (), out)
         try:

@@ -1,5 +1,6 @@
 """How a call's tensors lie in memory, in the few forms that kernels can walk. Strides count elements."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -10,6 +11,15 @@ from torch import Tensor
 from foretune.kernels.config import Shape
 
 Tensors = tuple[Tensor, ...]
+Scalars = tuple[float, ...]
+
+Launch = Callable[[Any, Tensors, Scalars], object]
+"""`launch(out, tensors, scalars)` runs a kernel. `out` is a tensor, or a tuple where the call has several outputs.
+
+The caller vouches for dtype, device, shapes and strides, and that `out` overlaps no input, unless the op is
+elementwise and `out` is exactly that input. Addresses, and so alignment, differ from call to call. Calls may
+come from several threads at once.
+"""
 
 
 class Operand(NamedTuple):
@@ -81,6 +91,14 @@ class Arrangement:
     outputs: tuple[Output, ...]
     gather: Callable[[Tensors], Tensors] | None = None
     """Copies the inputs into the form that `geometry` describes, where they aren't in it already."""
+    finish: Callable[..., None] | None = None
+    """Called as `finish(launch, out, tensors, scalars)` in place of a kernel that doesn't give the outputs itself."""
+
+    def around(self, launch: Launch) -> Launch:
+        """The whole call, given the launch of its kernel."""
+        gather = self.gather
+        kernel = launch if gather is None else lambda out, tensors, scalars: launch(out, gather(tensors), scalars)
+        return kernel if self.finish is None else functools.partial(self.finish, kernel)
 
 
 def as_tuple(results: Any) -> Tensors:

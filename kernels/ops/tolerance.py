@@ -28,13 +28,17 @@ def close_to(exact: Tensor, dtype: torch.dtype) -> Answers:
     return Answers((exact, exact.to(dtype).double()), _ABSOLUTE + _RELATIVE[dtype] * finite(exact))
 
 
+def _in_float32(op: Op, call: Call) -> list[Tensors]:
+    """Torch's results in float32, and then those of inputs a few roundings away, since one reading may be lucky."""
+    first, *rest = call.tensors
+    nearby = [call._replace(tensors=(first.float() * (1 + step * _EPSILON), *rest)) for step in (0, -3, 2, 5)]
+    return [computed_in(op, each, torch.float32) for each in nearby]
+
+
 def as_float32_computes(op: Op, call: Call, exacts: Tensors) -> list[Answers]:
     """`close_to`, and a few times what float32 costs torch at each element: an expression may cancel or overflow."""
-    first, *rest = call.tensors
-    # One reading may be lucky, so there are several.
-    nearby = [call._replace(tensors=(first.float() * (1 + step * _EPSILON), *rest)) for step in (0, -3, 2, 5)]
-    found = []
-    for exact, *singles in zip(exacts, *(computed_in(op, each, torch.float32) for each in nearby), strict=True):
+    first, found = call.tensors[0], []
+    for exact, *singles in zip(exacts, *_in_float32(op, call), strict=True):
         values, allowance = close_to(exact, first.dtype)
         error = finite(torch.stack(singles) - exact).amax(0)
         found.append(Answers((*values, singles[0].to(first.dtype).double()), allowance + _TIMES_TORCHS_ERROR * error))
@@ -53,3 +57,20 @@ def as_float32_adds(op: Op, call: Call) -> Answers:
     (terms,) = computed_in(op, call._replace(tensors=tuple(x.abs() for x in call.tensors)), torch.float32)
     allowance = torch.maximum(_TIMES_TORCHS_ERROR * torchs, 2 * _EPSILON * finite(terms)) + rounding
     return Answers((exact, exact.to(dtype).double()), allowance)
+
+
+def as_float32_reduces(op: Op, call: Call) -> list[Answers]:
+    """A few times torch's worst error in float32, and a few roundings at the size of a row's largest element.
+
+    There is no absolute part, which would pass any softmax over a long row.
+    """
+    dtype, arrangement = call.tensors[0].dtype, op.arrange(call.tensors, call.options)
+    exacts, found = computed_in(op, call, torch.float64), []
+    for index, (exact, *singles) in enumerate(zip(exacts, *_in_float32(op, call), strict=True)):
+        shape = arrangement.outputs[index].shape if arrangement else exact.shape
+        sizes = finite(exact).view(-1, shape[-1] if shape else 1)
+        own = _RELATIVE[dtype] * sizes + 2 * _TIMES_TORCHS_ERROR * _EPSILON * sizes.amax(1, keepdim=True)
+        spacing = torch.finfo(dtype).tiny * (torch.finfo(dtype).eps if dtype == torch.float16 else 1)
+        allowance = own.view(-1) + _TIMES_TORCHS_ERROR * max(float(finite(y - exact).max()) for y in singles) + spacing
+        found.append(Answers((exact, exact.to(dtype).double()), allowance))
+    return found

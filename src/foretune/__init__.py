@@ -3,8 +3,10 @@
 from foretune import math, nn, profile
 from foretune.kernels.config import Config
 from foretune.kernels.dispatch.functional import (
+    add_rms_norm,
     amax,
     bias_add,
+    cross_entropy,
     elu,
     erf,
     gelu,
@@ -12,19 +14,23 @@ from foretune.kernels.dispatch.functional import (
     hardsigmoid,
     hardswish,
     hardtanh,
+    layer_norm,
     leaky_relu,
     linear,
+    log_softmax,
     mish,
     relu,
+    rms_norm,
     selu,
     sigmoid,
     silu,
     silu_and_mul,
+    softmax,
     softplus,
     sum,
     tanh,
 )
-from foretune.kernels.dispatch.user_ops import elementwise
+from foretune.kernels.dispatch.user_ops import elementwise, rowwise
 from foretune.kernels.errors import ForetuneError, ForetuneWarning, NotTunedError
 from foretune.kernels.factory import Kernel, get_kernel, search_space
 from foretune.kernels.modes import mode
@@ -39,8 +45,10 @@ __all__ = [
     "ForetuneWarning",
     "Kernel",
     "NotTunedError",
+    "add_rms_norm",
     "amax",
     "bias_add",
+    "cross_entropy",
     "elementwise",
     "elu",
     "erf",
@@ -50,8 +58,10 @@ __all__ = [
     "hardsigmoid",
     "hardswish",
     "hardtanh",
+    "layer_norm",
     "leaky_relu",
     "linear",
+    "log_softmax",
     "math",
     "mish",
     "mode",
@@ -60,11 +70,14 @@ __all__ = [
     "profile",
     "record",
     "relu",
+    "rms_norm",
+    "rowwise",
     "search_space",
     "selu",
     "sigmoid",
     "silu",
     "silu_and_mul",
+    "softmax",
     "softplus",
     "sum",
     "tanh",

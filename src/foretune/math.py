@@ -1,4 +1,4 @@
-"""The functions that an `@foretune.elementwise` op is written with. Each means what torch's of that name means."""
+"""The functions that users' ops are written with. Each means what torch's function of that name means."""
 
 from foretune.kernels.expression import functions as _functions
 from foretune.kernels.expression.functions import (
@@ -18,10 +18,12 @@ from foretune.kernels.expression.functions import (
     tanh,
     where,
 )
+from foretune.kernels.expression.rows import amax, mean, sum
 
 __all__ = [
     "Value",
     "abs",
+    "amax",
     "clamp",
     "erf",
     "exp",
@@ -29,10 +31,12 @@ __all__ = [
     "log",
     "log1p",
     "maximum",
+    "mean",
     "minimum",
     "rsqrt",
     "sigmoid",
     "sqrt",
+    "sum",
     "tanh",
     "where",
 ]

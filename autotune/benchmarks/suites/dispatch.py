@@ -108,7 +108,7 @@ def _with_changing_shapes(bench: Bench, case: Case) -> Row:
         tuple(pool[: math.prod(shape)].view(shape) for pool, shape in zip(pools, example, strict=True))
         for example in examples
     ]
-    functions = {"ours": case.on_tensors(bench.ordinary_function(case)), "torch": case.on_tensors(case.op.reference)}
+    functions = {"ours": case.as_users_call(bench.ordinary_function(case)), "torch": case.on_tensors(case.op.reference)}
     for function in functions.values():
         _each_time(function, inputs)  # Compiles every variant.
     forget_plans()

@@ -20,8 +20,8 @@ def measure(bench: Bench) -> Iterator[Row]:
         for name in ("tuned", "default"):
             choice = choose(case.op, case.dtype, case.stored, bench.model, name)
             with mode(name):
-                calls = {"ours": bench.ordinary_function(case), "torch": case.op.reference}
-                timings = bench.time({side: (case.on_tensors(call), inputs) for side, call in calls.items()})
+                calls = case.as_users_call(bench.ordinary_function(case)), case.on_tensors(case.op.reference)
+                timings = bench.time({side: (call, inputs) for side, call in enumerate(calls)})
             ours, torchs = timings.values()
             yield Row(
                 {**case.labels, "mode": name, "ran": "torch" if choice.uses_torch else "kernel"},

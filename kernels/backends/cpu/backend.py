@@ -10,6 +10,7 @@ from foretune.kernels.backends.cpu import compiler, host, memory
 from foretune.kernels.backends.cpu.elementwise import ElementwiseTemplate
 from foretune.kernels.backends.cpu.matmul.template import MatmulTemplate
 from foretune.kernels.backends.cpu.reduction.template import ReductionTemplate
+from foretune.kernels.backends.cpu.rowwise.template import RowwiseTemplate
 from foretune.kernels.backends.cpu.timer import WallTimer
 from foretune.kernels.config import DeviceModel, Shape
 
@@ -21,6 +22,7 @@ class CpuBackend(Backend):
         self.templates = {
             "elementwise": ElementwiseTemplate(),
             "reduction": ReductionTemplate(),
+            "rowwise": RowwiseTemplate(),
             "matmul": MatmulTemplate(),
         }
 

@@ -9,6 +9,7 @@ from foretune.kernels.backends.approximations import Precision
 from foretune.kernels.backends.cpu import exponentials
 from foretune.kernels.backends.cpu.ir import Function, Reg, vector
 from foretune.kernels.expression import Program, Value
+from foretune.kernels.expression.rows import uses_rows
 
 _ROOT_HALF_BITS = 0x3F3504F3
 
@@ -17,12 +18,13 @@ def _above_root_half(x: Reg) -> Reg:
     return x.cast("bitcast", "i32") - _ROOT_HALF_BITS
 
 
-_PRIMITIVES: dict[str, Callable[..., Reg]] = {
+PRIMITIVES: dict[str, Callable[..., Reg]] = {
     "add": operator.add,
     "sub": operator.sub,
     "mul": operator.mul,
     "div": operator.truediv,
     "neg": lambda x: x.function.emit(x.type, f"fneg {x}"),
+    "shift": lambda x: x,
     "abs": lambda x: x.intrinsic("fabs"),
     "copysign": lambda x, sign: x.intrinsic("copysign", sign),
     "sqrt": lambda x: x.intrinsic("sqrt"),
@@ -51,7 +53,10 @@ def decompose(program: Program, precision: Precision) -> Program:
     ):
         program = program.rewrite({f.__name__: functools.partial(f, precision=precision) for f in functions})
     # A user's expression is rounded step by step, as torch would round it.
-    return program if precision is Precision.FULL else program.rewrite({"mul": _product, "add": _sum})
+    if precision is Precision.FULL:
+        return program
+    # In a row, a reciprocal is worked out once and used for every element.
+    return program.rewrite({"add": _sum} if uses_rows(program) else {"mul": _product, "add": _sum})
 
 
 def _product(a: Value, b: Value) -> Value:
@@ -83,7 +88,7 @@ class Lowering:
             elif step.kind == kind and int(step.number) in arguments:
                 self._results[index] = arguments[int(step.number)]
             elif step.args and all(arg in self._results for arg in step.args):
-                self._results[index] = _PRIMITIVES[step.kind](*(self._results[arg] for arg in step.args))
+                self._results[index] = PRIMITIVES[step.kind](*(self._results[arg] for arg in step.args))
 
     @property
     def results(self) -> list[Reg]:

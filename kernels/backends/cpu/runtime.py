@@ -4,10 +4,11 @@ A task is a generated `void task(frame, worker, workers)`; `Task` starts one, an
 launch is a built-in function whose body is generated too, which costs a fifth of a call through ctypes.
 """
 
+import contextlib
 import ctypes
 import functools
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -30,6 +31,8 @@ _TASK, _THREADS, _RELEASES_GIL, _PARAMETERS = range(4)
 # Below this much work a call is over before another thread could make use of the GIL.
 _WORK_THAT_RELEASES_GIL = 32768
 _METH_FASTCALL = 0x80
+_TO_NEAREST = 1
+_SPINS_BEFORE_YIELDING = 2000
 
 
 class Task:
@@ -58,6 +61,28 @@ class Task:
         """
         counter = self._frame.at(_COUNTER, "i64")
         return self.function.emit("i64", f"atomicrmw add {counter}, {self.function.integer(step)} acq_rel")
+
+    def wait_until(self, count: Reg) -> None:
+        """Count once, and wait until the counter has reached `count`: a barrier among the call's threads."""
+        f = self.function
+        seen, spins = f.variable(self.count() + 1), f.variable(0)
+        with f.until(seen, count):
+            spins.set(spins.get() + 1)
+            # The thread that is awaited may need this very core.
+            with f.when(spins.get() > _SPINS_BEFORE_YIELDING):
+                f.call("i32", "sched_yield")
+            seen.set(f.emit("i64", f"load atomic i64, {self._frame.at(_COUNTER, 'i64')} acquire, align 8"))
+
+    @contextlib.contextmanager
+    def rounding_to_nearest(self) -> Iterator[None]:
+        """Whatever the thread's setting is. The exponentials find a whole number by adding."""
+        f = self.function
+        rounding = f.call("i32", "llvm.get.rounding")
+        with f.when(rounding.compare("ne", _TO_NEAREST)):
+            f.call("void", "llvm.set.rounding", f.constant("i32", _TO_NEAREST))
+        yield
+        with f.when(rounding.compare("ne", _TO_NEAREST)):
+            f.call("void", "llvm.set.rounding", rounding)
 
 
 def bind(task: int, threads: int, work: int, parameters: Sequence[int]) -> Launch:

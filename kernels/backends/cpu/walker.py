@@ -17,7 +17,6 @@ _DEALT_BLOCK = 16384
 _STRETCH = 32768
 """Elements that are walked forwards: enough for the prefetchers, and a small part of a core's cache."""
 _NARROW_ROW = 512
-_TO_NEAREST = 1
 _HEADER, _PER_OPERAND = 10, 6
 
 
@@ -65,7 +64,9 @@ def _has_narrow_bias(walk: Walk) -> bool:
 @functools.cache
 def walker_source() -> Source:
     module = Module()
-    _Walker(Task(module)).write()
+    task = Task(module)
+    with task.rounding_to_nearest():
+        _Walker(task).write()
     return Source(str(module))
 
 
@@ -91,10 +92,6 @@ class _Walker:
 
     def write(self) -> None:
         f, task = self.f, self.task
-        # The exponentials find a whole number by adding, which takes rounding to nearest.
-        rounding = f.call("i32", "llvm.get.rounding")
-        with f.when(rounding.compare("ne", _TO_NEAREST)):
-            f.call("void", "llvm.set.rounding", f.constant("i32", _TO_NEAREST))
         with f.loop(0, self.operands) as index:
             self.starts.at(index, "ptr").store(self._start_of(index))
         # Either one even share each, or small blocks that go to whichever thread is free.
@@ -109,8 +106,6 @@ class _Walker:
                 position.set((task.count() + task.workers) * share)
         with f.when(self.misalignment > 0):
             f.line("fence seq_cst")  # Streaming stores are not ordered by the barrier that follows.
-        with f.when(rounding.compare("ne", _TO_NEAREST)):
-            f.call("void", "llvm.set.rounding", rounding)
 
     def _operand(self, index: Reg) -> list[Reg]:
         """Source, then in bytes: offset, the strides of planes, rows and columns, and period."""

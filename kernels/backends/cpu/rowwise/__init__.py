@@ -1,0 +1,1 @@
+"""The row-wise family on the CPU."""

@@ -1,0 +1,254 @@
+"""The row-wise family: an expression that mixes elementwise math with reductions along the last axes."""
+
+import enum
+import functools
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import ClassVar, NamedTuple
+
+import torch
+from torch import Tensor
+
+from foretune.kernels.config import Shape
+from foretune.kernels.expression import Program, Term, Value, rows, trace
+from foretune.kernels.expression.simplify import simplified
+from foretune.kernels.ops import tolerance
+from foretune.kernels.ops.base import Answers, Call, Example, Options
+from foretune.kernels.ops.broadcasting import broadcast_shape
+from foretune.kernels.ops.expression_op import ExpressionOp, stored_dtype
+from foretune.kernels.ops.geometry import Arrangement, Output, Tensors, as_tuple, dense_strides
+
+MOST_COLUMNS = 2**24
+"""Up to here float32 holds every position in a row exactly."""
+
+
+class Extent(enum.Enum):
+    """What a tensor has one value for."""
+
+    ELEMENT = enum.auto()
+    ROW = enum.auto()
+    COLUMN = enum.auto()
+    """As an input, a weight that all rows share. As a result, the sum of its expression over the rows."""
+
+
+@dataclass(frozen=True, eq=False)
+class RowProgram:
+    """All of a call that shapes a kernel's code. Tensors, scalars and results are the call's, by position."""
+
+    program: Program
+    inputs: tuple[Extent, ...]
+    results: tuple[Extent, ...]
+    """One that is per row doesn't vary along the row."""
+
+    @property
+    def per_row(self) -> list[int]:
+        return [position for position, extent in enumerate(self.inputs) if extent is Extent.ROW]
+
+    def input_dtypes(self, dtype: torch.dtype) -> list[torch.dtype]:
+        return [stored_dtype(self.program.input_type(position), dtype) for position in range(len(self.inputs))]
+
+
+@dataclass(frozen=True)
+class Rows:
+    """A call on `rows` x `columns`. Outputs are dense, and so is each row of an input."""
+
+    rows: int
+    columns: int
+    strides: tuple[int, ...]
+    """From one row to the next, for each input. It may be 0, and is for one that is per column."""
+    code: RowProgram
+
+
+class Form(NamedTuple):
+    """What a call's options say about its tensors."""
+
+    axes: int
+    """How many of the last axes make up a row."""
+    given: tuple[int, ...]
+    """Which of the program's tensors the call passes."""
+
+
+class Spread(NamedTuple):
+    """How an input covers the call's shape."""
+
+    extent: Extent
+    shape: Shape
+    """Its own shape, or the larger one that it must be expanded to."""
+
+
+@dataclass(frozen=True, eq=False)
+class Rowwise(ExpressionOp):
+    """An op on tensors that broadcast together, looked up by its rows and columns."""
+
+    extents: tuple[Extent, ...] = field(default=(), kw_only=True)
+    """Of the program's tensors, in a usual call."""
+    absent: Mapping[int, float] = field(default_factory=dict, kw_only=True)
+    """The value of each tensor that a call may leave out."""
+    keeps_order: bool = field(default=True, kw_only=True)
+    """Whether torch lays the results out in the order of the first input's strides, and not row-major."""
+
+    family: ClassVar[str] = "rowwise"
+    axes: ClassVar[tuple[str, ...]] = ("rows", "columns")
+    default_shapes: ClassVar[tuple[Shape, ...]] = ((1, 4096), (128, 768), (16384, 64), (4096, 1024), (64, 32000))
+    has_large_results: ClassVar[bool] = True
+    filling_shapes: ClassVar[tuple[Shape, ...]] = ((16384, 4096), (2048, 32000))
+
+    def stored_shape(self, shape: Shape) -> Shape:
+        return math.prod(shape[:-1]), shape[-1] if shape else 1
+
+    def covers(self, tensors: Tensors, options: Options) -> bool:
+        """Whether the expression is what torch would compute."""
+        return True
+
+    def form(self, count: int, options: Options) -> Form:
+        """Of a call with `count` tensors that is covered."""
+        return Form(1, tuple(range(count)))
+
+    def arrange(self, tensors: Tensors, options: Options) -> Arrangement | None:
+        if not self.covers(tensors, options):
+            return None
+        form = self.form(len(tensors), options)
+        # An index tensor has no axis for the row.
+        shapes = [(*x.shape, 1) if x.dtype == torch.int64 else tuple(x.shape) for x in tensors]
+        shape, first = broadcast_shape(shapes), tensors[0]
+        if shape is None or len(shape) < form.axes or math.prod(shape[-form.axes :]) > MOST_COLUMNS:
+            return None
+        lead = len(shape) - form.axes
+        order = list(range(len(shape)))  # Slowest first.
+        if self.keeps_order and first.shape == shape and not first.is_contiguous() and 0 not in first.stride():
+            order.sort(key=first.stride().__getitem__, reverse=True)
+            if [axis for axis in order if shape[axis] > 1][-1] < lead and math.prod(shape[lead:]) > 1:
+                return None
+            order = [axis for axis in order if axis < lead] + list(range(lead, len(shape)))
+        spreads = [_spread(own, shape, lead, x.dtype == torch.int64) for own, x in zip(shapes, tensors, strict=True)]
+        code, results = self.results_of(form, options, spreads, shape)
+        outputs = tuple(
+            _output(own, order, stored_dtype(code.program.result_type(index), first.dtype))
+            for index, own in enumerate(results)
+        )
+        key = math.prod(shape[:lead]), math.prod(shape[lead:])
+        found = [_row_stride(x, own, s, shape, order, lead) for x, own, s in zip(tensors, shapes, spreads, strict=True)]
+        copied = [stride is None for stride in found]
+        dense = {Extent.ELEMENT: key[1], Extent.ROW: 1, Extent.COLUMN: 0}
+        strides = tuple(dense[s.extent] if step is None else step for step, s in zip(found, spreads, strict=True))
+        gather = functools.partial(_gather, spreads, copied, order) if any(copied) else None
+        return Arrangement(key, Rows(*key, strides, code), outputs, gather)
+
+    def results_of(
+        self, form: Form, options: Options, spreads: Sequence[Spread], shape: Shape
+    ) -> tuple[RowProgram, list[Shape]]:
+        """The code for a call, and the shapes of its outputs."""
+        code = self.code_for(form, spreads)
+        per_row = (*shape[: -form.axes], *[1] * form.axes * self._keeps_axis) if Extent.ROW in code.results else ()
+        return code, [per_row if extent is Extent.ROW else shape for extent in code.results]
+
+    def code_for(self, form: Form, spreads: Sequence[Spread]) -> RowProgram:
+        return _specialised(self, form.given, tuple(spread.extent for spread in spreads))
+
+    @functools.cached_property
+    def likely_codes(self) -> list[RowProgram]:
+        """That of the op's example, and then of each call that leaves tensors out."""
+        optional = [
+            subset for count in range(len(self.absent) + 1) for subset in itertools.combinations(self.absent, count)
+        ]
+        givens = [tuple(i for i in range(len(self.extents)) if i not in left_out) for left_out in optional]
+        return [_specialised(self, given, tuple(self.extents[i] for i in given)) for given in givens]
+
+    @functools.cached_property
+    def _keeps_axis(self) -> bool:
+        """Whether a result that is per row has an axis of length 1 for the row. A reference may go either way."""
+        tensors = [torch.ones(shape, dtype=torch.float32, device="cpu") for shape in self.example((2, 3)).shapes]
+        return all(y.dim() == 2 for y in as_tuple(self.reference(*tensors, *self.scalars)))
+
+    def example(self, shape: Shape) -> Example:
+        of = {Extent.ELEMENT: shape, Extent.ROW: (shape[0], 1), Extent.COLUMN: shape[1:]}
+        shapes = (shape[:1] if self.program.input_type(i) == "index" else of[e] for i, e in enumerate(self.extents))
+        return Example(tuple(shapes), self.scalars)
+
+    def random_inputs(self, shape: Shape, dtype: torch.dtype, generator: torch.Generator) -> Tensors:
+        shapes = self.example(shape).shapes
+        return tuple(
+            torch.randn(size, generator=generator).to(own)
+            if own.is_floating_point
+            else torch.randint(shape[1], size, generator=generator)
+            for size, own in zip(shapes, self.input_dtypes(dtype, len(shapes)), strict=True)
+        )
+
+    def traffic(self, shape: Shape) -> int:
+        written = (shape[0] if is_per_row else math.prod(shape) for is_per_row in rows.per_row_results(self.program))
+        return sum(map(math.prod, self.example(shape).shapes)) + sum(written)
+
+    def answers(self, call: Call) -> list[Answers]:
+        return tolerance.as_float32_reduces(self, call)
+
+    def plant_specials(self, tensors: Tensors) -> None:
+        x = tensors[0]
+        x[1::3].sub_(8)  # Below the zero that a careless kernel starts from or pads with.
+        x[len(x) // 2, 1::2] = -math.inf
+        super().plant_specials(tensors)
+
+    def tiled_axes(self, shape: Shape) -> Sequence[int]:
+        # A row keeps its length, which decides the code that runs.
+        return range(2)
+
+
+def with_inputs(program: Program, given: Sequence[int], absent: Mapping[int, float]) -> Program:
+    """`program` as a function of the `given` tensors, with the others at their `absent` values."""
+
+    def of_given(*values: Value) -> tuple[Value, ...]:
+        tensors: dict[int, Term] = {**absent, **dict(zip(given, values, strict=False))}
+        return program.apply(*(tensors[position] for position in range(program.tensors)), *values[len(given) :])
+
+    narrowed = trace(of_given, len(given), program.scalars)
+    types = tuple(map(program.input_type, given))
+    return simplified(replace(narrowed, input_types=types, result_types=program.result_types))
+
+
+@functools.lru_cache(maxsize=1024)
+def _specialised(op: Rowwise, given: tuple[int, ...], inputs: tuple[Extent, ...]) -> RowProgram:
+    results = tuple(Extent.ROW if is_per_row else Extent.ELEMENT for is_per_row in rows.per_row_results(op.program))
+    return RowProgram(with_inputs(op.program, given, op.absent), inputs, results)
+
+
+def _spread(own: Shape, shape: Shape, lead: int, is_index: bool) -> Spread:
+    padded = (1,) * (len(shape) - len(own)) + own
+    per_row = (*shape[:lead], *[1] * (len(shape) - lead))
+    if padded[lead:] == shape[lead:] and not is_index:
+        if own == shape or (len(own) > len(shape) - lead and padded == shape):
+            return Spread(Extent.ELEMENT, own)
+        if math.prod(padded[:lead]) == 1:
+            return Spread(Extent.COLUMN, own)
+    elif math.prod(padded[lead:]) == 1:
+        return Spread(Extent.ROW, per_row)
+    return Spread(Extent.ELEMENT, shape)
+
+
+def _row_stride(x: Tensor, own: Shape, spread: Spread, shape: Shape, order: list[int], lead: int) -> int | None:
+    """The step between the rows of `x` when they are taken in `order`, or None if it must be copied."""
+    missing = len(shape) - len(own)
+    strides = [0] * missing + [step if size > 1 else 0 for size, step in zip(own, (*x.stride(), 0), strict=False)]
+    row = zip(shape[lead:], strides[lead:], dense_strides(shape[lead:]), strict=True)
+    if spread.extent is not Extent.ROW and any(size > 1 and step != dense for size, step, dense in row):
+        return None
+    long = [axis for axis in order[:lead] if shape[axis] > 1]
+    if any(strides[slow] != strides[fast] * shape[fast] for slow, fast in itertools.pairwise(long)):
+        return None
+    return strides[long[-1]] if long else 0
+
+
+def _output(shape: Shape, order: list[int], dtype: torch.dtype) -> Output:
+    # A result with fewer axes is per column, or per row without an axis for the row.
+    is_ordered = len(shape) == len(order) or sorted(order[: len(shape)]) == list(range(len(shape)))
+    return Output(shape, dense_strides(shape, order[: len(shape)][::-1] if is_ordered else None), dtype)
+
+
+def _gather(spreads: Sequence[Spread], copied: Sequence[bool], order: list[int], tensors: Tensors) -> Tensors:
+    def copy(x: Tensor, spread: Spread) -> Tensor:
+        # `as_strided` has torch's error for a storage that has been released.
+        x = x.detach().as_strided(x.shape, x.stride())
+        x = (x.unsqueeze(-1) if x.dtype == torch.int64 else x).expand(spread.shape)
+        return (x.permute(order) if x.dim() == len(order) else x).contiguous()
+
+    return tuple(copy(x, s) if is_copied else x for x, s, is_copied in zip(tensors, spreads, copied, strict=True))
