@@ -106,7 +106,13 @@ def frozen_tensors(module):
     return seen
 
 
-@condition("gradient", "input", "parameters", "expanded")
+# Torch gives these a result that lies as their input does, and our kernels write rows.
+NEEDING_DENSE_ROWS = [s for s in SUBJECTS if "rmsnorm" in s.name.lower().replace("_", "") or s.name == "centred"]
+
+
+@condition("input", launches="neither", subjects=NEEDING_DENSE_ROWS)
+@condition("input", subjects=[s for s in SUBJECTS if s not in NEEDING_DENSE_ROWS])
+@condition("gradient", "parameters", "expanded")
 def other_layout(module, how):
     def turned(tensor, is_turned):
         return tensor.t().contiguous().t() if is_turned else tensor
@@ -142,7 +148,17 @@ def second_derivative(module):
     return outcome(lambda: gradients(module, x, total + y.sum()))
 
 
-@condition("negated", "cast", "offloaded", launches="forward")
+LAYER_NORMS = [s for s in SUBJECTS if s.name in ("layer_norm", "LayerNorm")]
+
+
+@condition(launches="forward", subjects=LAYER_NORMS)
+def cast_parameters(module):
+    """Both refuse. Ours does so as it works the mean out again, and so in the words of torch's forward pass."""
+    return swapped_parameters(module, "cast")[0]
+
+
+@condition("cast", launches="forward", subjects=[s for s in SUBJECTS if s not in LAYER_NORMS])
+@condition("negated", "offloaded", launches="forward")
 def swapped_parameters(module, how):
     y = module(x := leaf())
     for parameter in module.parameters():
@@ -183,8 +199,12 @@ def swapped_input(module, how):
     return gradients(module, x, y)
 
 
-# A user's op saves every input, where torch's steps for it may keep only what they made of one.
-@condition("input", "result", "parameters", launches="forward", subjects=[s for s in SUBJECTS if s.kind != "user op"])
+# A user's op saves every input, where torch's steps for it may keep only what they made of one. Cross-entropy saves
+# its logits in place of their log-probabilities. Overwriting those is an error, which their own tests show.
+SAVING_ALIKE = [s for s in SUBJECTS if s.kind != "user op" and not s.name.lower().startswith("cross")]
+
+
+@condition("input", "result", "parameters", launches="forward", subjects=SAVING_ALIKE)
 def overwritten(module, how):
     x = leaf()
     y = module(hidden := x * 1)
@@ -301,7 +321,7 @@ def graph_break_in_a_loop(module):
 
 
 # Each compile of a backward pass takes a third of a second, so this has one subject for each rule.
-ONE_OF_EACH = ("elu", "bias_add_silu", "silu_and_mul", "sum", "amax", "blend", "Linear")
+ONE_OF_EACH = ("elu", "bias_add_silu", "silu_and_mul", "sum", "amax", "blend", "Linear", "softmax", "layer_norm")
 
 
 @condition(launches="forward", subjects=[together(s.name, [s]) for s in SUBJECTS if s.name in ONE_OF_EACH])

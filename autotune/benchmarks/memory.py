@@ -28,7 +28,7 @@ def peak_tensor_bytes(call: Callable[[], object], device: torch.device) -> int:
     """The same for torch's allocations alone, which is exact where the system would reuse freed memory unseen."""
     if device.type == "cuda":
         return peak_bytes(call, device) or 0
-    with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profile:
+    with torch.autograd.profiler.profile(profile_memory=True, use_kineto=False) as profile:
         call()
     events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
     changes = [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]

@@ -97,6 +97,8 @@ def _with_autograd(op: Op, rule: Rule, *arguments: Any) -> Any:
     if not (needs_node or is_checkpointed):
         return _without_autograd(op, arguments)
     call = op.bind(*arguments)
+    if not op.covers(call.tensors, call.options):
+        return _by_reference(op, *arguments)
     operands = rule.operands(call.tensors)
     torchs = rule.as_torchs_op(call.tensors, operands) if is_checkpointed else None
     with torch_internals.shown_to_checkpoints_as(*torchs) if torchs else contextlib.nullcontext():
@@ -119,7 +121,8 @@ def _register(op: Op, rule: Rule) -> None:
     _library.impl(op.name, functools.partial(_run, op), "CompositeExplicitAutograd")
     _library.impl(op.name, functools.partial(_with_autograd, op, rule), "Autograd")
     # Fake tensors use the meta kernel. `register_fake` would add only a walk of the stack to every import.
-    keys = ["Meta", "FuncTorchBatchedDecomposition"]
+    _library.impl(op.name, lambda *arguments: _row_major(op.on_meta(op.bind(*arguments))), "Meta")
+    keys = ["FuncTorchBatchedDecomposition"]
     if op.autocasts:
         keys += ["AutocastCPU", "AutocastCUDA"]
     for key in keys:

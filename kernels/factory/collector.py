@@ -23,7 +23,8 @@ def hide_callables(*callables: object) -> None:
     """Hide what may be hidden of these and their bound state. A Python function and its cells may not be."""
     for each in callables:
         if type(each) is functools.partial:
-            _untrack(each)
+            hide(each, each.args)
+            hide_callables(*each.args)
         elif type(each) is BuiltinFunctionType:
             _untrack(each)
             if type(state := each.__self__) is tuple:

@@ -1,6 +1,7 @@
 """`Plan`: all the decisions about one kind of call, made once."""
 
 import contextlib
+import functools
 import itertools
 import math
 import warnings
@@ -146,7 +147,11 @@ def _allocator(
     backend: Backend, outputs: tuple[Output, ...], dtype: torch.dtype, device: torch.device
 ) -> Callable[[], Any]:
     each = [backend.allocator(shape, strides, own or dtype, device) for shape, strides, own in outputs]
-    return each[0] if len(each) == 1 else lambda: tuple([allocate() for allocate in each])
+    return each[0] if len(each) == 1 else functools.partial(_allocate_each, *each)
+
+
+def _allocate_each(*allocators: Callable[[], Tensor]) -> Tensors:
+    return tuple([allocate() for allocate in allocators])
 
 
 def _is_strided(out: Any) -> bool:

@@ -106,6 +106,10 @@ class Op(ABC):
         The tensors are plain, not empty, of the `input_dtypes` and on one device. Only their shapes and strides count.
         """
 
+    def covers(self, tensors: Tensors, options: Options) -> bool:
+        """Whether the op's kernels and its rule are for the function that torch computes with these options."""
+        return True
+
     def input_dtypes(self, dtype: torch.dtype, count: int) -> tuple[torch.dtype, ...]:
         """What a kernel takes, in a call of `count` tensors whose first is of `dtype`."""
         return (dtype,) * count
@@ -113,6 +117,10 @@ class Op(ABC):
     def inputs_for(self, out: Any, tensors: Tensors) -> Tensors:
         """The tensors as torch would convert them to compute into `out`."""
         return tensors
+
+    def on_meta(self, call: Call) -> Any:
+        """The results of a call on tensors that have no data."""
+        return self.reference(*call.tensors, *call.scalars, *call.options)
 
     def express(self, call: Call) -> Any:
         """The results as expressions, for a call inside another op's definition."""

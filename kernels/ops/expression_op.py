@@ -72,7 +72,7 @@ class ExpressionOp(Op):
     def input_dtypes(self, dtype: torch.dtype, count: int) -> tuple[torch.dtype, ...]:
         if not self.program.input_types:
             return (dtype,) * count
-        return tuple(stored_dtype(self.program.input_type(index), dtype) for index in range(count))
+        return tuple([stored_dtype(self.program.input_type(index), dtype) for index in range(count)])
 
     def express(self, call: Call) -> Any:
         if call.inplace or call.out is not None:

@@ -11,7 +11,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from foretune.kernels.config import Shape
-from foretune.kernels.dtypes import DTYPES
 from foretune.kernels.expression import Value, rows
 from foretune.kernels.expression.functions import exp, log, rsqrt, where
 from foretune.kernels.expression.program import Type
@@ -24,7 +23,6 @@ from foretune.kernels.ops.references import torchs
 from foretune.kernels.ops.registry import register
 from foretune.kernels.ops.rowwise import MOST_COLUMNS, Extent, Form, RowProgram, Rowwise, Spread
 from foretune.kernels.ops.rowwise_gradients import FromResult, RowwiseRule
-from foretune.kernels.torch_internals import PLAIN_TYPES
 
 _ELEMENT, _ROW, _COLUMN = Extent.ELEMENT, Extent.ROW, Extent.COLUMN
 _LAST_AXIS = "last axis"
@@ -75,17 +73,13 @@ class _Norm(Rowwise):
 
     def covers(self, tensors: Tensors, options: Options) -> bool:
         (shape, given), whole = options, tensors[0].shape
-        row = whole[-1:] if shape == _LAST_AXIS else shape
-        if not (
-            isinstance(row, tuple) and row and all(type(size) is int for size in row) and whole[-len(row) :] == row
-        ):
+        row = whole[-1:] if _is_last_axis(shape) else shape
+        if not (isinstance(row, tuple) and set(map(type, row)) == {int} and whole[-len(row) :] == row):
             return False
-        return all(
-            x.shape == (row if self.extents[i] is _COLUMN else whole) for i, x in zip(given, tensors, strict=True)
-        )
+        return [x.shape for x in tensors] == [row if self.extents[i] is _COLUMN else whole for i in given]
 
     def form(self, count: int, options: Options) -> Form:
-        return Form(1 if options[0] == _LAST_AXIS else len(options[0]), options[1])
+        return Form(1 if _is_last_axis(options[0]) else len(options[0]), options[1])
 
     def example(self, shape: Shape) -> Example:
         return super().example(shape)._replace(options=(_LAST_AXIS, tuple(range(len(self.extents)))))
@@ -133,9 +127,16 @@ class _AddRmsNorm(_Norm):
         return "(Tensor input, Tensor residual, Tensor? weight=None, float? eps=None) -> (Tensor, Tensor)"
 
 
+def _is_last_axis(shape: Any) -> bool:
+    # A tracer's stand-in for a shape can't be compared.
+    return type(shape) is str and shape == _LAST_AXIS
+
+
 def _rms_eps(x: Tensor, eps: float | None) -> float | None:
     """By default torch takes the epsilon of the dtype in which it computes."""
-    return torch.finfo(torch.float32).eps if eps is None and type(x) in PLAIN_TYPES and x.dtype in DTYPES else eps
+    if eps is None and isinstance(x, Tensor) and x.is_floating_point():
+        return torch.finfo(torch.float64 if x.dtype == torch.float64 else torch.float32).eps
+    return eps
 
 
 def _norm_reference(function: Callable[..., Any], count: int) -> Reference:
@@ -150,7 +151,7 @@ def _norm_reference(function: Callable[..., Any], count: int) -> Reference:
 
 
 def _row_of(x: Tensor, shape: Any) -> Any:
-    return [x.size(-1)] if shape == _LAST_AXIS else shape
+    return [x.size(-1)] if _is_last_axis(shape) else shape
 
 
 def _layer_norm(x: Tensor, weight: Any, bias: Any, shape: Any, eps: Any) -> Any:
@@ -197,8 +198,9 @@ class _CrossEntropy(Rowwise):
         return Op.express(self, call)
 
     def covers(self, tensors: Tensors, options: Options) -> bool:
-        is_plain = len(tensors) == 2 and options[0] in ("none", "sum", "mean") and options[1:] == (None, None, 0)
-        return is_plain and tensors[0].dim() == 2 and tensors[1].shape == tensors[0].shape[:1]
+        is_plain = len(tensors) == 2 and options[0] in tuple(_FINISHES) and options[1:] == (None, None, 0)
+        x, target = tensors[:2]
+        return is_plain and x.dim() == 2 and target.dtype == torch.int64 and target.shape == x.shape[:1]
 
     def results_of(
         self, form: Form, options: Options, spreads: Sequence[Spread], shape: Shape
@@ -210,7 +212,13 @@ class _CrossEntropy(Rowwise):
         if by_row is None:
             return None
         output = Output(by_row.shape[:1], (1,)) if options[0] == "none" else Output((), ())
-        return replace(by_row, outputs=(output,), finish=functools.partial(_reduce_losses, options[0]))
+        return Arrangement(by_row.shape, by_row.geometry, (output,), by_row.gather, _FINISHES[options[0]])
+
+    def on_meta(self, call: Call) -> Any:
+        # Torch's own loss can't run on meta tensors whose sizes are symbols.
+        if not self.covers(call.tensors, call.options):
+            return super().on_meta(call)
+        return call.tensors[0].new_empty(call.tensors[1].shape if call.options[0] == "none" else ())
 
     def example(self, shape: Shape) -> Example:
         return super().example(shape)._replace(options=("none", None, None, 0.0))
@@ -236,6 +244,9 @@ def _reduce_losses(reduction: str, launch: Launch, out: Tensor, tensors: Tensors
     )
 
 
+_FINISHES = {reduction: functools.partial(_reduce_losses, reduction) for reduction in ("none", "sum", "mean")}
+
+
 def _counted(target: Tensor, scalars: Scalars) -> Tensor:
     return torch.count_nonzero(target != scalars[0])
 
@@ -251,6 +262,10 @@ def _losses(x: Tensor, target: Tensor, ignore_index: int) -> Any:
 
 
 class _CrossEntropyRule(RowwiseRule):
+    def operands(self, tensors: Tensors) -> Tensors:
+        # Torch doesn't save the logits, so swapping their `.data` must change nothing. A view keeps the old memory.
+        return tensors[0][...], tensors[1]
+
     def seed(self, forward: Forward, saved: Tensors, result: int, grad: Tensor) -> Tensor:
         each = grad.float() / _counted(saved[1], forward.scalars) if forward.options[0] == "mean" else grad.float()
         return each.expand(saved[1].shape).unsqueeze(-1)

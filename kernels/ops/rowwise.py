@@ -24,7 +24,7 @@ MOST_COLUMNS = 2**24
 """Up to here float32 holds every position in a row exactly."""
 
 
-class Extent(enum.Enum):
+class Extent(enum.IntEnum):
     """What a tensor has one value for."""
 
     ELEMENT = enum.auto()
@@ -45,6 +45,11 @@ class RowProgram:
     @property
     def per_row(self) -> list[int]:
         return [position for position, extent in enumerate(self.inputs) if extent is Extent.ROW]
+
+    @functools.cached_property
+    def output_dtypes(self) -> list[torch.dtype | None]:
+        """None stands for the call's."""
+        return [torch.float32 if self.program.result_type(i) == "float32" else None for i in range(len(self.results))]
 
     def input_dtypes(self, dtype: torch.dtype) -> list[torch.dtype]:
         return [stored_dtype(self.program.input_type(position), dtype) for position in range(len(self.inputs))]
@@ -98,10 +103,6 @@ class Rowwise(ExpressionOp):
     def stored_shape(self, shape: Shape) -> Shape:
         return math.prod(shape[:-1]), shape[-1] if shape else 1
 
-    def covers(self, tensors: Tensors, options: Options) -> bool:
-        """Whether the expression is what torch would compute."""
-        return True
-
     def form(self, count: int, options: Options) -> Form:
         """Of a call with `count` tensors that is covered."""
         return Form(1, tuple(range(count)))
@@ -110,6 +111,8 @@ class Rowwise(ExpressionOp):
         if not self.covers(tensors, options):
             return None
         form = self.form(len(tensors), options)
+        if form.axes == 1 and (usual := self._arrange_usual(tensors, options, form)):
+            return usual
         # An index tensor has no axis for the row.
         shapes = [(*x.shape, 1) if x.dtype == torch.int64 else tuple(x.shape) for x in tensors]
         shape, first = broadcast_shape(shapes), tensors[0]
@@ -124,10 +127,7 @@ class Rowwise(ExpressionOp):
             order = [axis for axis in order if axis < lead] + list(range(lead, len(shape)))
         spreads = [_spread(own, shape, lead, x.dtype == torch.int64) for own, x in zip(shapes, tensors, strict=True)]
         code, results = self.results_of(form, options, spreads, shape)
-        outputs = tuple(
-            _output(own, order, stored_dtype(code.program.result_type(index), first.dtype))
-            for index, own in enumerate(results)
-        )
+        outputs = tuple(_output(own, order, kind) for own, kind in zip(results, code.output_dtypes, strict=True))
         key = math.prod(shape[:lead]), math.prod(shape[lead:])
         found = [_row_stride(x, own, s, shape, order, lead) for x, own, s in zip(tensors, shapes, spreads, strict=True)]
         copied = [stride is None for stride in found]
@@ -135,6 +135,27 @@ class Rowwise(ExpressionOp):
         strides = tuple(dense[s.extent] if step is None else step for step, s in zip(found, spreads, strict=True))
         gather = functools.partial(_gather, spreads, copied, order) if any(copied) else None
         return Arrangement(key, Rows(*key, strides, code), outputs, gather)
+
+    def _arrange_usual(self, tensors: Tensors, options: Options, form: Form) -> Arrangement | None:
+        """A shortcut for dense tensors that each have the whole shape, or are a weight or an index."""
+        shape, spreads, strides = tuple(tensors[0].shape), [], []
+        if not shape or shape[-1] > MOST_COLUMNS:
+            return None
+        for x in tensors:
+            if x.dtype == torch.int64:
+                extent, own, stride = Extent.ROW, shape[:-1], 1
+            elif x.dim() == len(shape):
+                extent, own, stride = Extent.ELEMENT, shape, shape[-1]
+            else:
+                extent, own, stride = Extent.COLUMN, shape[-1:], 0
+            if x.shape != own or not x.is_contiguous():
+                return None
+            spreads.append(Spread(extent, own))
+            strides.append(stride)
+        code, results = self.results_of(form, options, spreads, shape)
+        key = math.prod(shape[:-1]), shape[-1]
+        outputs = [Output(own, dense_strides(own), kind) for own, kind in zip(results, code.output_dtypes, strict=True)]
+        return Arrangement(key, Rows(*key, tuple(strides), code), tuple(outputs))
 
     def results_of(
         self, form: Form, options: Options, spreads: Sequence[Spread], shape: Shape
@@ -145,7 +166,7 @@ class Rowwise(ExpressionOp):
         return code, [per_row if extent is Extent.ROW else shape for extent in code.results]
 
     def code_for(self, form: Form, spreads: Sequence[Spread]) -> RowProgram:
-        return _specialised(self, form.given, tuple(spread.extent for spread in spreads))
+        return _specialised(self, form.given, tuple([spread.extent for spread in spreads]))
 
     @functools.cached_property
     def likely_codes(self) -> list[RowProgram]:
@@ -238,7 +259,7 @@ def _row_stride(x: Tensor, own: Shape, spread: Spread, shape: Shape, order: list
     return strides[long[-1]] if long else 0
 
 
-def _output(shape: Shape, order: list[int], dtype: torch.dtype) -> Output:
+def _output(shape: Shape, order: list[int], dtype: torch.dtype | None) -> Output:
     # A result with fewer axes is per column, or per row without an axis for the row.
     is_ordered = len(shape) == len(order) or sorted(order[: len(shape)]) == list(range(len(shape)))
     return Output(shape, dense_strides(shape, order[: len(shape)][::-1] if is_ordered else None), dtype)

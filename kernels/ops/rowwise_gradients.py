@@ -143,7 +143,7 @@ class RowwiseBackward(Rowwise):
     def results_of(
         self, form: Form, options: Options, spreads: Sequence[Spread], shape: Shape
     ) -> tuple[RowProgram, list[Shape]]:
-        code = _specialised(self.derivation, form.given, options[2], tuple(spread.extent for spread in spreads))
+        code = _specialised(self.derivation, form.given, options[2], tuple([spread.extent for spread in spreads]))
         return code, [spreads[form.given.index(position)].shape for position in options[2]]
 
     @functools.cached_property
@@ -253,6 +253,8 @@ class RowwiseRule(Rule):
         tensors = (*kept, *[self.seed(forward, kept, i - self._count, grad) for i, grad in seeds.items()])
         results = as_tuple(forward.run(self.gradient, tensors, forward.scalars, (axes, given, wanted)))
         found = dict(zip(wanted, results, strict=True))
+        if self._is_one_node and forward.op.keeps_order and 0 in found:
+            found[0] = _laid_out_as(found[0], tensors[len(kept)])
         return [
             sum_to(found[owner], shape, forward.run) if needed and owner in found else None
             for owner, shape, needed in zip(owners, forward.layouts, forward.needs, strict=True)
@@ -269,6 +271,13 @@ class RowwiseRule(Rule):
     def _connected(self, given: tuple[int, ...], needed: Sequence[int]) -> tuple[int, ...]:
         """Those of the `needed` tensors that any gradient reaches."""
         return _connected(self._derivation, given, tuple(needed))
+
+
+def _laid_out_as(gradient: Tensor, grad: Tensor) -> Tensor:
+    """Where torch's op is many elementwise steps, its input's gradient follows the strides of its result's."""
+    if is_dynamo_compiling() or grad.is_contiguous() or grad.shape != gradient.shape or 0 in grad.stride():
+        return gradient
+    return torch.empty_like(grad, dtype=gradient.dtype).copy_(gradient)
 
 
 @functools.lru_cache(maxsize=1024)

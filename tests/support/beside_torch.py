@@ -16,7 +16,8 @@ import foretune
 from foretune import math as fm
 from foretune.kernels import backends
 from foretune.kernels.factory import autograd, forget_plans
-from foretune.kernels.ops import all_ops, get_op, registry
+from foretune.kernels.ops import Call, all_ops, get_op, registry
+from foretune.kernels.ops.rowwise import Extent
 from support import release
 
 WIDTH = 8
@@ -64,7 +65,30 @@ def _module_pair(module):
     return ours, copy.deepcopy(module)
 
 
+def _row_pair(op, function):
+    """One result from one tensor, with parameters for the weights. Any other input is made of that tensor."""
+    example = op.example((1, WIDTH))
+
+    def calling(finish):
+        def call(x, *weights):
+            x = x.reshape(-1, WIDTH) if Extent.ROW in op.extents else x
+            others = {Extent.ELEMENT: lambda: x.flip(-1), Extent.ROW: lambda: x.argmin(-1)}
+            tensors = (x, *[others[extent]() for extent in op.extents[1:] if extent in others], *weights)
+            result = finish(Call(tensors, example.scalars, example.options))
+            return result[0] + result[1] if len(op.program.results) > 1 else result
+
+        return Calling(call, [(WIDTH,)] * op.extents.count(Extent.COLUMN), ())
+
+    ours = calling(lambda call: function(*op.arguments(call)))
+    return ours, calling(lambda call: op.reference(*call.tensors, *call.scalars, *call.options))
+
+
 def _op_subjects(op, function=None, kind="op"):
+    if op.family == "rowwise":
+        # On a CPU, torch computes `rms_norm` in many steps.
+        kind = "formula" if "rms_norm" in op.name else kind
+        yield Subject(op.name, functools.partial(_row_pair, op, function or getattr(foretune, op.name)), kind)
+        return
     # The last axis of each example's first tensor is `WIDTH`, or half of it for a gated op.
     example = op.example((WIDTH,) * len(op.axes))
     rest = (-1, False) if example.options else example.scalars
@@ -86,7 +110,11 @@ def _user_subjects():
         def masked(x, mask):
             return fm.where(mask > 0, x * x, 0)
 
-        return [s for f in (blend, masked) for s in _op_subjects(get_op(f.__name__), f, "user op")]
+        @foretune.rowwise
+        def centred(x, weight):
+            return (x - fm.mean(x * weight)) / (1 + fm.amax(abs(x)))
+
+        return [s for f in (blend, masked, centred) for s in _op_subjects(get_op(f.__name__), f, "user op")]
 
 
 def _module_subjects():

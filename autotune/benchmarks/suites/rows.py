@@ -10,8 +10,9 @@ from torch import Tensor
 from foretune.autotune.benchmarks.compare import SharedInputs
 from foretune.autotune.benchmarks.harness import Bench, Timed
 from foretune.autotune.benchmarks.memory import peak_tensor_bytes
-from foretune.autotune.benchmarks.results import Chart, Row, SummaryFigure, average, by_labels, highest, lowest
+from foretune.autotune.benchmarks.results import Chart, Row, SummaryFigure, average, highest, lowest
 from foretune.autotune.benchmarks.rival import compiled
+from foretune.kernels.ops import row_ops
 from foretune.kernels.ops.geometry import Tensors, as_tuple
 
 _OPS = ("softmax", "log_softmax", "layer_norm", "rms_norm", "add_rms_norm", "cross_entropy")
@@ -41,7 +42,9 @@ def measure(bench: Bench) -> Iterator[Row]:
         figures["vs_best"] = min(gains["alone", side] for side in rivals)
         figures["vs_best_with_read"] = min(gains["read", side] for side in rivals)
         if case.op.rule:
-            figures |= {"vs_torch_both_passes": gains["step", "torch"], "peak": _peak(*calls["step", "ours"])}
+            figures["vs_torch_both_passes"] = gains["step", "torch"]
+        if case.op is row_ops.cross_entropy:
+            figures["peak"] = _peak(*calls["step", "ours"])
         details = {"config": bench.choice(case).config.as_dict(), "source": bench.choice(case).source}
         yield Row(case.labels, figures, details)
 
@@ -68,8 +71,7 @@ def summarise(rows: Sequence[Row]) -> Iterator[SummaryFigure]:
     yield from average(f"forward alone over {rival}, geometric mean", rows, "vs_best")
     yield from lowest(f"forward and one read over {rival}, worst case", rows, "vs_best_with_read")
     yield from average("forward and backward over eager, geometric mean", rows, "vs_torch_both_passes")
-    losses = by_labels(rows, "op").get("cross_entropy", [])
-    yield from highest("peak memory of cross_entropy over its logits and their gradient", losses, "peak")
+    yield from highest("peak memory of cross_entropy over its logits and their gradient", rows, "peak")
 
 
 def chart(rows: Sequence[Row]) -> Chart:

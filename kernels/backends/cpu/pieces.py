@@ -1,7 +1,8 @@
 """Work that is cut into pieces: their sizes, their ragged ends, and the memory in which they meet."""
 
-from collections.abc import Sequence
-from typing import TypeVar
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -68,8 +69,10 @@ def store_first(pointer: Reg, values: Reg, count: Reg) -> None:
 def with_scratch(launch: Launch, size: int) -> Launch:
     """`launch`, with `size` bytes of its own in each call as its first tensor."""
     allocate = torch_internals.cpu_allocator((pieces_in(size, 4),), (1,), torch.float32)
+    return functools.partial(_launch_with_scratch, launch, allocate)
 
-    def launch_with_scratch(out: Tensor, tensors: Tensors, scalars: Scalars) -> None:
-        launch(out, (allocate(), *tensors), scalars)
 
-    return launch_with_scratch
+def _launch_with_scratch(
+    launch: Launch, allocate: Callable[[], Tensor], out: Any, tensors: Tensors, scalars: Scalars
+) -> None:
+    launch(out, (allocate(), *tensors), scalars)

@@ -95,7 +95,11 @@ def bind(task: int, threads: int, work: int, parameters: Sequence[int]) -> Launc
 
 def with_several_outputs(launch: Launch) -> Launch:
     """`launch` for a tuple of outputs. The task finds all but the first after the call's tensors."""
-    return lambda outs, tensors, scalars: launch(outs[0], (*tensors, *outs[1:]), scalars)
+    return functools.partial(_launch_into, launch)
+
+
+def _launch_into(launch: Launch, outs: Any, tensors: Any, scalars: Any) -> None:
+    launch(outs[0], (*tensors, *outs[1:]), scalars)
 
 
 def warm() -> None:

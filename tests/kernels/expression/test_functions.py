@@ -47,7 +47,8 @@ def test_function_is_within_a_few_ulp_over_all_of_float32(name, config, every_ma
 
 
 def test_every_public_function_is_tested():
-    assert set(fm.__all__) == {*UNARY, "Value", "clamp", "maximum", "minimum", "where"}
+    in_the_tests_of_rows = {"amax", "mean", "sum"}
+    assert set(fm.__all__) == {*UNARY, *in_the_tests_of_rows, "Value", "clamp", "maximum", "minimum", "where"}
 
 
 @pytest.mark.parametrize(

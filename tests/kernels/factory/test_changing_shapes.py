@@ -26,7 +26,9 @@ def _ours_on_any_processor(monkeypatch):
 
 def call(op, size):
     example = op.example((*[40] * (len(op.axes) - 1), size))
-    site_of(op).call(tuple(map(torch.zeros, example.shapes)), example.scalars, example.options)
+    dtypes = op.input_dtypes(torch.float32, len(example.shapes))
+    tensors = tuple([torch.zeros(shape, dtype=dtype) for shape, dtype in zip(example.shapes, dtypes, strict=True)])
+    site_of(op).call(tensors, example.scalars, example.options)
 
 
 @pytest.fixture

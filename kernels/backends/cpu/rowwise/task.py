@@ -3,7 +3,7 @@
 Rows are dealt in chunks, and a sum over the rows is first made for each chunk. So the order of every addition follows
 from the config and the shape, and not from how many threads there turn out to be.
 
-The task's tensors are a scratch buffer, the inputs, and then all outputs but the first.
+The task's tensors are a scratch buffer if it needs one, the inputs, and then all outputs but the first.
 """
 
 import functools
@@ -31,8 +31,8 @@ from foretune.kernels.ops.rowwise import Extent, RowProgram
 _TILES_PER_RUN = 64
 
 
-@dataclass(frozen=True)
-class Kernel:
+@dataclass(frozen=True, eq=False)
+class RowKernel:
     """All that decides the code. Sizes and the number of threads don't."""
 
     code: RowProgram
@@ -53,13 +53,25 @@ class Kernel:
     def passes(self) -> list[Pass]:
         return passes_of(self.code, self.program, keeps=not self.down_rows)
 
-    @property
+    @functools.cached_property
+    def kept(self) -> list[int]:
+        return kept_steps(self.passes)
+
+    @functools.cached_property
+    def reductions(self) -> list[int]:
+        return [position for each in self.passes for position in each.reductions]
+
+    @functools.cached_property
     def sums_rows(self) -> bool:
         return Extent.COLUMN in self.code.results
 
+    @functools.cached_property
+    def has_scratch(self) -> bool:
+        return self.sums_rows or bool(self.kept) or self.shares_rows
 
-class Schedule(NamedTuple):
-    """The task's parameters. The inputs' strides, in bytes, follow them. Places in the scratch buffer count floats."""
+
+class RowSchedule(NamedTuple):
+    """The task's parameters. The inputs' strides follow them. Places in the scratch buffer count floats."""
 
     rows: int
     columns: int
@@ -73,18 +85,17 @@ class Schedule(NamedTuple):
     size: int
 
 
-def schedule_of(kernel: Kernel, row_count: int, columns: int, threads: int, chunks: int) -> Schedule:
+def schedule_of(kernel: RowKernel, row_count: int, columns: int, threads: int, chunks: int) -> RowSchedule:
     # A cache line more, so that buffers of a round length don't all meet in one set of the cache.
     width = pieces_in(columns + kernel.lanes, 16) * 16 + 16
     kept_at = chunks * width * kernel.code.results.count(Extent.COLUMN)
-    partials_at = kept_at + width * len(kept_steps(kernel.passes)) * (1 if kernel.shares_rows else threads)
-    reductions = sum(len(each.reductions) for each in kernel.passes)
-    size = partials_at + 2 * reductions * threads * kernel.shares_rows
-    return Schedule(row_count, columns, chunks, threads, width, kept_at, partials_at, size)
+    partials_at = kept_at + width * len(kernel.kept) * (1 if kernel.shares_rows else threads)
+    size = partials_at + 2 * len(kernel.reductions) * threads * kernel.shares_rows + 1
+    return RowSchedule(row_count, columns, chunks, threads, width, kept_at, partials_at, size)
 
 
 @functools.lru_cache(maxsize=1024)
-def task_source(kernel: Kernel) -> Source:
+def task_source(kernel: RowKernel) -> Source:
     module = Module()
     _Writer(Task(module), kernel).write()
     return Source(str(module))
@@ -103,12 +114,12 @@ _COMBINE: dict[str, tuple[Combine, float]] = {
 
 
 class _Writer:
-    def __init__(self, task: Task, kernel: Kernel) -> None:
+    def __init__(self, task: Task, kernel: RowKernel) -> None:
         self.task, self.f, self.kernel, self.program = task, task.function, kernel, kernel.program
         self.tiling = (DownRows if kernel.down_rows else AlongRow)(self.f, kernel.storage, kernel.lanes)
-        self.at = Schedule(*map(task.parameter, range(len(Schedule._fields))))  # type: ignore[arg-type]
+        self.at = RowSchedule(*map(task.parameter, range(len(RowSchedule._fields))))  # type: ignore[arg-type]
         self.row_count, self.columns = task.parameter(0), task.parameter(1)
-        self.varies, self.kept = rows.varying_steps(self.program, kernel.code.per_row), kept_steps(kernel.passes)
+        self.varies, self.kept = rows.varying_steps(self.program, kernel.code.per_row), kernel.kept
         self.scratch, self.floats = task.tensor(0), vector(kernel.lanes, "float")
         self.barriers = self.f.variable(0)
         # The values that are the same along a row: as they are computed, and in every lane.
@@ -134,7 +145,7 @@ class _Writer:
         numbers = [row, *((row + lane).intrinsic("smin", end - 1) for lane in range(1, self.tiling.rows))]
         self.inputs, self.outputs = [], []
         for position, extent in enumerate(code.inputs):
-            start, stride = self.task.tensor(1 + position), self._stride(position)
+            start, stride = self.task.tensor(self.kernel.has_scratch + position), self._stride(position)
             self.inputs.append([start] if extent is Extent.COLUMN else [start.at(n * stride) for n in numbers])
         for index, extent in enumerate(code.results):
             element, length = (
@@ -245,7 +256,7 @@ class _Writer:
     def _shared_pass(self, each: Pass) -> dict[int, Reg]:
         f, at, task = self.f, self.at, self.task
         length = pieces_in(pieces_in(self.columns, at.pieces), self.tiling.columns) * self.tiling.columns
-        every = [position for other in self.kernel.passes for position in other.reductions]
+        every = self.kernel.reductions
 
         def partial(position: int, piece: Reg) -> Reg:
             # By the row's parity, since a quick thread may be on the next row while a slow one still reads these.
@@ -291,10 +302,13 @@ class _Writer:
         return _COMBINE["shift" if kind == "amax" and users == {"shift"} else kind]
 
     def _stride(self, position: int) -> Reg:
-        return self.task.parameter(len(Schedule._fields) + position)
+        """In bytes."""
+        size = self.kernel.code.input_dtypes(self.kernel.storage.dtype)[position].itemsize
+        return self.task.parameter(len(RowSchedule._fields) + position) * size
 
     def _output(self, index: int) -> Reg:
-        return self.task.tensor(len(self.kernel.code.inputs) + index) if index else self.task.out
+        after_inputs = self.kernel.has_scratch + len(self.kernel.code.inputs)
+        return self.task.tensor(after_inputs + index - 1) if index else self.task.out
 
     def _chunk_sums(self, index: int, chunk: Reg) -> Reg:
         results = self.kernel.code.results

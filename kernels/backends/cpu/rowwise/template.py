@@ -7,15 +7,16 @@
 
 import functools
 import math
+from typing import Any
 
 import torch
 
-from foretune.kernels.backends.approximations import precision_of
+from foretune.kernels.backends.approximations import Precision, precision_of
 from foretune.kernels.backends.base import Launch
 from foretune.kernels.backends.cpu import compiler, runtime
 from foretune.kernels.backends.cpu.host import host_model, lanes_of
 from foretune.kernels.backends.cpu.pieces import with_scratch
-from foretune.kernels.backends.cpu.rowwise.task import Kernel, schedule_of, task_source
+from foretune.kernels.backends.cpu.rowwise.task import RowKernel, schedule_of, task_source
 from foretune.kernels.backends.cpu.storage import Storage
 from foretune.kernels.backends.cpu.template import CpuTemplate, check_knobs, thread_counts, threads_for
 from foretune.kernels.config import Config, DeviceModel, Shape
@@ -65,28 +66,27 @@ class RowwiseTemplate(CpuTemplate[Rowwise, Rows]):
 
     def prepare(self, op: Rowwise, dtype: torch.dtype, config: Config, geometry: Rows, device: torch.device) -> Launch:
         code, row_count, columns = geometry.code, geometry.rows, geometry.columns
-        kernel = _kernel(
-            op, dtype, config, host_model().arch, code, min(1 << columns.bit_length() - 1, _TILE_SIZES[-1])
-        )
+        kernel = _kernel(op, dtype, config, host_model().arch, code, columns)
         shares = 1 if kernel.shares_rows else config.threads
         each = min(max(row_count // (shares * _ROWS_PER_CHUNK), 1), max(_MOST_CHUNKS // shares, 1))
         chunks = min(row_count, shares * (each if kernel.sums_rows else 1))
         threads = config.threads if kernel.shares_rows else min(config.threads, chunks)
         schedule = schedule_of(kernel, row_count, columns, threads, chunks)
-        sizes = [own.itemsize for own in code.input_dtypes(dtype)]
-        strides = [stride * size for stride, size in zip(geometry.strides, sizes, strict=True)]
         task = compiler.load(task_source(kernel), "task")
-        launch = with_scratch(
-            runtime.bind(task, threads, row_count * columns, (*schedule, *strides)), 4 * schedule.size + 4
-        )
+        launch = runtime.bind(task, threads, row_count * columns, (*schedule, *geometry.strides))
+        launch = with_scratch(launch, 4 * schedule.size) if kernel.has_scratch else launch
         return runtime.with_several_outputs(launch) if code.results[1:] else launch
 
 
+def _kernel(op: Rowwise, dtype: torch.dtype, config: Config, arch: str, code: RowProgram, columns: int) -> RowKernel:
+    common, register = (code, precision_of(op, dtype), dtype, arch), lanes_of(arch)
+    # Rows that are shorter than a register share one.
+    if config.strategy == "direct" or columns < min(register, config.elements_per_thread):
+        return _shared(*common, register, True)
+    lanes = min(config.elements_per_thread, 1 << columns.bit_length() - 1)
+    return _shared(*common, lanes, False, config.strategy == "explicit_parallel", bool(config.knobs.get("prefetch")))
+
+
 @functools.lru_cache(maxsize=1024)
-def _kernel(op: Rowwise, dtype: torch.dtype, config: Config, arch: str, code: RowProgram, widest: int) -> Kernel:
-    """`widest` is the longest vector that fits in a row. Rows that are shorter than a register share one."""
-    common = code, precision_of(op, dtype), Storage(dtype, arch)
-    if config.strategy == "direct" or widest < min(lanes_of(arch), config.elements_per_thread):
-        return Kernel(*common, lanes_of(arch), down_rows=True)
-    shares_rows, prefetches = config.strategy == "explicit_parallel", bool(config.knobs.get("prefetch"))
-    return Kernel(*common, min(config.elements_per_thread, widest), False, shares_rows, prefetches)
+def _shared(code: RowProgram, precision: Precision, dtype: torch.dtype, arch: str, *rest: Any) -> RowKernel:
+    return RowKernel(code, precision, Storage(dtype, arch), *rest)
