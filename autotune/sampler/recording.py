@@ -48,21 +48,27 @@ class Recording:
         return tuple(map(config.__getitem__, self.space))
 
 
-def read_recording(path: Path) -> Recording:
-    """Read a header, then one row per valid config: its knobs, its time and that time's deviation."""
+def read_csv(path: Path) -> tuple[list[str], dict[int, list[str]]]:
+    """The header, and the rows by their line."""
     try:
         with path.open(newline="", encoding="utf-8-sig") as file:
             header, *rows = [*csv.reader(file)] or [[]]
     except (OSError, UnicodeError, csv.Error) as error:
         raise FileError(f"{path}: can't be read as CSV: {error}") from error
+    by_line = {line: row for line, row in enumerate(rows, start=2) if row}
+    for line, row in by_line.items():
+        if len(row) != len(header):
+            raise FileError(f"{path}, line {line}: {len(row)} fields, but the header has {len(header)}")
+    return header, by_line
+
+
+def read_recording(path: Path) -> Recording:
+    """Read a header, then one row per valid config: its knobs, its time and that time's deviation."""
+    header, rows = read_csv(path)
     if len(header) < 3 or len(set(header)) < len(header):
         raise FileError(f"{path}, line 1: expected distinct names for the knobs, the time and its deviation")
     timings = {}
-    for line, row in enumerate(rows, start=2):
-        if not row:
-            continue
-        if len(row) != len(header):
-            raise FileError(f"{path}, line {line}: {len(row)} fields, but the header has {len(header)}")
+    for line, row in rows.items():
         timing = _timing(*row[-2:])
         if timing is None:
             raise FileError(f"{path}, line {line}: expected a positive time, or none, and then its deviation")

@@ -1,4 +1,7 @@
-"""Score the search on recorded tuning spaces, beside random search and Optuna's own samplers."""
+"""Score the search on recorded tuning spaces, beside random search and Optuna's own samplers.
+
+With --shapes, score the search across shapes on tables of configs' times at many shapes.
+"""
 
 import argparse
 import math
@@ -14,6 +17,7 @@ from typing import Any
 
 from foretune.autotune.sampler.baselines import Measure, random_search, stock_gp, stock_tpe
 from foretune.autotune.sampler.recording import Recording, read_recording
+from foretune.autotune.sampler.replay_shapes import print_scores, read_shape_table
 from foretune.autotune.sampler.result import AllTrialsFailedError
 from foretune.autotune.sampler.search import search
 from foretune.kernels.errors import FileError
@@ -48,16 +52,20 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Print a line for each method, noise setting and space, as soon as it is known."""
     parser = _parser()
     args = parser.parse_args(argv)
-    if min(args.trials, args.seeds) < 1 or args.first_seed < 0:
-        parser.error("--trials and --seeds must be 1 or more, and --first-seed 0 or more")
+    args.seeds = (10 if args.shapes else 30) if args.seeds is None else args.seeds
+    if min(args.trials, args.seeds, *args.shapes) < 1 or args.first_seed < 0:
+        parser.error("--trials, --seeds and --shapes must be 1 or more, and --first-seed 0 or more")
     if "gp" in (args.method or ()) and not find_spec("scipy"):
         parser.error("Optuna's GPSampler needs SciPy: pip install scipy")
+    seeds = range(args.first_seed, args.first_seed + args.seeds)
     try:
+        if args.shapes:
+            print_scores([*map(read_shape_table, args.files)], args.shapes, args.trials, seeds)
+            return 0
         recordings = [read_recording(path) for path in args.files]
     except FileError as error:
         print(error, file=sys.stderr)
         return 1
-    seeds = range(args.first_seed, args.first_seed + args.seeds)
     print(f"{'method':<9} {'noise':<6} {'space':<24} share  error  ms/trial")
     for name in args.method or _USUAL_METHODS:
         for noise in [args.noise] if args.noise else ["off", "on"]:
@@ -96,7 +104,15 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("files", nargs="+", type=Path, metavar="CSV", help="columns: knobs, time, deviation")
     parser.add_argument("--trials", type=int, default=100, help="distinct configs to measure (default: 100)")
-    parser.add_argument("--seeds", type=int, default=30, help="runs to average (default: 30)")
+    parser.add_argument("--seeds", type=int, help="runs to average (default: 30, or 10 with --shapes)")
+    parser.add_argument(
+        "--shapes",
+        type=int,
+        action="append",
+        default=[],
+        metavar="COUNT",
+        help="tune this many shapes and score the rest; repeatable. The columns are then sizes, and a time per config",
+    )
     parser.add_argument("--first-seed", type=int, default=0, help="the first run's seed (default: 0)")
     parser.add_argument("--noise", choices=["off", "on"], help="add the recorded noise (default: both)")
     parser.add_argument(

@@ -35,11 +35,11 @@ def search(
         UsageError: An argument is wrong, or no config is valid.
         ForetuneError: Every measured config failed. The error's `trials` hold the causes.
     """
-    _check_function("measure", measure)
+    check_function("measure", measure)
     if valid is not None:
-        _check_function("valid", valid)
-    _check_whole("trials", trials, least=1)
-    _check_whole("seed", seed, least=0)
+        check_function("valid", valid)
+    check_whole("trials", trials, least=1)
+    check_whole("seed", seed, least=0)
     knobs, first = Space(space), _listed(start)
 
     # Optuna and NumPy take long to import, and most commands never search.
@@ -47,7 +47,7 @@ def search(
     from foretune.autotune.sampler.study import Study
 
     study = Study(knobs)
-    study.extend(lambda point: _try(measure, knobs.config(point)), int(trials), int(seed), valid, first)
+    study.extend(lambda point: try_measuring(measure, knobs.config(point)), int(trials), int(seed), valid, first)
     history = [
         Trial(knobs.config(point), None, result.cause)
         if isinstance(result, Failure)
@@ -68,7 +68,7 @@ def search(
     return SearchResult(dict(history[index].config), time, tuple(history))
 
 
-def _try(measure: Callable[[dict[str, Any]], float], config: dict[str, Any]) -> float | Failure:
+def try_measuring(measure: Callable[[dict[str, Any]], float], config: dict[str, Any]) -> float | Failure:
     try:
         answer = measure(config)
     except Exception as error:
@@ -80,12 +80,12 @@ def _try(measure: Callable[[dict[str, Any]], float], config: dict[str, Any]) -> 
     return time if math.isfinite(time) else Failure("error", f"measure returned {answer!r}, which is not a time")
 
 
-def _check_function(name: str, value: object) -> None:
+def check_function(name: str, value: object) -> None:
     if not callable(value):
         raise UsageError(f"{name} is {quote(repr(value))}; give a function that takes a dict of knob values")
 
 
-def _check_whole(name: str, value: object, least: int) -> None:
+def check_whole(name: str, value: object, least: int) -> None:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
         raise UsageError(f"{name} is {quote(repr(value))}; give a whole number, {least} or more")
 
