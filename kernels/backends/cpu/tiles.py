@@ -20,7 +20,7 @@ from foretune.kernels.ops.elementwise import Elementwise
 
 CACHE_LINE = 64
 # Bytes. The hardware's own prefetcher stops at each page's end, which costs a stream from memory 5 to 10%.
-_PREFETCH_DISTANCE = 3072
+PREFETCH_DISTANCE = 3072
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ def tiles_source(tiles: Tiles) -> Source:
             # An ordinary store has to fetch its line first, so the output is prefetched too.
             streams = [*sources.values(), *targets[tiles.streaming :]]
             for stream, line in itertools.product(streams, range(0, tiles.size, CACHE_LINE)):
-                stream.at(_PREFETCH_DISTANCE + line).prefetch()
+                stream.at(PREFETCH_DISTANCE + line).prefetch()
         if _zeroes_negative_halves(tiles):
             bits = [storage.zero_negatives(sources[0].load(vector(lanes, storage.element)))]
         else:

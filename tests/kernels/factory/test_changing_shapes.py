@@ -74,8 +74,8 @@ def test_plans_give_the_cycle_collector_next_to_nothing_to_walk(op):
 
     gc.disable()
     try:
-        before = tracked_after(range(100, 120))
-        added = tracked_after(range(120, 320)) - before
+        before = tracked_after(range(200, 220))
+        added = tracked_after(range(220, 420)) - before
     finally:
         gc.enable()
     # A packed product's launch is a Python function with two cells.

@@ -22,8 +22,8 @@ from foretune.kernels.backends.cpu.rowwise.passes import Pass, kept_steps, passe
 from foretune.kernels.backends.cpu.rowwise.tiles import AlongRow, Combine, DownRows, folded
 from foretune.kernels.backends.cpu.runtime import Task
 from foretune.kernels.backends.cpu.storage import Storage
-from foretune.kernels.backends.cpu.tiles import CACHE_LINE
-from foretune.kernels.expression import Program, rows
+from foretune.kernels.backends.cpu.tiles import CACHE_LINE, PREFETCH_DISTANCE
+from foretune.kernels.expression import Program, Step, rows
 from foretune.kernels.expression.value import REDUCTIONS
 from foretune.kernels.ops.rowwise import Extent, RowProgram
 
@@ -44,6 +44,7 @@ class RowKernel:
     shares_rows: bool = False
     """All threads work on one row at a time."""
     prefetches: bool = False
+    """Fetch a whole row ahead, and not just a little. That takes room in the cache for two rows."""
 
     @functools.cached_property
     def program(self) -> Program:
@@ -87,7 +88,7 @@ class RowSchedule(NamedTuple):
 
 def schedule_of(kernel: RowKernel, row_count: int, columns: int, threads: int, chunks: int) -> RowSchedule:
     # A cache line more, so that buffers of a round length don't all meet in one set of the cache.
-    width = pieces_in(columns + kernel.lanes, 16) * 16 + 16
+    width = (columns + kernel.lanes + 31) & -16
     kept_at = chunks * width * kernel.code.results.count(Extent.COLUMN)
     partials_at = kept_at + width * len(kernel.kept) * (1 if kernel.shares_rows else threads)
     size = partials_at + 2 * len(kernel.reductions) * threads * kernel.shares_rows + 1
@@ -283,17 +284,27 @@ class _Writer:
         self.task.wait_until(self.barriers.get())
 
     def _prefetch(self, each: Pass, column: Reg) -> None:
-        """The first pass is the only one that waits for memory, so the longest asks for the next row meanwhile."""
-        code, size = self.kernel.code, self.kernel.storage.dtype.itemsize
-        if not self.kernel.prefetches or each is not max(self.kernel.passes, key=lambda other: len(other.steps)):
+        """Ask for memory before the first pass reads it, and before the last writes it."""
+        kernel, size = self.kernel, self.kernel.storage.dtype.itemsize
+        read = [i for i in self.program.reads if kernel.code.inputs[i] is Extent.ELEMENT]
+        written = [self.outputs[i][0] for i, extent in enumerate(kernel.code.results) if extent is Extent.ELEMENT]
+        starts: list[Reg] = []
+        if kernel.down_rows:
             return
-        read = [i for i in self.program.reads if code.inputs[i] is Extent.ELEMENT]
-        starts = [self.inputs[position][0].at(self._stride(position)) for position in read]
-        written = [self.outputs[i][0] for i, extent in enumerate(code.results) if extent is Extent.ELEMENT]
-        starts += [start.at(self.columns * size) for start in written] if each.results else written
+        if not kernel.prefetches:
+            starts += [self.inputs[position][0] for position in read if self._is_first_to_read(each, position)]
+            starts = [start.at(PREFETCH_DISTANCE) for start in (*starts, *(written if each.results else ()))]
+        elif each is max(kernel.passes, key=lambda other: len(other.steps)):
+            # Only the first pass would wait for memory, so the longest asks for the next row while it computes.
+            starts += [self.inputs[position][0].at(self._stride(position)) for position in read]
+            starts += [start.at(self.columns * size) for start in written] if each.results else written
         for start in starts:
-            for line in range(0, self.kernel.lanes * size, CACHE_LINE):
+            for line in range(0, kernel.lanes * size, CACHE_LINE):
                 start.at(column * size + line).prefetch()
+
+    def _is_first_to_read(self, each: Pass, tensor: int) -> bool:
+        position = self.program.steps.index(Step("tensor", (), tensor))
+        return each is next((other for other in self.kernel.passes if position in other.steps), None)
 
     def _way(self, position: int) -> tuple[Callable[[Reg, Reg], Reg], float]:
         """How a reduction combines two values, and what it starts from."""

@@ -26,7 +26,8 @@ _TILE_SIZES = [2**power for power in range(8)]
 _ELEMENTS_PER_THREAD = 8192
 # A shared row costs a wait for every thread in each pass.
 _LEAST_COLUMNS_PER_THREAD = 4096
-_LEAST_BYTES_TO_PREFETCH = 2**20
+# Fetching a whole row ahead pays on tensors that outgrow the cache, if the row is short or there is much to compute.
+_LEAST_BYTES_TO_PREFETCH, _SHORT_ROW_BYTES = 2**20, 2**15
 # A sum over the rows is made in chunks of about this many, as far as their memory stays small.
 _ROWS_PER_CHUNK, _MOST_CHUNKS = 256, 256
 
@@ -52,8 +53,11 @@ class RowwiseTemplate(CpuTemplate[Rowwise, Rows]):
         size = lanes * (2 if columns < 16 * lanes else 4)
         if row_count < threads and columns >= threads * _LEAST_COLUMNS_PER_THREAD:
             return Config("explicit_parallel", threads, size)
-        is_large = math.prod(shape) * dtype.itemsize >= _LEAST_BYTES_TO_PREFETCH
-        return Config("register_copy", threads, size, **({"prefetch": True} if is_large else {}))
+        is_worth_it = columns * dtype.itemsize <= _SHORT_ROW_BYTES or any(
+            step.kind == "exp" for step in op.program.steps
+        )
+        prefetches = is_worth_it and math.prod(shape) * dtype.itemsize >= _LEAST_BYTES_TO_PREFETCH
+        return Config("register_copy", threads, size, **({"prefetch": True} if prefetches else {}))
 
     def validate(self, op: Rowwise, dtype: torch.dtype, config: Config, model: DeviceModel) -> None:
         check_knobs(config, {"elements_per_thread": _TILE_SIZES, "prefetch": (False, True)})
