@@ -16,9 +16,9 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._pytree import tree_flatten
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
-from support.beside_torch import MODULES, OPS, WIDTH, Calling, Subject, on_our_kernels, quarters, with_products
+from support.beside_torch import LOSS, MODULES, OPS, WIDTH, Calling, Subject, on_our_kernels, quarters, with_products
 
-SUBJECTS = OPS + MODULES
+SUBJECTS = [*OPS, *MODULES, LOSS]
 CASES = []
 
 
@@ -257,7 +257,7 @@ def together(name, subjects):
 
 
 FEW = [s for s in SUBJECTS if s.name in ("silu", "linear", "sum", "Linear", "SiLU", "Conv1D", "NewGELUActivation")]
-GROUPS = [together("ops", OPS), together("modules", MODULES)]
+GROUPS = [together("ops", OPS), together("modules", [*MODULES, LOSS])]
 TRACERS = {
     "fx": lambda module, x: torch.fx.symbolic_trace(module),
     "make_fx": lambda module, x: make_fx(module)(x),
@@ -279,7 +279,7 @@ def traced(module, how):
 
 
 # Torch can't script the `functools.partial` in GELUTanh.
-@condition("fx", "script", launches="neither", subjects=[s for s in MODULES if s.name != "GELUTanh"])
+@condition("fx", "script", launches="neither", subjects=[s for s in (*MODULES, LOSS) if s.name != "GELUTanh"])
 def traced_alone(module, how):
     with noting_warnings() as warned:
         graph = (torch.jit.script if how == "script" else torch.fx.symbolic_trace)(module)

@@ -8,6 +8,7 @@ from foretune.autotune.cli import main
 from foretune.kernels.backends import backend_named
 from foretune.kernels.backends.base import Timer
 from foretune.kernels.configs.workload import read_workload
+from foretune.kernels.factory import forget_plans
 from support.tuning import InProcessWorker
 
 transformers = pytest.importorskip("transformers")
@@ -24,8 +25,8 @@ class EvenTimer(Timer):
         return lambda: 10.0
 
 
-@pytest.mark.parametrize(("kind", "activation"), [("gpt2", "gelu_tanh"), ("llama", "silu")])
-def test_tuned_model_writes_the_same_greedy_tokens(kind, activation, tmp_path, monkeypatch):
+@pytest.mark.parametrize(("kind", "ops"), [("gpt2", {"gelu_tanh", "layer_norm"}), ("llama", {"silu", "rms_norm"})])
+def test_tuned_model_writes_the_same_greedy_tokens(kind, ops, tmp_path, monkeypatch):
     monkeypatch.setattr("foretune.autotune.run.device_tuner.ChildWorker", InProcessWorker)
     monkeypatch.setattr(backend_named("cpu"), "timer", lambda device: EvenTimer())
     torch.manual_seed(0)
@@ -41,11 +42,13 @@ def test_tuned_model_writes_the_same_greedy_tokens(kind, activation, tmp_path, m
     foretune.patch(model)
     with foretune.record(workload):
         assert generate() == before
-    assert {problem.op for problem in read_workload(workload)} == {activation, "linear"}
+    assert {problem.op for problem in read_workload(workload)} == {*ops, "linear"}
     with foretune.mode("strict"), pytest.raises(foretune.NotTunedError):
         generate()
 
     assert main(["tune", "--workload", str(workload), "--trials", "2", "--device", "cpu"]) == 0
+    # As a new process would. The first norm has run under strict mode, with the default that it had then.
+    forget_plans()
     foretune.profile.enable()
     try:
         with foretune.mode("strict"):

@@ -83,7 +83,7 @@ class CallSite:
         plan = self._plan_for(tensors, options)
         if plan is None or plan.launch is None or (plan.has_gradients and is_grad_enabled()):
             if plan and out is None and not inplace and autograd.takes(self.op, plan, tensors[0]):
-                run = self._run_alike if plan.choice.source == "explicit" else run_shared
+                run = self._run_alike if plan.choice.source == "explicit" else self.run_backward
                 return autograd.call(self.op, plan, run, tensors, scalars)
             result = self.in_torch(tensors, scalars, options, out, inplace)
             if hook.recorders and plan and out is None and not inplace and is_grad_enabled():
@@ -111,6 +111,10 @@ class CallSite:
         if out is None:
             return self.op.reference(*tensors, *scalars, *options)
         return _deliver(self.op.reference(*self.op.inputs_for(out, tensors), *scalars, *options), out)
+
+    def run_backward(self, op: Op, tensors: Tensors, scalars: Scalars, options: Options) -> Any:
+        """Do a call for this site's backward pass, where the config was looked up."""
+        return site_of(op).call(tensors, scalars, options)
 
     def _run_alike(self, op: Op, tensors: Tensors, scalars: Scalars, options: Options) -> Any:
         """Do a call for this site's backward pass, with its config if that can run `op`."""

@@ -1,4 +1,4 @@
-"""Replacements for the classes of transformers, which are known by name so that it is never imported."""
+"""Replacements for the classes of transformers, which are known by their names so that it is never imported."""
 
 import functools
 from collections.abc import Callable
@@ -12,7 +12,9 @@ from torch.compiler import is_dynamo_compiling
 
 from foretune.kernels.dispatch import functional, library
 from foretune.kernels.factory import site_of
+from foretune.kernels.nn import foreign_norms
 from foretune.kernels.nn.modules import REPLACEMENTS
+from foretune.kernels.nn.norm_probe import ANOTHER_FUNCTION, calls_of, may_be_rms_norm
 from foretune.kernels.nn.standing_in import stands_in
 from foretune.kernels.ops import matmul
 from foretune.kernels.ops.references import as_shipped
@@ -91,7 +93,7 @@ class _Recipe(NamedTuple):
     """Our `forward` for a class, and the arguments of `stands_in`."""
 
     forward: Callable[[Any, Tensor], Tensor]
-    scripted: Callable[[Any, Tensor], Tensor]
+    scripted: Callable[[Any, Tensor], Tensor] | None
     calls: tuple[tuple[Any, str], ...] = ()
     holds: Callable[[Any], bool] | None = None
 
@@ -114,37 +116,51 @@ _RECIPES = {
 
 def replacement_for(original: type) -> type[nn.Module] | None:
     """Our subclass of exactly `original`, torch's or foreign, if there is one."""
-    recipe = _recipe_for(original)
-    return _subclass(original, recipe) if recipe else REPLACEMENTS.get(original)
+    return _subclass(original) if _is_foreign(original) else REPLACEMENTS.get(original)
+
+
+def is_known(kind: type) -> bool:
+    """Whether `kind` has a replacement. This doesn't make it."""
+    return kind in REPLACEMENTS or _is_foreign(kind)
+
+
+def _is_foreign(kind: type) -> bool:
+    return bool(_recipe_for(kind)) or may_be_rms_norm(kind)
 
 
 def _recipe_for(original: type) -> _Recipe | None:
     return _RECIPES.get(f"{original.__module__}.{original.__qualname__}")
 
 
-def is_equivalent(module: nn.Module) -> bool:
-    """Whether our subclass computes what `module` does.
+def difference(module: nn.Module) -> str | None:
+    """How a module of a known class differs from our subclass, if it does, in words that follow its name.
 
     A name is no proof: another release may mean something else by it, and some of these classes keep their
     function in an attribute. So a foreign activation is tried, in float64, which we leave to torch.
     """
+    if may_be_rms_norm(type(module)):
+        return foreign_norms.difference(module)
     recipe = _recipe_for(type(module))
     if recipe is None or recipe.forward is _conv1d:
-        return True
+        return None
     x = torch.tensor(_PROBES, dtype=torch.float64, device="cpu")
     try:
         with torch.no_grad():
             theirs = type(module).forward(module, x.clone())
-            return torch.allclose(theirs, recipe.forward(module, x), rtol=1e-9, atol=1e-9)
+            return None if torch.allclose(theirs, recipe.forward(module, x), rtol=1e-9, atol=1e-9) else ANOTHER_FUNCTION
     except Exception:
-        return False
+        return ANOTHER_FUNCTION
 
 
 _PROBES = (-1000.0, -30.0, -5.0, -2.5, -1.0, -0.25, 0.0, 0.25, 1.0, 2.5, 5.0, 30.0, 1000.0)
 
 
 @functools.cache
-def _subclass(original: type[nn.Module], recipe: _Recipe) -> type[nn.Module]:
+def _subclass(original: type[nn.Module]) -> type[nn.Module]:
+    recipe = _recipe_for(original) or _Recipe(
+        foreign_norms.forward_for(original), None, calls_of(original), foreign_norms.is_eager
+    )
+
     def reduce(self: nn.Module, protocol: int) -> tuple[Any, ...]:
         # Pickle can't find this class by name, so it is told how to make it.
         return _blank, (original,), self.__getstate__()

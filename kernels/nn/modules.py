@@ -4,12 +4,20 @@ Each names the functions that torch's `forward` calls, and gives way if one of t
 this file, so it can't be moved.
 """
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from foretune.kernels.dispatch import functional
+from foretune.kernels.nn.row_sites import row_site
 from foretune.kernels.nn.standing_in import stands_in
+from foretune.kernels.ops import row_ops
+
+_softmax, _log_softmax = row_site(row_ops.softmax), row_site(row_ops.log_softmax)
+_layer_norm, _rms_norm = row_site(row_ops.layer_norm), row_site(row_ops.rms_norm)
+_cross_entropy = row_site(row_ops.cross_entropy)
 
 
 @stands_in((F, "elu"))
@@ -132,6 +140,59 @@ class Tanh(nn.Tanh):
         return functional.tanh(input)
 
 
+def _has_dim(module: Any) -> bool:
+    """Without one, torch chooses a dim and warns the caller."""
+    return module.dim is not None
+
+
+@stands_in((F, "softmax"), holds=_has_dim)
+class Softmax(nn.Softmax):
+    """`torch.nn.Softmax`, on `foretune.softmax`."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        result: Tensor = _softmax.call(*_softmax.op.bind(input, self.dim))
+        return result
+
+
+@stands_in((F, "log_softmax"), holds=_has_dim)
+class LogSoftmax(nn.LogSoftmax):
+    """`torch.nn.LogSoftmax`, on `foretune.log_softmax`."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        result: Tensor = _log_softmax.call(*_log_softmax.op.bind(input, self.dim))
+        return result
+
+
+@stands_in((F, "layer_norm"), (torch, "layer_norm"))
+class LayerNorm(nn.LayerNorm):
+    """`torch.nn.LayerNorm`, on `foretune.layer_norm`."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        call = _layer_norm.op.bind(input, self.normalized_shape, self.weight, self.bias, self.eps)
+        result: Tensor = _layer_norm.call(*call)
+        return result
+
+
+@stands_in((F, "rms_norm"), (torch, "rms_norm"))
+class RMSNorm(nn.RMSNorm):
+    """`torch.nn.RMSNorm`, on `foretune.rms_norm`."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        result: Tensor = _rms_norm.call(*_rms_norm.op.bind(x, self.normalized_shape, self.weight, self.eps))
+        return result
+
+
+@stands_in((F, "cross_entropy"))
+class CrossEntropyLoss(nn.CrossEntropyLoss):
+    """`torch.nn.CrossEntropyLoss`, on `foretune.cross_entropy`."""
+
+    def forward(self, input: Tensor, target: Tensor) -> Tensor:
+        rest = self.weight, None, self.ignore_index, None, self.reduction, self.label_smoothing
+        result: Tensor = _cross_entropy.call(*_cross_entropy.op.bind(input, target, *rest))
+        return result
+
+
+_ROWWISE = (CrossEntropyLoss, LayerNorm, LogSoftmax, RMSNorm, Softmax)
 _ACTIVATIONS = (
     ELU,
     GELU,
@@ -149,5 +210,5 @@ _ACTIVATIONS = (
     Tanh,
 )
 
-REPLACEMENTS: dict[type, type[nn.Module]] = {ours.__bases__[0]: ours for ours in (*_ACTIVATIONS, Linear)}
+REPLACEMENTS: dict[type, type[nn.Module]] = {ours.__bases__[0]: ours for ours in (*_ACTIVATIONS, *_ROWWISE, Linear)}
 """Each class above, by torch's."""

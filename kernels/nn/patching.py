@@ -12,7 +12,8 @@ from types import MethodType
 from torch import nn
 
 from foretune.kernels.errors import UsageError
-from foretune.kernels.nn.foreign import is_equivalent, replacement_for
+from foretune.kernels.nn.foreign import difference, is_known, replacement_for
+from foretune.kernels.nn.norm_probe import may_be_rms_norm
 from foretune.kernels.nn.standing_in import MARK
 
 
@@ -39,16 +40,17 @@ def patch(model: nn.Module) -> PatchReport:
     report = PatchReport()
     for name, module in _modules(model, "patch"):
         kind = type(module)
-        ours = replacement_for(kind)
-        if ours is None:
-            known = next(filter(replacement_for, kind.__mro__), None)
+        if may_be_rms_norm(kind) and any(True for _ in module.children()):
+            continue  # A whole layer, such as `Wav2Vec2EncoderStableLayerNorm`.
+        if not is_known(kind):
+            known = next(filter(is_known, kind.__mro__), None)
             if known and replacement_for(known) is not kind and MARK not in vars(module):
                 report.skipped[name] = f"{kind.__name__} is an unknown subclass of {known.__name__}"
         elif "forward" in vars(module) and not _saved_forwards(module):
             report.skipped[name] = "its forward has been replaced"
-        elif not is_equivalent(module):
-            report.skipped[name] = f"this {kind.__name__} computes another function"
-        else:
+        elif how := difference(module):
+            report.skipped[name] = f"this {kind.__name__} {how}"
+        elif ours := replacement_for(kind):
             _change_class(module, ours)
             vars(module)[MARK] = True
             report.swapped[name] = kind.__name__

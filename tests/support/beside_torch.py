@@ -49,6 +49,18 @@ class Calling(nn.Module):
         return self.function(x, *[getattr(self, name) for name in self.names], *self.rest)
 
 
+class Scoring(nn.Module):
+    """A loss, with targets that are made of its input."""
+
+    def __init__(self, loss):
+        super().__init__()
+        self.loss = loss
+
+    def forward(self, x):
+        x = x.reshape(-1, x.size(-1))
+        return self.loss(x, x.argmin(-1))
+
+
 def quarters(*shape, seed=0):
     """Numbers with ties, values on the kinks, and exact sums."""
     return torch.randint(-14, 15, shape, generator=torch.Generator().manual_seed(seed)) / 4
@@ -117,20 +129,36 @@ def _user_subjects():
         return [s for f in (blend, masked, centred) for s in _op_subjects(get_op(f.__name__), f, "user op")]
 
 
+def _row_modules():
+    modules = [nn.Softmax(-1), nn.LogSoftmax(-1), nn.LayerNorm(WIDTH), nn.RMSNorm(WIDTH)]
+    if importlib.util.find_spec("transformers"):
+        from transformers.models.llama.modeling_llama import LlamaRMSNorm
+
+        modules.append(LlamaRMSNorm(WIDTH))
+    for module in modules:
+        for seed, parameter in enumerate(module.parameters(), 1):
+            parameter.data = quarters(WIDTH, seed=seed)
+    return modules
+
+
 def _module_subjects():
     with torch.random.fork_rng():
         torch.manual_seed(0)
-        modules = [*release.torch_modules()]
+        modules = [*release.torch_modules(), *_row_modules()]
         modules += release.foreign_modules() if importlib.util.find_spec("transformers") else []
     for module in modules:
         name = type(module).__name__
-        is_formula = name in ("AccurateGELUActivation", "FastGELUActivation", "NewGELUActivation")
+        is_formula = name in ("AccurateGELUActivation", "FastGELUActivation", "NewGELUActivation") or "RMS" in name
         yield Subject(name, functools.partial(_module_pair, module), "formula" if is_formula else "module")
 
 
 # A backward op is covered by the backward pass of its op.
 OPS = [subject for op in all_ops() if op.rule for subject in _op_subjects(op)] + _user_subjects()
 MODULES = list(_module_subjects())
+# It stands apart from those, which are each a swapped module itself.
+LOSS = Subject(
+    "CrossEntropyLoss", functools.partial(_module_pair, Scoring(nn.CrossEntropyLoss(reduction="none"))), "module"
+)
 
 
 @contextlib.contextmanager

@@ -25,6 +25,11 @@ from foretune.kernels.config import Problem
 from foretune.kernels.store import Entry, save_entries
 
 PUBLIC_MODULES = ("foretune", "foretune.autotune", "foretune.math", "foretune.nn", "foretune.profile")
+# Those of 0.1.0, as its frozen pickles have them.
+TORCH_MODULES = (
+    *("ELU", "GELU", "SELU", "Hardsigmoid", "Hardswish", "Hardtanh", "LeakyReLU", "Linear"),
+    *("Mish", "ReLU", "ReLU6", "SiLU", "Sigmoid", "Softplus", "Tanh"),
+)
 FOREIGN_ACTIVATIONS = ("gelu", "gelu_accurate", "gelu_fast", "gelu_new", "gelu_pytorch_tanh", "mish", "silu")
 CONFIG = foretune.Config("register_copy", 1, 16)
 
@@ -64,7 +69,7 @@ def flags():
 
 
 def torch_modules():
-    return nn.ModuleList(getattr(nn, name)(*[8, 3][: 2 * (name == "Linear")]) for name in foretune.nn.__all__)
+    return nn.ModuleList(getattr(nn, name)(*[8, 3][: 2 * (name == "Linear")]) for name in TORCH_MODULES)
 
 
 def foreign_modules():

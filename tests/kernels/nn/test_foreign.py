@@ -101,7 +101,7 @@ def test_patched_gpt2_trains_as_before_and_saves_a_checkpoint_that_loads_unpatch
         return torch.autograd.grad(model(tokens, labels=tokens).loss, list(model.parameters()))
 
     expected = gradients()
-    assert sorted(set(foretune.patch(model).swapped.values())) == ["Conv1D", "Linear", "NewGELUActivation"]
+    assert set(foretune.patch(model).swapped.values()) == {"Conv1D", "LayerNorm", "Linear", "NewGELUActivation"}
     torch.testing.assert_close(gradients(), expected)
     model.save_pretrained(tmp_path)
     loaded = transformers.GPT2LMHeadModel.from_pretrained(tmp_path)

@@ -19,6 +19,13 @@ CASES = [
     ("Hardsigmoid", (), "hardsigmoid"),
     ("Hardswish", (), "hardswish"),
     ("Hardtanh", (-0.5, 2.0), "hardtanh"),
+    ("LayerNorm", (8, 0.5), "layer_norm"),
+    ("LayerNorm", ((5, 8), 0.5, False), "layer_norm"),
+    ("LayerNorm", (8, 0.5, True, False), "layer_norm"),
+    ("LogSoftmax", (1,), "log_softmax"),
+    ("RMSNorm", (8,), "rms_norm"),
+    ("RMSNorm", ((5, 8), 0.5, False), "rms_norm"),
+    ("Softmax", (-1,), "softmax"),
     ("LeakyReLU", (0.2,), "leaky_relu"),
     ("Linear", (8, 3), "linear"),
     ("Linear", (8, 3, False), "linear"),
@@ -44,7 +51,8 @@ def classes(model):
 
 
 def test_every_public_module_has_a_case():
-    assert {name for name, _, _ in CASES} == set(foretune.nn.__all__)
+    # The loss takes two tensors, and has its cases in test_row_modules.py.
+    assert {name for name, _, _ in CASES} | {"CrossEntropyLoss"} == set(foretune.nn.__all__)
 
 
 @pytest.mark.parametrize(("name", "arguments", "op"), CASES)
@@ -54,7 +62,7 @@ def test_patched_module_reaches_our_op_with_torchs_values_and_gradients(name, ar
     assert foretune.patch(module).swapped == {"": name}
     assert type(module) is getattr(foretune.nn, name)
     with foretune.record(tmp_path / "w.json"), torch.no_grad():
-        torch.testing.assert_close(module(input=X), expected)
+        torch.testing.assert_close(module(**{"x" if name == "RMSNorm" else "input": X}), expected)
     assert [problem.op for problem in read_workload(tmp_path / "w.json")] == [op]
     torch.testing.assert_close(torch.autograd.grad(module(x).sum(), x), torch.autograd.grad(expected.sum(), x))
 
@@ -177,7 +185,7 @@ def test_torchs_encoder_layer_keeps_its_values_and_its_fused_path(training, monk
     monkeypatch.setattr(torch, "_transformer_encoder_layer_fwd", lambda *args: calls.append(1) or fused(*args))
     with torch.no_grad():
         expected = layer.train(training)(X[None])
-        assert list(foretune.patch(layer).swapped) == ["linear1", "linear2", "activation"]
+        assert list(foretune.patch(layer).swapped) == ["linear1", "linear2", "norm1", "norm2", "activation"]
         torch.testing.assert_close(layer(X[None]), expected)
     assert len(calls) == (0 if training else 2)
 

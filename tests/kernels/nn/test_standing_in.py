@@ -52,6 +52,7 @@ def test_forward_replaced_on_the_class_runs_with_its_own_arguments_until_it_is_p
 def test_each_function_that_the_original_calls_may_be_replaced(subject, mode, launches):
     module, plain = subject.build()
     names = "linear addmm elu gelu hardsigmoid hardswish hardtanh leaky_relu mish relu selu sigmoid silu softplus"
+    names += " softmax log_softmax layer_norm rms_norm rsqrt"
     expected, noticed = plain(X), hasattr(plain, "act")
     for owner, name in [(o, n) for o in (F, torch) for n in (*names.split(), "tanh", "pow") if hasattr(o, n)]:
         with pytest.MonkeyPatch.context() as patch, foretune.mode(mode):

@@ -1,0 +1,73 @@
+"""Our `forward` for transformers' RMSNorm classes.
+
+They differ from torch's `rms_norm`, and from each other, in where they round and in what mixed dtypes give. So every
+call that doesn't run our kernel runs the class's own `forward`.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
+
+from foretune.kernels.nn.norm_probe import ANOTHER_FUNCTION, Form, calls_of, form_of
+from foretune.kernels.nn.row_sites import RowSite
+from foretune.kernels.ops import Options, Scalars, row_ops
+from foretune.kernels.ops.references import as_shipped
+from foretune.kernels.torch_internals import PLAIN_TYPES, is_intercepted
+
+
+class _Tensors(tuple[Tensor, ...]):
+    """A call's tensors, with the module that made the call."""
+
+    original: type
+    module: nn.Module
+
+
+class _NormSite(RowSite):
+    def in_torch(self, tensors: Any, scalars: Scalars, options: Options, out: Any, inplace: bool) -> Any:
+        return _forward_of(tensors.original)(tensors.module, tensors[0])
+
+
+_site = _NormSite(row_ops.rms_norm)
+
+
+def forward_for(original: type) -> Callable[..., Any]:
+    """It asks for the verdict at each call, since a setting may change, or a pickle meet another transformers."""
+
+    def forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        x: Any = args[0] if len(args) == 1 and not kwargs else None
+        if type(x) in PLAIN_TYPES and not is_intercepted():
+            weight = getattr(self, "weight", None)
+            form = form_of(original, self, weight) if weight is None or type(weight) in PLAIN_TYPES else None
+            if isinstance(form, Form):
+                call = _site.op.bind(x, x.shape[-1:], weight if form.has_weight else None, form.eps)
+                tensors = _Tensors(call.tensors)
+                tensors.original, tensors.module = original, self
+                return _site.call(tensors, call.scalars, call.options)
+        return _forward_of(original)(self, *args, **kwargs)
+
+    return forward
+
+
+def is_eager(module: nn.Module) -> bool:
+    """`torch.compile` is shown the original alone."""
+    return not is_dynamo_compiling()
+
+
+def difference(module: nn.Module) -> str | None:
+    """What keeps an unpatched norm from being `rms_norm`, if anything does."""
+    kind, weight = type(module), getattr(module, "weight", None)
+    for owner, name in ((kind, "forward"), *calls_of(kind)):
+        if not as_shipped(owner, name):
+            return f"can't be checked while {owner.__name__}.{name} is replaced"
+    tensors = {name for name, _ in (*module.named_parameters(), *module.named_buffers())}
+    if tensors - {"weight"} or not isinstance(weight, Tensor | None):
+        return ANOTHER_FUNCTION
+    form = form_of(kind, module, weight)
+    return None if isinstance(form, Form) else form
+
+
+def _forward_of(original: Any) -> Any:
+    # A program may have put our own on the original class.
+    return getattr(original.forward, "__wrapped__", original.forward)

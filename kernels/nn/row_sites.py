@@ -1,0 +1,52 @@
+"""The call sites of the row-wise modules, which `patch` left alone in version 0.1.0.
+
+A program that was tuned then has no entry for them, and must still pass in strict mode. So they are strict only once
+the user's own files have a row-wise entry. That is decided when a plan is made, and costs a call nothing.
+"""
+
+import functools
+from typing import Any
+
+import torch
+
+from foretune.kernels import folders
+from foretune.kernels.config import DeviceModel, Shape
+from foretune.kernels.configs.in_force import in_force
+from foretune.kernels.configs.lookup import Choice, choose
+from foretune.kernels.errors import NotTunedError
+from foretune.kernels.factory import CallSite
+from foretune.kernels.ops import Op, Options, Scalars, find_op
+from foretune.kernels.ops.geometry import Tensors
+from foretune.kernels.ops.rowwise import Rowwise
+
+
+class RowSite(CallSite):
+    """Runs a module's calls of one op, and those of their backward passes."""
+
+    def run_backward(self, op: Op, tensors: Tensors, scalars: Scalars, options: Options) -> Any:
+        return row_site(op).call(tensors, scalars, options)
+
+    def _look_up(self, dtype: torch.dtype, shape: Shape, model: DeviceModel) -> Choice:
+        try:
+            return super()._look_up(dtype, shape, model)
+        except NotTunedError:
+            if _has_tuned_rows(model):
+                raise
+        return choose(self.op, dtype, shape, model, "tuned", may_lag=True)
+
+
+@functools.cache
+def row_site(op: Op) -> RowSite:
+    """The site that modules share for `op`."""
+    return RowSite(op)
+
+
+def _has_tuned_rows(model: DeviceModel) -> bool:
+    for (name, _), group in in_force(model, may_lag=True).groups.items():
+        if isinstance(op := find_op(name), Rowwise):
+            for entry, path in group.by_shape.values():
+                # The name may be that of an older op or kernel of the user's, which isn't defined yet.
+                is_ours = entry and len(entry.problem.shape) == len(op.axes) and "strategy" in entry.config
+                if is_ours and path.parent != folders.SHIPPED:
+                    return True
+    return False
