@@ -14,7 +14,6 @@ from typing import Any
 
 import torch
 
-from foretune.kernels.backends.cpu.compiler import host_target
 from foretune.kernels.config import DeviceModel
 
 # OpenMP's policies that don't spread threads: one pins none, and the other pins them all to the first place.
@@ -143,6 +142,9 @@ def _control_groups(root: Path, controller: str) -> Iterator[Path]:
 
 
 def _arch() -> str:
+    # Not at the top: tuning a GPU uses this module too, and needs no llvmlite.
+    from foretune.kernels.backends.cpu.compiler import host_target
+
     target = host_target()
     machine = target.triple.partition("-")[0].replace("arm64", "aarch64")
     features = {feature[1:] for feature in target.features.split(",") if feature.startswith("+")}
@@ -154,6 +156,8 @@ def _arch() -> str:
 
 
 def _model_name() -> str:
+    from foretune.kernels.backends.cpu.compiler import host_target
+
     info = _fields(Path("/proc/cpuinfo"), ":")
     if "cpu family" in info:
         # Clouds give many generations one name, such as "AMD EPYC".
