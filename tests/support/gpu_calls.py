@@ -10,6 +10,7 @@ from foretune.kernels.backends.gpu.backend import BACKEND
 from foretune.kernels.backends.gpu.targets import target_of
 from foretune.kernels.config import Config
 from foretune.kernels.ops import Call, get_op
+from foretune.kernels.ops.geometry import as_tuple
 from support.expressions import define
 
 ONE_OF_EACH = (Config("direct", 1024), Config("explicit_parallel", 256, 4), Config("register_copy", 256, 8))
@@ -36,13 +37,15 @@ def run(op, *tensors, config=None, scalars=None, options=(), offset=0):
     )
     config = config or template.default(op, dtype, arrangement.shape, model)
     template.validate(op, dtype, config, model)
-    ((shape, strides, _),) = arrangement.outputs
-    start, size = _GUARD + offset, torch.Size(shape).numel()
-    arena = tensors[0].new_full((start + size + _GUARD,), _POISON)
-    out = arena.as_strided(shape, strides, start)
-    launch = template.prepare(op, dtype, config, arrangement.geometry, device)
-    launch(out, arrangement.gather(tensors) if arrangement.gather else tensors, _scalars(op, scalars))
-    assert (torch.cat([arena[:start], arena[start + size :]]) == _POISON).all(), "it wrote outside its output"
+    start, arenas, outs = _GUARD + offset, [], []
+    for shape, strides, own in arrangement.outputs:
+        arenas.append(tensors[0].new_full((start + torch.Size(shape).numel() + _GUARD,), _POISON, dtype=own))
+        outs.append(arenas[-1].as_strided(shape, strides, start))
+    out = tuple(outs) if outs[1:] else outs[0]
+    launch = arrangement.around(template.prepare(op, dtype, config, arrangement.geometry, device))
+    launch(out, tensors, _scalars(op, scalars))
+    for arena in arenas:
+        assert (torch.cat([arena[:start], arena[-_GUARD:]]) == _POISON).all(), "it wrote outside its output"
     return out
 
 
@@ -50,7 +53,8 @@ def check(op, *tensors, scalars=None, options=(), **how):
     """Assert that the kernel's output has the accuracy that Foretune promises, and return it."""
     out = run(op, *tensors, scalars=scalars, options=options, **how)
     call = Call(tensors, _scalars(_op(op), scalars), options)
-    assert expect(_op(op), call)[0].mismatch(out) is None
+    for expected, each in zip(expect(_op(op), call), as_tuple(out), strict=True):
+        assert (mismatch := expected.mismatch(each)) is None, mismatch
     return out
 
 

@@ -17,10 +17,11 @@ from torch import Tensor
 from foretune.kernels import torch_internals
 from foretune.kernels.backends.base import Backend, Timer
 from foretune.kernels.backends.gpu import targets
-from foretune.kernels.backends.gpu.elementwise import ElementwiseTemplate
+from foretune.kernels.backends.gpu.elementwise import GpuElementwiseTemplate
 from foretune.kernels.backends.gpu.launching import is_loaded, load
-from foretune.kernels.backends.gpu.matmul import MatmulTemplate
-from foretune.kernels.backends.gpu.reduction import ReductionTemplate
+from foretune.kernels.backends.gpu.matmul import GpuMatmulTemplate
+from foretune.kernels.backends.gpu.reduction import GpuReductionTemplate
+from foretune.kernels.backends.gpu.rowwise.template import GpuRowwiseTemplate
 from foretune.kernels.backends.gpu.template import GpuTemplate
 from foretune.kernels.backends.gpu.timer import GraphTimer, free_memory
 from foretune.kernels.backends.gpu.variant import Variant
@@ -31,9 +32,10 @@ from foretune.kernels.ops import Op
 _allocate_on_current_gpu = torch_internals.empty_strided_cuda
 
 _TEMPLATES: dict[str, GpuTemplate[Any, Any]] = {
-    "elementwise": ElementwiseTemplate(),
-    "reduction": ReductionTemplate(),
-    "matmul": MatmulTemplate(),
+    "elementwise": GpuElementwiseTemplate(),
+    "reduction": GpuReductionTemplate(),
+    "matmul": GpuMatmulTemplate(),
+    "rowwise": GpuRowwiseTemplate(),
 }
 
 

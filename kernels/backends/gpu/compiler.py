@@ -12,7 +12,7 @@ import triton
 
 from foretune.kernels import triton_internals
 from foretune.kernels.backends.gpu.cache import our_cache
-from foretune.kernels.backends.gpu.targets import VECTOR_BYTES, Target
+from foretune.kernels.backends.gpu.targets import VECTOR_BYTES, GpuArchitecture
 from foretune.kernels.backends.gpu.variant import Variant
 from foretune.kernels.errors import CompileError, UnknownTritonError
 
@@ -25,7 +25,7 @@ class Resources(NamedTuple):
     shared: int
 
 
-def compile_variant(variant: Variant, target: Target) -> Any:
+def compile_variant(variant: Variant, target: GpuArchitecture) -> Any:
     """Triton's `CompiledKernel`, not yet loaded on any device, or a `CompileError`."""
     signature = {parameter.name: parameter.type for parameter in variant.parameters}
     hints = {

@@ -58,7 +58,7 @@ class _Layout(NamedTuple):
         return self.vectors if reading is _Reading.DENSE else reading is _Reading.STRIDED and self.group > 1
 
 
-class ElementwiseTemplate(GpuTemplate[Elementwise, Walk]):
+class GpuElementwiseTemplate(GpuTemplate[Elementwise, Walk]):
     def space(self, op: Elementwise, dtype: torch.dtype, shape: Shape, model: DeviceModel) -> list[Config]:
         warp = target_of(model).warp_size
         counts = {

@@ -27,8 +27,8 @@ _EXPM1_SERIES = {Precision.FULL: (1.0, 11), Precision.FAST: (0.5, 7), Precision.
 Rules = dict[str, Callable[..., Value]]
 
 
-def decompose(op: ExpressionOp, dtype: torch.dtype) -> Program:
-    """The op's program, in steps that each have a Triton form."""
+def decompose(op: ExpressionOp, dtype: torch.dtype, program: Program) -> Program:
+    """A program of the op's, in steps that each have a Triton form."""
     precision = approximations.precision_of(op, dtype)
     quick = op.accuracy is Accuracy.OF_RESULT or (op.accuracy is Accuracy.OF_FLOAT32 and dtype != torch.float32)
     exact: Rules = {} if quick else {"div": functools.partial(apply, "rounded_div")}
@@ -41,7 +41,7 @@ def decompose(op: ExpressionOp, dtype: torch.dtype) -> Program:
         "sigmoid": _quick_sigmoid if quick else _sigmoid,
     }
     basic: Rules = {"exp": _quick_exp if quick else _exp, "log": _log, "sqrt": _sqrt, "div": _quick_div}
-    return op.program.rewrite(exact | composite).rewrite(basic)
+    return program.rewrite(exact | composite).rewrite(basic)
 
 
 def _quick_div(a: Value, b: Value) -> Value:

@@ -8,6 +8,7 @@ import torch
 from foretune.kernels.backends import float32
 from foretune.kernels.backends.gpu.functions import decompose
 from foretune.kernels.backends.gpu.variant import jit_function
+from foretune.kernels.expression import Step
 from foretune.kernels.ops.expression_op import ExpressionOp
 
 _PRIMITIVES = {
@@ -19,6 +20,7 @@ _PRIMITIVES = {
     "fma": "tl.fma({0}, {1}, {2})",
     # Triton 3.6 negates by subtracting from zero, which loses the sign of a zero.
     "neg": "{0} * -1.0",
+    "shift": "{0}",
     "abs": "tl.abs({0})",
     # Comparisons, so that NaN passes through; a plain max instruction would drop it.
     "at_least": "tl.where({0} < {1}, {1}, {0})",
@@ -40,18 +42,22 @@ _PRIMITIVES = {
 @functools.lru_cache(maxsize=1024)
 def expression_source(op: ExpressionOp, dtype: torch.dtype) -> str:
     """`expression(x0, ..., s0, ...)`, which takes float32 and returns each result in float32."""
-    program = decompose(op, dtype)
+    program = decompose(op, dtype, op.program)
     names: list[str] = []
     lines = []
-    for position, (kind, operands, number) in enumerate(program.steps):
-        if kind in ("tensor", "scalar"):
-            names.append(f"{'x' if kind == 'tensor' else 's'}{int(number)}")
+    for position, step in enumerate(program.steps):
+        if step.kind in ("tensor", "scalar"):
+            names.append(f"{'x' if step.kind == 'tensor' else 's'}{int(step.number)}")
             continue
-        form = _constant(number) if kind == "constant" else _PRIMITIVES[kind]
         names.append(f"v{position}")
-        lines.append(f"v{position} = {form.format(*(names[operand] for operand in operands))}")
+        lines.append(f"v{position} = {step_source(step, [names[operand] for operand in step.args])}")
     parameters = [f"x{i}" for i in range(program.tensors)] + [f"s{i}" for i in range(program.scalars)]
     return jit_function("expression", parameters, [*lines, f"return {', '.join(names[i] for i in program.results)}"])
+
+
+def step_source(step: Step, operands: list[str]) -> str:
+    """A constant or a primitive, given the names of its operands."""
+    return _constant(step.number) if step.kind == "constant" else _PRIMITIVES[step.kind].format(*operands)
 
 
 def _constant(number: float) -> str:

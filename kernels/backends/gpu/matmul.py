@@ -42,7 +42,7 @@ class _Tiling(NamedTuple):
     stages: int
 
 
-class MatmulTemplate(GpuTemplate[Matmul, Product]):
+class GpuMatmulTemplate(GpuTemplate[Matmul, Product]):
     def space(self, op: Matmul, dtype: torch.dtype, shape: Shape, model: DeviceModel) -> list[Config]:
         target = target_of(model)
         m, k, n = (max(_SMALLEST, 2 * size - 1) for size in shape)  # The longest sides that are half full.

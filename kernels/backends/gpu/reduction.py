@@ -7,7 +7,8 @@ parts, and a second launch folds their float32 results in a fixed order.
 
 import functools
 import math
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -24,7 +25,7 @@ from foretune.kernels.backends.gpu.template import (
 )
 from foretune.kernels.backends.gpu.variant import Variant, pointer, sizes
 from foretune.kernels.config import Config, DeviceModel, Shape
-from foretune.kernels.ops import Scalars
+from foretune.kernels.ops import Scalars, get_op
 from foretune.kernels.ops.geometry import Fold, Tensors
 from foretune.kernels.ops.reductions import Reduction
 
@@ -51,7 +52,7 @@ class _Tile(NamedTuple):
     """The elements in one load."""
 
 
-class ReductionTemplate(GpuTemplate[Reduction, Fold]):
+class GpuReductionTemplate(GpuTemplate[Reduction, Fold]):
     def space(self, op: Reduction, dtype: torch.dtype, shape: Shape, model: DeviceModel) -> list[Config]:
         outer, reduced, inner = shape
         rows, columns = (outer, reduced) if inner == 1 else (reduced, inner)
@@ -131,6 +132,24 @@ class ReductionTemplate(GpuTemplate[Reduction, Fold]):
         return lambda out, tensors, scalars: (plain() if tensors[0].data_ptr() % VECTOR_BYTES else usual)(
             out, tensors, scalars
         )
+
+
+def column_summing_variant(dtype: torch.dtype) -> Variant:
+    """The kernel that finishes a sum down columns, which other families use too."""
+    return _variant(cast(Reduction, get_op("sum")), "finish", torch.float32, dtype, False, _finishing_tile(False))
+
+
+def column_summer(dtype: torch.dtype, rows: int, columns: int, device: torch.device) -> Callable[[int, int], None]:
+    """What adds up float32 [rows, columns] in a fixed order, given the addresses of its result and of those."""
+    start, tile = starter(column_summing_variant(dtype), device), _finishing_tile(False)
+    strips = ceil_div(columns, tile.columns)
+    calls = [(blocks, (first, 1, rows, rows, columns, strips)) for first, blocks in batches(strips, tile.threads)]
+
+    def launch(result: int, partials: int) -> None:
+        for blocks, numbers in calls:
+            start(blocks, result, partials, partials, *numbers)
+
+    return launch
 
 
 def _columns(config: Config) -> int:

@@ -18,7 +18,7 @@ VECTOR_BYTES = 16
 _SHARED_MEMORY = {80: 163, 87: 163, 90: 227, 100: 227, 103: 227, "gfx950": 160}
 
 
-class Target(NamedTuple):
+class GpuArchitecture(NamedTuple):
     """What a kernel is compiled for. The fields are those of Triton's `GPUTarget`."""
 
     backend: str
@@ -32,12 +32,12 @@ class Target(NamedTuple):
         return 1024 * _SHARED_MEMORY.get(self.arch, least)
 
 
-def target_of(model: DeviceModel) -> Target:
+def target_of(model: DeviceModel) -> GpuArchitecture:
     """The target of a model, which need not be present, or a `UsageError`."""
     if model.backend == "cuda" and (match := re.fullmatch(r"sm_([0-9]{2,3})", model.arch)):
-        return Target("cuda", int(match[1]), 32)
+        return GpuArchitecture("cuda", int(match[1]), 32)
     if model.backend == "hip" and (match := re.fullmatch(r"gfx([0-9]{1,2})[0-9a-f]{2}", model.arch)):
-        return Target("hip", model.arch, 32 if int(match[1]) >= 10 else 64)
+        return GpuArchitecture("hip", model.arch, 32 if int(match[1]) >= 10 else 64)
     form = "gfx942" if model.backend == "hip" else "sm_90"
     raise UsageError(f"unknown {model.backend} architecture {quote(model.arch)}; it is written like {form}")
 

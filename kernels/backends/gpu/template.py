@@ -1,4 +1,4 @@
-"""What the three families share. A family says which variants a config needs, and the rest follows."""
+"""What the families share. A family says which variants a config needs, and the rest follows."""
 
 import hashlib
 import re

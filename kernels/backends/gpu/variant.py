@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 
 _DEVICE_CODE = f"{__name__.rpartition('.')[0]}.device_code"
-_ELEMENTS = {torch.float16: "fp16", torch.bfloat16: "bf16", torch.float32: "fp32"}
+_ELEMENTS = {torch.float16: "fp16", torch.bfloat16: "bf16", torch.float32: "fp32", torch.int64: "i64"}
 
 
 class Parameter(NamedTuple):

@@ -61,7 +61,7 @@ from foretune.kernels.backends import backend_named
 from foretune.kernels.config import DeviceModel
 from foretune.kernels.ops import get_op
 backend, model = backend_named("cuda"), DeviceModel("cuda", "any", "sm_90", 1)
-for op in map(get_op, ("gelu", "sum", "linear")):
+for op in map(get_op, ("gelu", "sum", "linear", "rms_norm_backward")):
     template = backend.template(op)
     template.validate(op, torch.half, template.space(op, torch.half, op.default_shapes[0], model)[0], model)
     print(template.kernel_hash(op, torch.half, model))
@@ -70,7 +70,7 @@ assert not {"triton", "llvmlite"} & set(sys.modules)
 """
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr
-    ops = map(get_op, ("gelu", "sum", "linear"))
+    ops = map(get_op, ("gelu", "sum", "linear", "rms_norm_backward"))
     assert done.stdout.split() == [BACKEND.template(op).kernel_hash(op, HALF, H100) for op in ops]
 
 
@@ -81,7 +81,7 @@ def test_editing_an_expression_changes_the_hash():
 
 
 @pytest.mark.parametrize("model", [A100, MI300X], ids=lambda model: model.arch)
-@pytest.mark.parametrize("name", ["relu", "bias_add", "sum", "linear"])
+@pytest.mark.parametrize("name", ["relu", "bias_add", "sum", "linear", "softmax", "layer_norm_backward"])
 def test_a_space_is_valid_and_has_the_default_and_every_strategy(name, model):
     op = get_op(name)
     template = BACKEND.template(op)
@@ -115,6 +115,9 @@ def test_threads_run_from_one_warp_to_1024(model, warp):
         ("sum", Config("direct", 64, tile_column=8), H100, 'did you mean "tile_columns"'),
         ("sum", Config("direct", 64, tile_columns=128), H100, "tile_columns must be"),
         ("sum", Config("direct", 64, tile_columns=True), H100, "tile_columns must be"),
+        ("softmax", Config("direct", 64, stages=0), H100, "stages must be a whole number from 1 to 4"),
+        ("softmax", Config("register_copy", 1024, 64, stages=3), H100, "can't stage that many tiles"),
+        ("softmax", Config("direct", 64, blocks_per_unit="2"), H100, "blocks_per_unit must be"),
         ("linear", Config("direct", 64), H100, "256 or more"),
         ("linear", Config("direct", 256, tile_m="16"), H100, "tile_m must be"),
         ("linear", Config("direct", 256, tile_m=32), H100, "/ tile_m must be"),

@@ -143,7 +143,9 @@ def test_ptxas_finds_no_loss_of_performance_in_the_largest_tiles(rows, tmp_path)
     assert not re.search(r"\(C\d+\)|warning", log), log
 
 
-@pytest.mark.parametrize("name", [op.name for op in all_ops() if re.search("_backward|_and_mul", op.name)])
+@pytest.mark.parametrize(
+    "name", [op.name for op in all_ops() if op.is_local and re.search("_backward|_and_mul", op.name)]
+)
 def test_built_in_gradients_and_gates_take_the_fast_division_in_half_types(name):
     op = get_op(name)
     code, used = compiled(op, torch.bfloat16, op.default_shapes[-1], H100, Config("direct", 256))
@@ -153,3 +155,31 @@ def test_built_in_gradients_and_gates_take_the_fast_division_in_half_types(name)
 def test_float32_gradients_and_users_ops_keep_the_exact_division():
     for op, dtype in ((get_op("mish_backward"), torch.float32), (users_op(lambda x: 1 / x), HALF)):
         assert compiled(op, dtype, (4096,), H100, Config("direct", 256))[0].matching(r"^div\.rn") > 0
+
+
+@both_vendors
+@pytest.mark.parametrize(("name", "reads", "writes"), [("softmax", 1, 1), ("add_rms_norm", 3, 2)])
+def test_a_row_that_fits_in_registers_is_read_once_in_vectors(name, reads, writes, model):
+    code, used = compiled(name, torch.bfloat16, (16384, 4096), model)
+    assert (code.loads, code.wide_loads, code.wide_stores, used.spilled) == (2 * reads, 2 * reads, 2 * writes, 0)
+
+
+@both_vendors
+def test_a_weights_gradient_takes_vectors_and_no_atomics(model):
+    code, used = compiled("layer_norm_backward", torch.bfloat16, (16384, 4096), model)
+    assert code.wide_loads >= 3
+    assert (code.matching(r"^(atom|red)\.|atomic"), used.spilled) == (0, 0)
+
+
+@both_vendors
+def test_logits_of_odd_length_keep_their_vectors_and_take_the_fast_exponential(model):
+    code, used = compiled("cross_entropy_backward", torch.bfloat16, (2048, 50257), model)
+    # One in each pass. The single loads are the row's two ends, and on NVIDIA its target and its gradient.
+    singles = 3 if model is H100 else 1
+    assert (code.wide_loads, code.loads, code.wide_stores, used.spilled) == (3, 3 + singles, 1, 0)
+    assert code.matching(r"^div\.(rn|full)|^call|^v_div_scale") == 0
+
+
+def test_the_three_strategies_load_a_row_differently():
+    codes = [compiled("rms_norm", HALF, (4096, 1024), H100, config)[0] for config in ONE_OF_EACH]
+    assert [(code.wide_loads, code.loads) for code in codes] == [(0, 2), (0, 8), (2, 2)]

@@ -1,17 +1,21 @@
 """What only a real GPU can show."""
 
+import functools
+
 import pytest
 import torch
 
 pytest.importorskip("triton")
 
 import foretune
+from foretune.autotune.selftest import layouts
 from foretune.autotune.verify.verifier import make_case
 from foretune.kernels.backends.gpu.backend import BACKEND
 from foretune.kernels.dtypes import DTYPES
-from foretune.kernels.ops import all_ops
+from foretune.kernels.ops import all_ops, get_op
 from foretune.kernels.ops.activations import ACTIVATIONS
 from support.gpu_calls import check, run, shifted
+from support.row_calls import PATHS, ROW_OPS, check_example, inputs
 
 pytestmark = [pytest.mark.gpu, pytest.mark.triton]
 
@@ -36,6 +40,29 @@ def test_the_fast_instructions_are_accurate_enough(name):
     for dtype in (torch.float16, torch.bfloat16):
         check(name, torch.arange(-(2**15), 2**15, device=GPU).to(torch.int16).view(dtype))
     check(name, shifted(torch.arange(-(2**31), 2**31, 4099, device=GPU).to(torch.int32).view(torch.float32), 1))
+
+
+@pytest.mark.parametrize("op", ROW_OPS, ids=lambda op: op.name)
+def test_a_row_op_is_right_on_every_path(op):
+    for turn, (config, shape) in enumerate(PATHS.values(), ROW_OPS.index(op)):
+        if "stages" not in config.knobs or not torch.version.hip:
+            check_example(op, shape, DTYPES[turn % 3], config, GPU, special=shape[0] > 3 and turn % 4 < 2)
+
+
+@pytest.mark.parametrize("op", ROW_OPS, ids=lambda op: op.name)
+def test_a_row_op_is_right_at_a_models_sizes_and_gives_the_same_bits_every_time(op):
+    for shape in ((1201, 4096), (67, 50257), (1, 256000)):
+        first = check_example(op, shape, torch.bfloat16, device=GPU)
+        again = run(op, *inputs(op, shape, torch.bfloat16, GPU), options=op.example(shape).options)
+        torch.testing.assert_close(again, first, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("shape", [(300, 1024), (2, 256000)], ids=str)
+def test_a_row_op_with_scratch_memory_can_be_captured_on_a_side_stream(shape):
+    op = get_op("layer_norm_backward")
+    case, kernel = make_case(op, torch.float32, shape, GPU), foretune.get_kernel(op.name, torch.float32, shape, GPU)
+    for way in (layouts.side_stream, layouts.graph_capture):
+        case.check(functools.partial(way, kernel.call))
 
 
 def test_float32_linear_is_not_tf32():
