@@ -22,10 +22,14 @@ from foretune.kernels.ops import Op, get_op
 from foretune.kernels.ops.activations import ACTIVATIONS
 
 # An op of every family, then the commonest activations and an op of every other kind.
-_LEADING_OPS = ("relu", "sum", "linear", "gelu", "silu", "bias_add", "silu_and_mul", "amax")
-_LEADING_SUITES = ("scaling", "activations", "dispatch", "fused", "flat-ops", "linear", "boundary")
+_FIRST_OPS = ("relu", "sum", "linear", "softmax", "gelu", "silu", "bias_add", "silu_and_mul", "amax")
+_ROW_OPS = ("softmax", "rms_norm", "layer_norm", "cross_entropy")
+_LEADING_OPS = (*_FIRST_OPS, *_ROW_OPS, *(f"{name}_backward" for name in _ROW_OPS))
+_LEADING_SUITES = ("scaling", "activations", "rows", "dispatch", "fused", "flat-ops", "linear", "boundary")
 # That of an activation on 4M elements, whose entry serves every larger size too.
 _TELLING_TRAFFIC = 2**23
+# From about here on, arithmetic takes a GPU longer than moving the elements does.
+_FLOPS_PER_ELEMENT = 500
 
 
 def by_importance(ops: Sequence[Op]) -> list[Op]:
@@ -36,7 +40,7 @@ def tuning_steps(ops: Sequence[Op], backend: Backend) -> list[tuple[list[Op], Sh
     """Which ops to tune at which shape, in order. Ops that share a step share the start of a worker.
 
     The activations come first at a size that fills the device. The other leading ops follow at one such size, the
-    activations at their smaller sizes, and then all the rest. Products come last, as they take longest to compile.
+    activations at their smaller sizes, and then all the rest. Compute-bound ops come last, as they compile slowest.
     """
     steps: dict[tuple[int, int, Shape], list[Op]] = {}
     for op in ops:
@@ -45,14 +49,14 @@ def tuning_steps(ops: Sequence[Op], backend: Backend) -> list[tuple[list[Op], Sh
             if op.name in ACTIVATIONS:
                 turn = 2 if place else 0
             else:
-                turn = 4 if op.family == "matmul" else 1 if op.name in _LEADING_OPS and not place else 3
+                turn = 4 if _is_compute_bound(op) else 1 if op.name in _LEADING_OPS and not place else 3
             steps.setdefault((turn, place, shape), []).append(op)
     return [(steps[key], key[2]) for key in sorted(steps, key=lambda key: key[:2])]
 
 
 def compiling_jobs(ops: Sequence[Op], dtypes: Sequence[torch.dtype], device: torch.device) -> list[ChildJob]:
     """The candidates of the ops that are tuned first. One tuner's threads can't keep many cores busy compiling."""
-    leading = [op for op in ops if op.family != "matmul" and op.name in (*ACTIVATIONS, *_LEADING_OPS)]
+    leading = [op for op in ops if not _is_compute_bound(op) and op.name in (*ACTIVATIONS, *_LEADING_OPS)]
     return [
         ChildJob(f"{op.name} {dtype_name(dtype)}", functools.partial(_compile, op.name, dtype, shape, device))
         for op in sorted(leading, key=lambda op: op.name not in ACTIVATIONS)
@@ -90,6 +94,10 @@ def bench_jobs(
             0, ChildJob("activations that fill the device", functools.partial(run, "activations", shapes=shapes))
         )
     return [*jobs, ChildJob("activations with torch.compile", functools.partial(run, "activations", rivals=True))]
+
+
+def _is_compute_bound(op: Op) -> bool:
+    return any(op.flops(shape) > _FLOPS_PER_ELEMENT * op.traffic(shape) for shape in op.filling_shapes)
 
 
 def _compile(name: str, dtype: torch.dtype, shape: Shape, device: torch.device) -> Iterator[object]:

@@ -25,6 +25,8 @@ Check = Callable[[KernelCall], object]
 HUGE = 2**31
 # Primes, by the number of axes.
 _SMALL_SHAPES = {1: (4133,), 2: (37, 131), 3: (11, 67, 37)}
+# So long that a GPU shares each among blocks.
+_FEW_LONG_ROWS = (3, 140_009)
 
 
 class Outcome(NamedTuple):
@@ -114,6 +116,8 @@ def _checks(op: Op, dtype: torch.dtype, device: torch.device) -> dict[str, Check
     }
     small = make_case(op, dtype, small_shape, device, special=op.is_local)
     checks["one element"] = make_case(op, dtype, (1,) * len(op.axes), device).check
+    if not op.is_local and len(small_shape) == 2:
+        checks["a few long rows"] = make_case(op, dtype, _FEW_LONG_ROWS, device).check
     checks["misaligned"] = _made(small, layouts.with_inputs(layouts.misaligned), offset=1)
     checks["misaligned output"] = functools.partial(small.check, offset=3)
     ways: dict[str, Way] = {

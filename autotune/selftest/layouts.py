@@ -65,22 +65,22 @@ def in_place(call: KernelCall, tensors: Tensors, scalars: Scalars, options: Opti
 
 def side_stream(call: KernelCall, tensors: Tensors, scalars: Scalars, options: Options, out: Any) -> None:
     """The inputs arrive late on the side stream, so a kernel on any other stream reads zeros."""
-    late = tuple(map(torch.zeros_like, tensors))
+    late, device = tuple(map(torch.zeros_like, tensors)), tensors[0].device
     call(late, scalars, options)  # A compile would outlast the delay.
-    stream = torch.cuda.Stream(out.device)
-    torch.cuda.synchronize(out.device)
-    with torch.cuda.device(out.device), torch.cuda.stream(stream):
+    stream = torch.cuda.Stream(device)
+    torch.cuda.synchronize(device)
+    with torch.cuda.device(device), torch.cuda.stream(stream):
         torch.cuda._sleep(_DELAY_CYCLES)
         _copy_all(late, tensors)
         call(late, scalars, options, out)
-    torch.cuda.synchronize(out.device)
+    torch.cuda.synchronize(device)
 
 
 def graph_capture(call: KernelCall, tensors: Tensors, scalars: Scalars, options: Options, out: Any) -> None:
     """The inputs arrive after the capture, so only a replay can give the right output."""
-    late = tuple(map(torch.zeros_like, tensors))
+    late, device = tuple(map(torch.zeros_like, tensors)), tensors[0].device
     call(late, scalars, options)
-    with torch.cuda.device(out.device):
+    with torch.cuda.device(device):
         graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
         # A capture that fails doesn't restore the current stream, and the next checks would run on this one.
         with torch.cuda.stream(stream), torch.cuda.graph(graph, stream=stream):

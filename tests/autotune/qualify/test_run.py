@@ -107,7 +107,7 @@ def test_each_family_gets_a_verdict_of_its_own(qualify, tmp_path):
 def test_every_problem_and_suite_has_a_job_and_every_family_is_checked_first(kind):
     pytest.importorskip("triton" if kind == "cuda" else "llvmlite")
     ops, device, backend = by_importance(all_ops()), torch.device(kind), backend_named(kind)
-    assert {op.family for op in ops[:3]} == {op.family for op in all_ops()}
+    assert {op.family for op in ops[:4]} == {op.family for op in all_ops()}
     tuned = [(op.name, shape) for group, shape in tuning_steps(ops, backend) for op in group]
     wanted = [(op.name, shape) for op in ops for shape in (*op.default_shapes, *backend.filling_shapes(op))]
     assert sorted(tuned) == sorted(wanted)
@@ -123,6 +123,17 @@ def test_on_a_gpu_every_activation_is_compiled_tuned_and_measured_first_at_a_siz
     group, shape = tuning_steps(ops, backend_named("cuda"))[0]
     assert set(compiled[: len(ACTIVATIONS)]) == {op.name for op in group} == set(ACTIVATIONS)
     assert bench_jobs([], [], device, [])[0].run.keywords["shapes"] == (shape,) == ((2**26,),)
+
+
+def test_on_a_gpu_the_common_row_ops_and_their_gradients_are_tuned_next_and_products_last():
+    pytest.importorskip("triton")
+    ops = by_importance(all_ops())
+    steps = [{op.name for op in group} for group, _ in tuning_steps(ops, backend_named("cuda"))]
+    names = ("softmax", "rms_norm", "layer_norm", "cross_entropy")
+    wanted = {*names, *(f"{name}_backward" for name in names)}
+    compiled = {job.name.split()[0] for job in compiling_jobs(ops, [torch.float16], torch.device("cuda"))}
+    assert wanted <= set().union(*steps[:4]) & compiled
+    assert "linear" in steps[-1] - compiled
 
 
 def test_script_with_no_time_at_all_leaves_its_files_and_claims_nothing(tmp_path):
