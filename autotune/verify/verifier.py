@@ -159,7 +159,7 @@ def _scaled_shape(op: Op, shape: Shape, traffic: int) -> Shape:
     """`shape`, scaled along its long axes to about `traffic` elements."""
     sizes = list(shape)
     while op.traffic(tuple(sizes)) > 2 * traffic:
-        sizes[sizes.index(max(sizes))] //= 2
+        sizes[op.axis_to_shorten(tuple(sizes))] //= 2
     growing = op.tiled_axes(tuple(sizes))[0]
     while op.traffic(tuple(sizes)) < traffic:
         sizes[growing] *= 2

@@ -174,6 +174,10 @@ class Op(ABC):
         """The axes along which a kernel's blocks end raggedly. To check a small problem, the first grows."""
         return [axis for axis, size in enumerate(shape) if size == max(shape)]
 
+    def axis_to_shorten(self, shape: Shape) -> int:
+        """The axis to halve, so that a large problem is quick to check."""
+        return shape.index(max(shape))
+
     def repeats_by_slices(self) -> bool:
         """Whether repeating a problem along its first axis just repeats every result."""
         return True

@@ -98,7 +98,7 @@ class Rowwise(ExpressionOp):
     axes: ClassVar[tuple[str, ...]] = ("rows", "columns")
     default_shapes: ClassVar[tuple[Shape, ...]] = ((1, 4096), (128, 768), (16384, 64), (4096, 1024), (64, 32000))
     has_large_results: ClassVar[bool] = True
-    filling_shapes: ClassVar[tuple[Shape, ...]] = ((16384, 4096), (2048, 32000))
+    filling_shapes: ClassVar[tuple[Shape, ...]] = ((16384, 4096), (2112, 32000))
 
     def stored_shape(self, shape: Shape) -> Shape:
         return math.prod(shape[:-1]), shape[-1] if shape else 1
@@ -211,8 +211,11 @@ class Rowwise(ExpressionOp):
         super().plant_specials(tensors)
 
     def tiled_axes(self, shape: Shape) -> Sequence[int]:
-        # A row keeps its length, which decides the code that runs.
         return range(2)
+
+    def axis_to_shorten(self, shape: Shape) -> int:
+        # A row keeps its length for as long as it can, since that decides the code that runs.
+        return 0 if shape[0] > 1 else 1
 
 
 def with_inputs(program: Program, given: Sequence[int], absent: Mapping[int, float]) -> Program:

@@ -13,7 +13,7 @@ from foretune import Config
 from foretune import math as fm
 from foretune.autotune.benchmarks.memory import peak_tensor_bytes
 from foretune.autotune.failures import WrongResultError
-from foretune.autotune.verify.verifier import make_case
+from foretune.autotune.verify.verifier import Verifier, make_case
 from foretune.kernels.backends.cpu import compiler, runtime
 from foretune.kernels.backends.cpu.backend import BACKEND
 from foretune.kernels.dtypes import DTYPES
@@ -337,3 +337,7 @@ def test_registered_op_has_torchs_gradient_for_options_that_the_kernels_do_not_c
         for function in (torch.ops.foretune.cross_entropy, F.cross_entropy)
     )
     torch.testing.assert_close(ours, theirs)
+
+
+def test_quick_check_keeps_the_length_of_a_row():
+    assert all(columns >= 32000 for _, columns in Verifier(get_op("softmax"), torch.float16, (2112, 32000), CPU).shapes)
