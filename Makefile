@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 OLDEST_TRITON := .venv/triton-oldest
+# Other people's Triton kernels, which tests tune and serve. Only their code is wanted, not their dependencies.
+LIBRARIES := .venv/triton-libraries
 # Test processes share the cores, so OpenMP's idle threads must not spin.
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n 2 --dist loadfile
 
@@ -12,8 +14,8 @@ tune: install
 	$(BIN)/python scripts/tune.py --op relu
 
 test: lint
-	$(PYTEST)
-	if [ -d $(OLDEST_TRITON) ]; then PYTHONPATH=$(abspath $(OLDEST_TRITON)) $(PYTEST) -m "triton and not gpu"; fi
+	PYTHONPATH=$(abspath $(LIBRARIES)) $(PYTEST)
+	if [ -d $(OLDEST_TRITON) ]; then PYTHONPATH=$(abspath $(OLDEST_TRITON)):$(abspath $(LIBRARIES)) $(PYTEST) -m "triton and not gpu"; fi
 
 # The same with AVX-512 and AMX hidden from torch and its libraries. The tests then hide them from LLVM too.
 test-avx2:
@@ -28,8 +30,9 @@ lint: install
 	touch .venv/linted/foretune/kernels/__init__.py
 	PYTHONPATH=.venv/linted $(BIN)/lint-imports --no-cache
 
-.venv/installed: pyproject.toml constraints.txt
+.venv/installed: pyproject.toml constraints.txt Makefile
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install -q -c constraints.txt -e ".[dev]"
 	if [ "$$(uname)" = Linux ]; then $(BIN)/pip install -q --upgrade --no-deps --target $(OLDEST_TRITON) triton==3.6.0; fi
+	$(BIN)/pip install -q --upgrade --no-deps --target $(LIBRARIES) fla-core==0.6.2 einops liger-kernel==0.8.7
 	touch $@

@@ -1,6 +1,7 @@
 """The options that commands share, and the spellings that people type for them."""
 
 import argparse
+import fnmatch
 import importlib
 import math
 import os
@@ -53,6 +54,16 @@ def whole_number(least: int) -> Callable[[str], int]:
         return int(text)
 
     return parse
+
+
+def command_of(args: argparse.Namespace) -> list[str]:
+    """The words of a `command` that takes the remainder, without the `--` before them."""
+    return list(args.command[args.command[:1] == ["--"] :])
+
+
+def matches(pattern: str, name: str) -> bool:
+    """Whether a shell pattern matches a kernel's name, or any run of its dotted parts, such as its package."""
+    return fnmatch.fnmatchcase(f".{name}.", f"*.{pattern}.*")
 
 
 def split_names(values: Iterable[str] | None, kind: str) -> list[str]:

@@ -78,6 +78,15 @@ class Problem(NamedTuple):
         return f"{self.op} {self.dtype} {'x'.join(map(str, self.shape))}"
 
 
+def extra_axes(dtype: str) -> int:
+    """How many of a problem's last axes are sizes outside its kernel's key, which a dtype such as `float16:+T` names.
+
+    Only a problem that was tuned inside a program has any.
+    """
+    _, found, names = dtype.rpartition(":+")
+    return names.count("+") + 1 if found else 0
+
+
 @dataclass(frozen=True)
 class DeviceModel:
     """Devices that share one config file.

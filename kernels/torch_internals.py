@@ -128,6 +128,13 @@ def is_transformed() -> bool:
     return bool(_is_unsupported() or forward_mode._current_level >= 0 or _are_transforms_on())
 
 
+@contextlib.contextmanager
+def without_modes() -> Iterator[None]:
+    """Hide this block's ops from the thread's modes, such as a default device or selective checkpointing."""
+    with _find("torch.utils._python_dispatch:_disable_current_modes")(), _find("torch._C:DisableTorchFunction")():
+        yield
+
+
 def is_saving_hooked() -> bool:
     """Whether hooks on saved tensors are on, as they are inside a checkpoint."""
     return _saving_hooks(True) is not None

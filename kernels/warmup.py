@@ -11,7 +11,7 @@ import torch
 
 from foretune.kernels import backends
 from foretune.kernels.backends.base import Backend
-from foretune.kernels.config import Config, DeviceModel, Shape
+from foretune.kernels.config import Config, DeviceModel, Shape, extra_axes
 from foretune.kernels.configs.lookup import entries_in_force
 from foretune.kernels.configs.text import located
 from foretune.kernels.configs.validity import config_of, typo_in
@@ -72,7 +72,7 @@ def _tuned(model: DeviceModel, warn_of_unknown: bool) -> Iterator[_Wanted]:
             # A user's Triton kernel needs a launch's arguments to compile, so it has a `warmup` of its own.
             if typo := typo_in(entry.problem):
                 _warn(located(path, entry.line, f"the entry is ignored: {typo.cause}"))
-            elif find(entry.problem.op) is None:
+            elif find(entry.problem.op) is None and not extra_axes(entry.problem.dtype):
                 unknown.append(quote(entry.problem.op))
         elif entry.use == "kernel":
             try:

@@ -25,6 +25,7 @@ COMMANDS = {
     "inspect": "Print a kernel's generated source or assembly, for any target.",
     "merge": "Unite config files of one device model, or resolve the duplicates in one.",
     "report": "Write a Markdown page with charts for each device's config file.",
+    "run": "Run a command whose Triton kernels look their configs up, and time nothing.",
     "selftest": "Check every op and strategy against the reference, on this device.",
     "show": "Show the entries in force, or which config a problem gets and why.",
     "tune": "Find the fastest config for each op, dtype and shape, and save it in the device's file.",

@@ -8,14 +8,14 @@ from typing import Any
 
 import torch
 
-from foretune.autotune.arguments import add_options, import_modules
+from foretune.autotune.arguments import add_options, import_modules, matches, parse_shapes, split_names
 from foretune.autotune.review.figures import ENTRY_HEADERS, entry_row, format_config, format_time
 from foretune.autotune.review.files import warn_of_typos_in
 from foretune.autotune.run.plan import Selection
 from foretune.autotune.tables import print_line, print_table
 from foretune.autotune.targets.registry import find_target, get_target
 from foretune.kernels.backends import parse_device, require_backend
-from foretune.kernels.config import DeviceModel, Problem
+from foretune.kernels.config import DeviceModel, Problem, extra_axes
 from foretune.kernels.configs.entry import Entry, entry_fields
 from foretune.kernels.configs.in_force import in_force
 from foretune.kernels.configs.lookup import Choice, entries_in_force
@@ -23,6 +23,7 @@ from foretune.kernels.configs.validity import standing_of
 from foretune.kernels.errors import NotTunedError
 from foretune.kernels.folders import config_folders
 from foretune.kernels.modes import current_mode
+from foretune.kernels.triton_kernels.adopted import register_if_imported
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,12 +32,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     import_modules(args.imports)
-    selection, mode = Selection.parse(args.op, args.dtype, args.shape), current_mode()
-    device = parse_device(args.device)
+    device, mode = parse_device(args.device), current_mode()
     model = require_backend(device).identify(device)
+    selection = _selection(args, model)
     if not args.json:
         print_line(f"device: {model}" + ("" if mode == "tuned" else f", in mode {mode}"))
-    if selection.ops and selection.shapes:
+    if selection.ops and selection.shapes and all(name == "all" or find_target(name) for name in selection.ops):
         found = {"choices": [_explain(problem, model, mode, args.json) for problem in selection.problems()]}
     else:
         found = {"entries": _list_entries(selection, model, args.json)}
@@ -45,7 +46,23 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
+def _selection(args: argparse.Namespace, model: DeviceModel) -> Selection:
+    """A kernel that was tuned inside a program is known only by its entries, and `--op` may be a pattern for those."""
+    names = split_names(args.op, "op")
+    on_file = dict.fromkeys(op for op, dtype in in_force(model).groups if extra_axes(dtype))
+    matched = {
+        name: found
+        for name in names
+        if not find_target(name) and (found := [op for op in on_file if matches(name, op)])
+    }
+    if not matched:
+        return Selection.parse(args.op, args.dtype, args.shape)
+    ops = [op for name in names for op in matched.get(name) or [get_target(name).name]]
+    return Selection(ops, split_names(args.dtype, "dtype"), parse_shapes(args.shape))
+
+
 def _state(entry: Entry, model: DeviceModel) -> dict[str, str]:
+    register_if_imported(entry.problem.op)
     kind, cause = standing_of(entry, model)
     return {"state": kind, "cause": cause}
 
@@ -60,7 +77,7 @@ def _list_entries(selection: Selection, model: DeviceModel, quiet: bool) -> list
         for path, group in groupby(sorted(found, key=lambda pair: pair[1]), lambda pair: pair[1]):
             rows = [_row(entry, model, states[entry.problem]["state"]) for entry, _ in group]
             print_table((*ENTRY_HEADERS, "state"), rows, title=f"from {path}")
-        if any(state["state"] not in ("current", "foreign") for state in states.values()):
+        if any(state["state"] not in ("current", "foreign", "unjudged") for state in states.values()):
             print_line("`foretune check` says why entries aren't current; `foretune tune --missing` renews them")
         if not found:
             outcome = (

@@ -8,7 +8,14 @@ from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
-from foretune.autotune.arguments import add_options, import_modules, parse_devices, whole_number
+from foretune.autotune.arguments import (
+    add_options,
+    command_of,
+    import_modules,
+    parse_devices,
+    split_names,
+    whole_number,
+)
 from foretune.autotune.run.device_tuner import DeviceTuner, LocalTuner
 from foretune.autotune.run.output_file import TuningRequest
 from foretune.autotune.run.plan import Selection, group_workload, tunable
@@ -31,9 +38,25 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--seed", type=whole_number(0), default=0, help="the search's seed (default: 0)")
     add("--out", metavar="DIR", help="the folder to save in (default: where lookup will find it)")
     add_options(parser, "import", "json")
+    group = parser.add_argument_group(
+        "tuning a program", "With a command, all that it launches is tuned, and --op takes patterns such as 'fla.*'."
+    )
+    add = group.add_argument
+    add("--restarts", metavar="N", type=whole_number(0), help="start it again up to N times after a config crashed it")
+    add(
+        "--exempt",
+        metavar="KERNEL:OUTPUT",
+        action="append",
+        help="don't check an output whose layout follows the config",
+    )
+    add("command", metavar="-- COMMAND", nargs=argparse.REMAINDER, help="such as python train.py --steps 1")
 
 
 def run(args: argparse.Namespace) -> int:
+    if args.command:
+        return _tune_program(args)
+    if args.restarts is not None or args.exempt:
+        raise UsageError("--restarts and --exempt are for tuning a program; give its command after --")
     imports = args.imports or ()
     with contextlib.ExitStack() as stack:
         # Stdout is for the results, whatever Ray or the user's modules print.
@@ -69,18 +92,42 @@ def _request(args: argparse.Namespace) -> TuningRequest:
     elif selection.ops:
         problems = selection.problems()
     elif not args.missing:
-        raise UsageError("say what to tune: --op relu, --op all, --workload FILE, or --missing for stale entries")
+        raise UsageError(
+            "say what to tune: --op relu, --op all, --workload FILE, -- COMMAND, or --missing for stale entries"
+        )
     if problems == []:
         raise UsageError("there is nothing to tune: no problem that can be tuned matches the options")
+    devices = f"{args.device} {args.ray}"
+    return TuningRequest(
+        _folder(args), selection, problems, args.missing, bool(args.workload), args.trials, args.seed, devices
+    )
+
+
+def _tune_program(args: argparse.Namespace) -> int:
+    # Here, since these need POSIX.
+    from foretune.autotune.program.session import Session
+    from foretune.autotune.program.tuning import tune_command
+
+    if args.command[0] != "--":
+        raise UsageError(
+            f"unexpected argument {args.command[0]!r}; a command goes after --; see `foretune tune --help`"
+        )
+    others = {"dtype": args.dtype, "shape": args.shape, "workload": args.workload, "import": args.imports}
+    for name, value in (others | {"device": args.device, "ray": args.ray}).items():
+        if value is not None:
+            raise UsageError(f"--{name} can't go with a command, which decides what is launched and where")
+    ops, exempt = split_names(args.op, "op"), split_names(args.exempt, "exempt")
+    settings = Session("", "", "", str(_folder(args)), ops, exempt, args.missing, args.trials, args.seed)
+    return tune_command(command_of(args), settings, args.restarts or 0, args.json)
+
+
+def _folder(args: argparse.Namespace) -> Path:
     if args.out == "":
         raise UsageError("--out is empty; give a folder")
     folder = Path(os.path.abspath(os.path.expanduser(args.out))) if args.out else output_folder()
     if folder.suffix == ".json" and not folder.is_dir():
         raise UsageError(f"--out takes a folder, as the file is named after the device; try {folder.parent}")
-    devices = f"{args.device} {args.ray}"
-    return TuningRequest(
-        folder, selection, problems, args.missing, bool(args.workload), args.trials, args.seed, devices
-    )
+    return folder
 
 
 def _recorded(paths: list[Path], selection: Selection) -> list[Problem]:

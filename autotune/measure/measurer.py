@@ -50,11 +50,14 @@ class Measurer:
         self._samplers: dict[str, Sampler] = {}
 
     def open(self, problem: Problem, model: DeviceModel, device: torch.device) -> None:
+        self.hold(get_target(problem.op).on_device(problem, model, device))
+
+    def hold(self, subject: DeviceProblem) -> None:
+        """Like `open`, for a problem that was built in this process."""
         # The last problem's tensors go first, or they would count against the free memory.
-        self._samplers = {}
-        self._subject = get_target(problem.op).on_device(problem, model, device)
-        if device.type == "cuda":
-            torch.cuda.set_device(device)
+        self._samplers, self._subject = {}, subject
+        if subject.device.type == "cuda":
+            torch.cuda.set_device(subject.device)
             torch.cuda.empty_cache()
         self._subject.open()
         self._timer = self._subject.timer()

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from foretune.autotune.review.files import read_either
-from foretune.kernels.config import DeviceModel, Problem
+from foretune.kernels.config import DeviceModel, Problem, extra_axes
 from foretune.kernels.configs.config_file import ConfigFile
 from foretune.kernels.configs.entry import Fault
 from foretune.kernels.configs.lookup import is_covered
@@ -17,6 +17,7 @@ from foretune.kernels.configs.validity import advice_on, standing_of, typo_in
 from foretune.kernels.configs.workload import WorkloadFile, read_workload_file
 from foretune.kernels.errors import FileError, UsageError, quote
 from foretune.kernels.ops.registry import find
+from foretune.kernels.triton_kernels.adopted import register_if_imported
 
 _EDIT_LINE = "correct or delete the line"
 # Only its name tells an unreadable config file from a workload.
@@ -86,24 +87,35 @@ class Checker:
             for problem in sorted(file.problems):
                 if not is_covered(problem, tuned[problem[:2]]):
                     # `tune` skips a line with a typo, so it would mend nothing.
-                    way_out = _EDIT_LINE if typo_in(problem) else mend
+                    way_out = (
+                        _EDIT_LINE if typo_in(problem) else _tune_program(folder) if extra_axes(problem.dtype) else mend
+                    )
                     message = located(workload, 0, f"{problem}: no entry applies on {device}")
                     self.findings.append(Finding("uncovered", workload, message, way_out, problem))
 
     def _check_entries(self, file: ConfigFile) -> None:
         foreign: Counter[str] = Counter()
+        unjudged: dict[str, list[str]] = defaultdict(list)
         for problem, entry in file.entries.items():
+            register_if_imported(problem.op)
             standing = standing_of(entry, file.device)
             if not standing.is_skipped:
                 self._tuned[file.device].add(problem)
             if standing.kind == "foreign":
                 foreign[problem.op] += 1
                 continue
+            if standing.kind == "unjudged":
+                unjudged[standing.cause].append(problem.op)
+                continue
             self.entries_checked += 1
             if standing.kind != "current":
-                mend = _EDIT_LINE if standing.kind == "unusable" else self._renew(file)
+                mend = _EDIT_LINE if standing.kind == "unusable" else self._renew(file, problem)
                 message = located(file.path, entry.line, f"{problem}: {standing.cause}")
                 self.findings.append(Finding(standing.kind, file.path, message, mend, problem))
+        for cause, ops in unjudged.items():
+            others = f" and {len(set(ops)) - 1} more kernels" * (len(set(ops)) > 1)
+            what = f"the configs and code of {quote(ops[0])}{others} can't be judged ({len(ops)} entries)"
+            self.notes.append(located(file.path, 0, f"{what}: {cause}"))
         for op, count in foreign.items():
             cause = f"op {quote(op)} is not defined, so its entries ({count}) are not checked; {advice_on(op)}"
             self.notes.append(located(file.path, 0, cause))
@@ -113,7 +125,7 @@ class Checker:
             return Finding("duplicate", file.path, fault.message, _merge(file.path), fault.problem)
         mend = _EDIT_LINE
         if fault.problem and find(fault.problem.op):
-            mend += f", or {self._renew(file)}"
+            mend += f", or {self._renew(file, fault.problem)}"
         return Finding("malformed", file.path, fault.message, mend, fault.problem)
 
     def _unreadable(self, path: Path, error: FileError) -> None:
@@ -130,14 +142,20 @@ class Checker:
             self.findings += (Finding("malformed", path, str(f), _EDIT_LINE, f.problem) for f in file.faults)
             self.notes += (located(path, 0, f"{p}: {typo.cause}") for p in file.problems if (typo := typo_in(p)))
 
-    def _renew(self, file: ConfigFile) -> str:
+    def _renew(self, file: ConfigFile, problem: Problem) -> str:
         """One command for all of a file's entries, since an upgrade leaves hundreds stale at once."""
+        if extra_axes(problem.dtype):
+            return _tune_program(file.path.parent)
         return self._tune(file.device, file.path.parent, "--missing")
 
     def _tune(self, device: DeviceModel, folder: Path, *words: str) -> str:
         imports = (word for module in self.imports for word in ("--import", module))
         where = ("--device", "cpu" if device.backend == "cpu" else "cuda", "--out", str(folder))
         return shlex.join(["foretune", "tune", *imports, *words, *where])
+
+
+def _tune_program(folder: Path) -> str:
+    return shlex.join(["foretune", "tune", "--missing", "--out", str(folder), "--", "COMMAND"])
 
 
 def _merge(path: Path) -> str:

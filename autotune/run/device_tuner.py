@@ -19,7 +19,7 @@ from foretune.autotune.failures import first_line
 from foretune.autotune.processes.supervisor import Stopped
 from foretune.autotune.run.journal import forget_old_runs, forget_run
 from foretune.autotune.run.problem import TuningOutcome, TuningTask, tune_problem
-from foretune.autotune.run.worker import ChildWorker
+from foretune.autotune.run.worker import ChildWorker, Worker
 from foretune.autotune.targets.base import DeviceProblem
 from foretune.autotune.targets.registry import get_target
 from foretune.kernels.backends import require_backend
@@ -58,13 +58,17 @@ class LocalTuner:
     """A device of this machine. `say` tells the user what is going on, if they are here to be told."""
 
     def __init__(
-        self, device: torch.device, imports: Sequence[str] = (), say: Callable[[str], None] | None = None
+        self,
+        device: torch.device,
+        imports: Sequence[str] = (),
+        say: Callable[[str], None] | None = None,
+        worker: Worker | None = None,
     ) -> None:
         self.model = require_backend(device).identify(device)
         self._device, self._say = device, say
-        self._worker = ChildWorker(imports)
+        self._worker = worker or ChildWorker(imports)
         self._closed = threading.Event()
-        self._handicap = _missing_threads(self.model) if device.type == "cpu" else ""
+        self._handicap = _missing_threads(self.model) if self.model.backend == "cpu" else ""
         forget_old_runs()
 
     def _subject(self, problem: Problem) -> DeviceProblem:
@@ -78,18 +82,19 @@ class LocalTuner:
                     found.add(entry.problem)
         return found
 
-    def tune(self, task: TuningTask) -> TuningOutcome:
+    def tune(self, task: TuningTask, subject: DeviceProblem | None = None) -> TuningOutcome:
+        """`subject` is the task's problem, if it can't be built from its name."""
         if self._handicap and self._say:
             self._say(f"warning: {self._handicap}")
             self._handicap = ""
-        outcome = self._tune(task)
+        outcome = self._tune(task, subject)
         # From another machine, only a remark reaches the user.
         return replace(outcome, remark=outcome.remark or self._handicap)
 
-    def _tune(self, task: TuningTask) -> TuningOutcome:
+    def _tune(self, task: TuningTask, subject: DeviceProblem | None) -> TuningOutcome:
         with self._device_to_ourselves():
             try:
-                return tune_problem(task, self._subject(task.problem), self._worker)
+                return tune_problem(task, subject or self._subject(task.problem), self._worker)
             except Exception as error:  # A user's rule that raises must not cost the other problems.
                 return TuningOutcome(task.problem, "failed", cause=first_line(error))
 

@@ -40,7 +40,7 @@ def stored_study(run: str, key: object, space: Space) -> Study:
 
 def forget_run(run: str) -> None:
     """Remove a finished run's journals, so that the same command measures afresh."""
-    shutil.rmtree(_folder() / run, ignore_errors=True)
+    shutil.rmtree(folder_of(run), ignore_errors=True)
 
 
 def forget_old_runs() -> None:
@@ -49,6 +49,10 @@ def forget_old_runs() -> None:
         for folder in _folder().iterdir():
             if time.time() - folder.stat().st_mtime > _KEPT_FOR_S:
                 forget_run(folder.name)
+
+
+def folder_of(run: str) -> Path:
+    return _folder() / run
 
 
 def _folder() -> Path:
@@ -62,7 +66,7 @@ class Journal(BaseJournalBackend):
     """
 
     def __init__(self, run: str, key: object, resume: bool = True) -> None:
-        path = _folder() / run / f"{digest(key)}.log"
+        path = folder_of(run) / f"{digest(key)}.log"
         self._path: Path | None = path
         self._logs: list[dict[str, Any]] = []
         self._bytes_kept = 0

@@ -35,11 +35,12 @@ class TuningRequest:
     trials: int | None = None
     seed: int = 0
     devices: str = ""
+    name: str = ""
 
     @property
     def run(self) -> str:
         """The run's name, which is the same when the same command is given again."""
-        return digest(self)
+        return self.name or digest(self)
 
 
 class _Winners:
@@ -135,7 +136,19 @@ class OutputFile:
         foreign = sorted((best for winners in others for best in winners.nearest(problem, 1)), key=lambda best: best[0])
         return tuple(entry.config for *_, entry in own.nearest(problem, _NEIGHBOURS) + foreign[:_OTHER_DEVICES])
 
+    def entry_for(self, problem: Problem) -> Entry | None:
+        return self._on_file.get(problem)
+
     def save(self, outcome: TuningOutcome) -> TuningOutcome:
+        """Write the winner, and note for a resumed run that its problem is done."""
+        outcome = self.write(outcome)
+        if outcome.entry:
+            detail = {"trials": outcome.trials, "bytes_moved": outcome.bytes_moved, "remark": outcome.remark}
+            with self._lock:
+                self._journal.append_logs([{"problem": str(outcome.problem), "outcome": detail}])
+        return outcome
+
+    def write(self, outcome: TuningOutcome) -> TuningOutcome:
         """Save the winner, unless the file holds it already."""
         problem, entry = outcome.problem, outcome.entry
         if entry is None:
@@ -149,8 +162,6 @@ class OutputFile:
                 save_entries(self._request.folder, self.model, [entry])
             self._on_file[problem] = entry
             self._known[self.model][problem.op].add(entry)
-            detail = {"trials": outcome.trials, "bytes_moved": outcome.bytes_moved, "remark": outcome.remark}
-            self._journal.append_logs([{"problem": str(problem), "outcome": detail}])
         return outcome
 
 

@@ -12,7 +12,7 @@ from foretune.autotune.targets.op import OpTarget
 from foretune.autotune.targets.registry import all_targets, find_target, get_target
 from foretune.autotune.targets.triton_kernel import TritonTarget
 from foretune.kernels.backends import backend_named
-from foretune.kernels.config import DeviceModel, Problem, Shape
+from foretune.kernels.config import DeviceModel, Problem, Shape, extra_axes
 from foretune.kernels.configs.shape_index import ShapeIndex
 from foretune.kernels.configs.validity import typo_in, why_undefined
 from foretune.kernels.dtypes import dtype_name
@@ -113,6 +113,8 @@ def tunable(problems: Iterable[Problem], source: object, selection: Selection) -
 
 
 def _why_untunable(problem: Problem) -> str | None:
+    if extra_axes(problem.dtype):
+        return "only a program that launches it can tune it: foretune tune --missing -- COMMAND"
     target = find_target(problem.op)
     if target is None:
         return why_undefined(problem.op)

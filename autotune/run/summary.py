@@ -56,7 +56,7 @@ def report(run: TuningRun, as_json: bool) -> None:
             {
                 "device": asdict(model),
                 "path": str(run.files[model].path),
-                "results": [*map(_fields, outcomes)],
+                "results": [*map(outcome_fields, outcomes)],
             }
             for model, outcomes in run.outcomes.items()
         ]
@@ -72,15 +72,20 @@ def report(run: TuningRun, as_json: bool) -> None:
             elif tuned or (not outcomes and path.exists()):
                 print_line(f"{'every entry held its own' if tuned else 'nothing is missing'} in {path}")
         sys.stdout.flush()
-        for note in dict.fromkeys(f"{outcome.problem.op}: {outcome.remark}" for outcome in tuned if outcome.remark):
-            say(f"note: {note}")
-        for warning in (*_rejections(tuned), *_noise(tuned), *_shadows(path, tuned)):
-            say(f"warning: {warning}")
-        for error in _failures(outcomes):
-            say(f"error: {error}")
+        for line in advice_on(path, outcomes):
+            say(line)
 
 
-def _fields(outcome: TuningOutcome) -> Mapping[str, Any]:
+def advice_on(path: Path, outcomes: Sequence[TuningOutcome], with_rejections: bool = True) -> Iterator[str]:
+    """The notes, warnings and errors that one file's outcomes call for."""
+    tuned = [outcome for outcome in outcomes if outcome.entry]
+    yield from dict.fromkeys(f"note: {outcome.problem.op}: {outcome.remark}" for outcome in tuned if outcome.remark)
+    warnings = *_rejections(tuned if with_rejections else ()), *_noise(tuned), *_shadows(path, tuned)
+    yield from (f"warning: {warning}" for warning in warnings)
+    yield from (f"error: {error}" for error in _failures(outcomes))
+
+
+def outcome_fields(outcome: TuningOutcome) -> Mapping[str, Any]:
     return {
         **(entry_fields(outcome.entry) if outcome.entry else {**outcome.problem._asdict(), "cause": outcome.cause}),
         "status": outcome.status,

@@ -33,6 +33,9 @@ class Worker(Protocol):
         Raises `ProblemError` if it can't be opened, and `RequestError` if the method fails.
         """
 
+    def close(self) -> None:
+        """Stop whatever is in progress."""
+
 
 class ChildWorker:
     """A `Worker` whose process lasts from one problem to the next, until a failure spoils it."""

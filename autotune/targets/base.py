@@ -21,6 +21,10 @@ Knobs = dict[str, Any]
 """A config as it stands in a file."""
 
 
+OPEN, SCREEN = "copying the arguments", "compiling the configs"
+"""The steps of tuning a problem that are no one config's. The others are named by `knobs_key`."""
+
+
 def knobs_key(config: Mapping[str, Any]) -> str:
     """A name for `config` that is the same in every process."""
     return json.dumps(config, sort_keys=True)

@@ -1,5 +1,6 @@
 """One set of arguments for a user's kernel: running a config on copies of them, and judging what it did."""
 
+import functools
 import itertools
 from collections.abc import Container, Iterator
 
@@ -8,7 +9,15 @@ from torch import Tensor
 
 from foretune.autotune.failures import WrongResultError, first_line
 from foretune.autotune.targets.base import Timed
-from foretune.autotune.verify.guarded import Guarded, Run, Slot, WrongOutputError, same_bits, tensors_by_slot
+from foretune.autotune.verify.guarded import (
+    Guarded,
+    Run,
+    Slot,
+    WrongOutputError,
+    same_bits,
+    tensors_by_slot,
+    without_repeats,
+)
 from foretune.autotune.verify.tolerance import WithinTolerance, poison
 from foretune.kernels import triton_internals
 from foretune.kernels.errors import CompileError, DefinitionError, ForetuneError
@@ -18,6 +27,10 @@ from foretune.kernels.triton_kernels.launcher import MAX_ATTEMPTS
 from foretune.kernels.triton_kernels.pruning import TritonConfig
 
 
+class NothingWrittenError(DefinitionError):
+    """The default config changed no tensor."""
+
+
 class LaunchCase:
     """The outputs are those that the reference returns, or else those that the default config changes."""
 
@@ -25,6 +38,12 @@ class LaunchCase:
         self._tunable, self._memory = tunable, Guarded(arguments, slack)
         self.arguments, self._pristine = arguments, self._memory.originals
         self._poisoned: list[Slot] = []
+        self._restored = [slot for slot in self._pristine if slot[0] in tunable.restore_value]
+        self._unzeroed: set[str] = set()
+        self._learn_outputs()
+
+    def _learn_outputs(self) -> None:
+        tunable = self._tunable
         declared = {*tunable.reset_to_zero, *tunable.restore_value}
         values = self._from_reference() if tunable.reference else self._from_default()
         self._expected = {
@@ -34,11 +53,11 @@ class LaunchCase:
         self._writable = set(values)
         if tunable.reference:
             # An output that shares its memory with an input is read as well as written.
-            read = {_storage(x) for output, x in self._pristine.items() if output not in values}
+            read = {storage_of(x) for output, x in self._pristine.items() if output not in values}
             self._poisoned = [
                 output
                 for output in values
-                if output[0] not in declared and _storage(self._pristine[output]) not in read
+                if output[0] not in declared and storage_of(self._pristine[output]) not in read
             ]
             self._writable |= {o for o, x in self._pristine.items() if o[0] in declared or _is_uninitialised(x)}
         # A launch zeroes nothing. If `inputs` doesn't either and the default config is right all the same, the
@@ -69,26 +88,33 @@ class LaunchCase:
         def prepare(arguments: Arguments) -> None:
             tensors = tensors_by_slot(arguments)
             for slot in self._poisoned:
-                _poison(tensors[slot], self._expected[slot].value)
+                if tensors[slot].dtype == torch.bool:
+                    tensors[slot].copy_(~self._expected[slot].value.view(tensors[slot].shape))
+                else:
+                    without_repeats(tensors[slot]).fill_(poison(tensors[slot].dtype))
             self._prepare(config, arguments, unzeroed)
 
         return self._memory.run(lambda arguments: self._launch(config, arguments), prepare)
 
     def timed(self, config: TritonConfig) -> Timed:
         """As in Triton's autotuner, the time includes the hooks and putting tensors back."""
-        restored = [output for output in self._pristine if output[0] in self._tunable.restore_value]
 
         def call(*arenas: Tensor) -> None:
             arguments = self._memory.bind(arenas)
-            tensors = tensors_by_slot(arguments) if restored else {}
-            for output in restored:
-                tensors[output].copy_(self._pristine[output])
+            tensors = tensors_by_slot(arguments) if self._restored else {}
+            for output in self._restored:
+                without_repeats(tensors[output]).copy_(without_repeats(self._pristine[output]))
             self._prepare(config, arguments)
             self._launch(config, arguments)
             if self._tunable.post_hook:
                 self._tunable.post_hook({**arguments, **config.all_kwargs()}, exception=None)
 
-        return Timed(call, tuple(self._memory.copy()))
+        return Timed(call, tuple(self._arenas_to_time))
+
+    @functools.cached_property
+    def _arenas_to_time(self) -> list[Tensor]:
+        """One copy for all configs, since the finals time many at once."""
+        return self._memory.copy()
 
     def _default_passes(self) -> bool:
         for config in self._defaults(MAX_ATTEMPTS):
@@ -140,6 +166,7 @@ class LaunchCase:
 
     def _from_default(self) -> dict[Slot, Tensor]:
         cause = "no config is valid"
+        way_out = "so there is nothing to check against" + ("" if self._tunable.is_adopted else "; give a reference=")
         for config in self._defaults(MAX_ATTEMPTS):
             try:
                 run = self._run(config)
@@ -147,22 +174,15 @@ class LaunchCase:
                 cause = f"no default config can be launched ({error})"
                 continue
             if changed := run.changed():
+                self._default = config
                 return {slot: run.after[slot] for slot in changed}
-            cause = "the default config writes nothing"
-            break
-        raise DefinitionError(f"{cause}, so there is nothing to check against; give a reference=")
+            raise NothingWrittenError(f"the default config writes nothing, {way_out}")
+        raise DefinitionError(f"{cause}, {way_out}")
 
 
-def _storage(tensor: Tensor) -> int:
+def storage_of(tensor: Tensor) -> int:
     return tensor.untyped_storage().data_ptr()
 
 
 def _is_uninitialised(tensor: Tensor) -> bool:
     return tensor.dtype != torch.bool and same_bits(tensor, torch.full_like(tensor, poison(tensor.dtype)))
-
-
-def _poison(tensor: Tensor, expected: Tensor) -> None:
-    if tensor.dtype == torch.bool:
-        tensor.copy_(~expected.view(tensor.shape))
-    else:
-        tensor.fill_(poison(tensor.dtype))

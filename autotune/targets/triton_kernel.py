@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from foretune.autotune.failures import WrongResultError, failure_of
-from foretune.autotune.targets.base import DeviceProblem, Knobs, KnobSpace, Timed, TuningTarget
+from foretune.autotune.targets.base import DeviceProblem, Knobs, KnobSpace, Timed, TuningTarget, knobs_key
 from foretune.autotune.targets.triton_case import LaunchCase
 from foretune.autotune.targets.triton_inputs import arguments_of, build_arguments, without_the_device
 from foretune.kernels import triton_internals
@@ -19,9 +19,10 @@ from foretune.kernels.configs.lookup import Choice
 from foretune.kernels.dtypes import DTYPES, dtype_name
 from foretune.kernels.errors import CompileError, DefinitionError, UsageError
 from foretune.kernels.ops.registry import find_user_kernel
-from foretune.kernels.triton_kernels.candidates import ConfigList, ConfigSpace, describe
+from foretune.kernels.triton_kernels.candidates import ConfigSpace, describe
 from foretune.kernels.triton_kernels.choosing import LaunchChooser
 from foretune.kernels.triton_kernels.definition import Tunable
+from foretune.kernels.triton_kernels.keys import Arguments
 from foretune.kernels.triton_kernels.pruning import TritonConfig
 from foretune.kernels.triton_kernels.spelling import spell
 
@@ -44,7 +45,10 @@ class TritonTarget(TuningTarget):
     def problems(self, dtypes: Sequence[str], shapes: Sequence[Shape]) -> list[Problem]:
         tunable = self._tunable
         if tunable.inputs is None:
-            raise UsageError(f"{self.name} can't be tuned without inputs=, a function that builds its arguments")
+            raise UsageError(
+                f"{self.name} can't be tuned without inputs=, a function that builds its arguments, "
+                "or inside a program that launches it: foretune tune -- COMMAND"
+            )
         problems = []
         for dtype in dtypes or tunable.dtypes or map(dtype_name, DTYPES):
             first, settings = tunable.layout.parse_dtype(dtype)
@@ -113,8 +117,12 @@ class TritonProblem(DeviceProblem):
     # A large tile may take ptxas minutes.
     time_limit_s = 180.0
 
+    @property
+    def _arguments(self) -> Arguments:
+        return self._sketch
+
     @functools.cached_property
-    def _arguments(self) -> dict[str, Any]:
+    def _sketch(self) -> Arguments:
         if self.model.backend == "cpu":
             raise UsageError(
                 "a Triton kernel is tuned on a GPU, and this device is the CPU; "
@@ -128,8 +136,8 @@ class TritonProblem(DeviceProblem):
             find = candidates.finder(self._arguments)
             rule = (lambda knobs: find(knobs) is not None) if candidates.rule else None
             return KnobSpace(candidates.stored_space, rule)
-        assert isinstance(candidates, ConfigList)
-        return list(map(candidates.knobs_of, candidates.worth_timing(self._arguments)))
+        listed = map(candidates.knobs_of, candidates.worth_timing(self._arguments))
+        return list({knobs_key(knobs): knobs for knobs in listed}.values())
 
     def default(self) -> Knobs:
         candidates = self.tunable.candidates
@@ -143,12 +151,15 @@ class TritonProblem(DeviceProblem):
             return ""
         return "there is no reference, so candidates were only checked against the default config"
 
-    def open(self) -> None:
+    def _refuse_the_interpreter(self) -> None:
         # `triton.jit` reads the variable once, so the kernel stays interpreted if it is unset later.
         if triton_internals.knobs.runtime.interpret or not isinstance(
             self.tunable.jitted, triton_internals.JITFunction
         ):
             raise UsageError("TRITON_INTERPRET is set, and the interpreter's times say nothing of a GPU's; unset it")
+
+    def open(self) -> None:
+        self._refuse_the_interpreter()
         self._case = LaunchCase(self.tunable, arguments_of(self.tunable, self.problem, self.device))
         self._find = self.tunable.candidates.finder(self._case.arguments)
 

@@ -9,11 +9,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from foretune.kernels.config import DeviceModel, Problem, Shape
+from foretune.kernels.config import DeviceModel, Problem, Shape, extra_axes
 from foretune.kernels.configs.config_file import read_config_file
 from foretune.kernels.configs.entry import Entry
 from foretune.kernels.configs.misses import MissExplainer, pinned_model
-from foretune.kernels.configs.shape_index import NEAR_RATIO, ShapeIndex, distance
+from foretune.kernels.configs.shape_index import NEAR_RATIO, ShapeIndex, distance, index_of
 from foretune.kernels.configs.text import located
 from foretune.kernels.errors import FileError, UsageError, quote, warn, warn_once
 from foretune.kernels.folders import config_folders, warn_of_lost_folders
@@ -33,6 +33,7 @@ class Filed(NamedTuple):
 class Group:
     """The entries of one op and dtype. `choices` is for lookup to keep what it has made of them."""
 
+    extra_axes: int = 0
     by_shape: dict[Shape, Filed] = field(default_factory=dict)
     choices: dict[Hashable, Any] = field(default_factory=dict)
 
@@ -58,7 +59,8 @@ class Group:
         """For each config, the shape of its entry that applies best to `shape`. The best of them comes first."""
         found = [best for index in self._index_by_config if (best := index.stand_in(shape)) is not None]
         found.sort(key=lambda other: (math.prod(other), other), reverse=True)
-        near = sorted((gap, other) for other in found if (gap := distance(shape, other, NEAR_RATIO)) < math.inf)
+        ratio = math.inf if self.extra_axes else NEAR_RATIO
+        near = sorted((gap, other) for other in found if (gap := distance(shape, other, ratio)) < math.inf)
         return list(dict.fromkeys([*(other for _, other in near), *found]))
 
     def drop_bad(self, first: Shape, validate: Callable[[Entry], object]) -> None:
@@ -78,7 +80,7 @@ class Group:
 
     @functools.cached_property
     def _index(self) -> ShapeIndex:
-        return ShapeIndex(shape for shape, filed in self.by_shape.items() if filed.entry)
+        return index_of((shape for shape, filed in self.by_shape.items() if filed.entry), self.extra_axes)
 
     @functools.cached_property
     def _index_by_config(self) -> list[ShapeIndex]:
@@ -87,7 +89,7 @@ class Group:
             if entry:
                 # By its text, since 1 and True are equal and compile differently. Namesakes differ in their hash.
                 shapes.setdefault((repr(sorted(entry.config.items())), entry.kernel_hash), []).append(shape)
-        return list(map(ShapeIndex, shapes.values()))
+        return [index_of(alike, self.extra_axes) for alike in shapes.values()]
 
 
 class _File(NamedTuple):
@@ -120,7 +122,7 @@ class InForce:
                 break
             for problem, entry in file.entries.items():
                 if problem[:2] not in self.groups:
-                    self.groups[problem[:2]] = Group()
+                    self.groups[problem[:2]] = Group(extra_axes(problem.dtype))
                 self.groups[problem[:2]].by_shape.setdefault(problem.shape, Filed(entry, path))
         self.faults = faults
         self.misses = MissExplainer(model, self.entries(), {owner.file_name for owner in models})
@@ -128,6 +130,9 @@ class InForce:
     def entries(self) -> Iterator[tuple[Entry, Path]]:
         for group in self.groups.values():
             yield from ((entry, path) for entry, path in group.by_shape.values() if entry)
+
+    def has_entries_of(self, op: str) -> bool:
+        return any(name == op for name, _ in self.groups)
 
     def is_current(self, folders: list[Path]) -> bool:
         for path, stamp in self.stamps:

@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Generic, Literal
+from typing import Any, Generic, Literal, Protocol
 
 import torch
 from typing_extensions import TypeVar
@@ -43,17 +43,35 @@ class Choice(Generic[AConfig]):
     reason: str = ""
 
 
+class Tuner(Protocol):
+    """What `foretune tune -- COMMAND` puts in the command's processes."""
+
+    def names(self, op: str) -> bool:
+        """Whether `--op` asks for this kernel."""
+
+    def tune(self, chooser: "Chooser[Any]") -> None:
+        """Give the call an entry, if it is one to tune."""
+
+
+tuner: Tuner | None = None
+"""None in any process that serves."""
+
+
 class Chooser(ABC, Generic[AConfig]):
     """The order of lookup, for one call. A subclass says what an entry means to its kernel, and what the defaults are.
 
-    `problems` are the call's problem and then its older spellings. `model` is None on a device with no config file.
+    `model` is None on a device with no config file.
     """
 
     elements: Callable[[Shape], int] = math.prod
     """Counts the elements in the largest input of a problem."""
 
-    def __init__(self, problems: Sequence[Problem], model: DeviceModel | None) -> None:
-        self.problems, self.model = problems, model
+    def __init__(self, problem: Problem, model: DeviceModel | None) -> None:
+        self.problem, self.model = problem, model
+
+    def problems(self) -> Sequence[Problem]:
+        """The spellings of the problem to look for, in order."""
+        return [self.problem]
 
     @abstractmethod
     def from_entry(self, entry: Entry, path: Path, problem: Problem) -> Choice[AConfig] | None:
@@ -75,7 +93,9 @@ class Chooser(ABC, Generic[AConfig]):
         reason = f"the mode is {mode}"
         if mode in ("tuned", "strict"):
             reason = NOTHING_NEAR
-            for problem in self.problems if self.model else ():
+            if tuner is not None:
+                tuner.tune(self)
+            for problem in self.problems() if self.model else ():
                 assert self.model is not None
                 self.in_force = entries = in_force(self.model, may_lag)
                 entries.misses.warn_of_typos(problem.op)
@@ -87,7 +107,7 @@ class Chooser(ABC, Generic[AConfig]):
                 if group and (filed := group.by_shape.get(problem.shape)) and filed.entry is None:
                     reason = f"the entry for this size in {filed.path} is bad"
             if mode == "strict":
-                where = f"{self.problems[0]} on {self.model or 'this device'}"
+                where = f"{self.problem} on {self.model or 'this device'}"
                 raise NotTunedError(f"no valid entry for {where}, and the mode is strict; run `{self.tune_command()}`")
         yield from self.defaults(mode, reason)
 
@@ -96,7 +116,7 @@ class Chooser(ABC, Generic[AConfig]):
     ) -> Choice[AConfig]:
         assert self.model is not None
         warn_of_pinned_file(path, self.model)
-        if entry.problem == problem and problem.op == self.problems[0].op:
+        if entry.problem == problem and problem.op == self.problem.op:
             return Choice(config, "exact", path, uses_torch, entry, "the entry is for this size")
         return Choice(config, "nearest", path, uses_torch, entry, f"the nearest entry is {entry.problem}")
 
@@ -105,18 +125,20 @@ class OpChooser(Chooser[Config]):
     model: DeviceModel
 
     def __init__(self, op: Op, dtype: torch.dtype, shape: Shape, model: DeviceModel) -> None:
-        self.problems, self.model = [Problem(op.name, dtype_name(dtype), shape)], model
-        self._op, self._dtype, self.elements = op, dtype, _elements_of(op)
-        if other := op.stand_in(shape):
-            self.problems.append(Problem(other[0].name, dtype_name(dtype), other[1]))
+        self.problem, self.model = Problem(op.name, dtype_name(dtype), shape), model
+        self.op, self._dtype, self.elements = op, dtype, _elements_of(op)
+
+    def problems(self) -> Sequence[Problem]:
+        other = self.op.stand_in(self.problem.shape)
+        return [self.problem, Problem(other[0].name, self.problem.dtype, other[1])] if other else [self.problem]
 
     def from_entry(self, entry: Entry, path: Path, problem: Problem) -> Choice | None:
         """All the sizes that an entry serves alike share one `Choice`, so its config is parsed and checked once."""
         group, uses_torch = (
             self.in_force.groups[problem[:2]],
-            _goes_to_torch(self._op, entry, problem.shape, self.model),
+            _goes_to_torch(self.op, entry, problem.shape, self.model),
         )
-        key = self._op, entry.problem.shape, entry.problem == problem, uses_torch
+        key = self.op, entry.problem.shape, entry.problem == problem, uses_torch
         if key not in group.choices:
             try:
                 config = config_of(entry, self.model)
@@ -128,13 +150,13 @@ class OpChooser(Chooser[Config]):
         return choice
 
     def defaults(self, mode: str, reason: str) -> Iterator[Choice]:
-        template = backends.backend_named(self.model.backend).template(self._op)
-        call = self._op, self._dtype, self.problems[0].shape, self.model
+        template = backends.backend_named(self.model.backend).template(self.op)
+        call = self.op, self._dtype, self.problem.shape, self.model
         uses_torch = mode == "torch" or not template.trusts_default(*call)
         yield Choice(template.default(*call), "default", None, uses_torch, None, reason)
 
     def tune_command(self) -> str:
-        return shlex.join(["foretune", "tune", *selecting_words(self.problems[0])])
+        return shlex.join(["foretune", "tune", *selecting_words(self.problem)])
 
 
 def choose(

@@ -5,8 +5,10 @@ import functools
 import math
 from typing import Literal, NamedTuple
 
+import torch
+
 from foretune.kernels import backends
-from foretune.kernels.config import Config, DeviceModel, Problem, Shape, parse_config
+from foretune.kernels.config import Config, DeviceModel, Problem, Shape, extra_axes, parse_config
 from foretune.kernels.configs.entry import Entry
 from foretune.kernels.dtypes import parse_dtype, torch_dtype
 from foretune.kernels.errors import UsageError, misspelt, quote, suggestion
@@ -15,9 +17,12 @@ from foretune.kernels.ops.registry import UserKernel, all_names, find, find_user
 
 
 class Standing(NamedTuple):
-    """`foreign` is an entry of an op that isn't defined here, and `unusable` one for no possible call."""
+    """`foreign` is an entry of an op that isn't defined here, and `unusable` one for no possible call.
 
-    kind: Literal["current", "stale", "outside", "invalid", "unusable", "foreign"]
+    `unjudged` is one that was tuned inside a program, whose kernel or GPU isn't here to ask.
+    """
+
+    kind: Literal["current", "stale", "outside", "invalid", "unusable", "foreign", "unjudged"]
     cause: str = ""
 
     @property
@@ -44,7 +49,8 @@ def typo_in(problem: Problem) -> Typo | None:
         return Typo(op.name, cause) if cause else None
     kernel = find(problem.op)
     if not isinstance(kernel, UserKernel):
-        meant = _op_meant(problem.op, all_names())
+        # Nobody typed the name of a kernel that was tuned inside a program.
+        meant = None if extra_axes(problem.dtype) else _op_meant(problem.op, all_names())
         return Typo(meant, why_undefined(problem.op)) if meant else None
     try:
         if not kernel.clash:  # Otherwise the line may be either kernel's.
@@ -94,16 +100,21 @@ def staleness(entry: Entry, model: DeviceModel) -> str | None:
         kernel_hash = backend.template(op).kernel_hash(op, parse_dtype(entry.problem.dtype), model)
     if entry.kernel_hash != kernel_hash:
         return "the kernel's code is not the one that was tuned"
-    if entry.compiler != backend.compiler():
-        return f"tuned with {quote(entry.compiler)}, not {quote(backend.compiler())}"
-    return None
+    return _compiler_change(entry, model)
 
 
 def standing_of(entry: Entry, model: DeviceModel) -> Standing:
     """Judge `entry`. A `UsageError` means that the device's backend isn't available to ask."""
     if kernel := find_user_kernel(entry.problem.op):
-        return _fault_for(kernel, entry, model) or _freshness(entry, model)
+        standing = _fault_for(kernel, entry, model) or _freshness(entry, model)
+        if kernel.is_adopted and standing.kind != "current" and not _is_present(model):
+            why = f"the kernel's code and configs can depend on the device, and there is no {model.name} here"
+            return _by_compiler(entry, model) or Standing("unjudged", why)
+        return standing
     op = find_op(entry.problem.op)
+    if op is None and extra_axes(entry.problem.dtype):
+        why = "the kernel is not imported; name its module with --import"
+        return _by_compiler(entry, model) or Standing("unjudged", why)
     if op is None:
         return Standing("foreign", why_undefined(entry.problem.op))
     if cause := _unusable(entry, model):
@@ -116,6 +127,22 @@ def standing_of(entry: Entry, model: DeviceModel) -> Standing:
     if config not in template.space(op, parse_dtype(entry.problem.dtype), entry.problem.shape, model):
         return Standing("outside", f"{config} is outside the device's search space")
     return _freshness(entry, model)
+
+
+def _is_present(model: DeviceModel) -> bool:
+    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    devices = [torch.device("cuda", index) for index in range(count)] or [torch.device("cpu")]
+    return any(backend.identify(device) == model for device in devices if (backend := backends.backend_for(device)))
+
+
+def _by_compiler(entry: Entry, model: DeviceModel) -> Standing | None:
+    change = _compiler_change(entry, model)
+    return Standing("stale", f"stale: {change}") if change else None
+
+
+def _compiler_change(entry: Entry, model: DeviceModel) -> str | None:
+    compiler = backends.backend_named(model.backend).compiler()
+    return None if entry.compiler == compiler else f"tuned with {quote(entry.compiler)}, not {quote(compiler)}"
 
 
 def _fault_for(kernel: UserKernel, entry: Entry, model: DeviceModel) -> Standing | None:

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from typing import TypeVar
+from typing import ClassVar, TypeVar
 
 from foretune.kernels.config import DeviceModel, Knob, Problem
 from foretune.kernels.errors import UsageError, unknown
@@ -13,6 +13,9 @@ class UserKernel(ABC):
     """A kernel whose code and configs are its author's. This is what judging its entries takes."""
 
     name: str
+
+    is_adopted: ClassVar[bool] = False
+    """Whether its author knows nothing of Foretune. Its code and configs may then depend on the device at import."""
 
     @property
     @abstractmethod

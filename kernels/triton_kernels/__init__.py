@@ -1,1 +1,1 @@
-"""Users' own Triton kernels at run time. Nothing here imports Triton until a kernel is decorated."""
+"""Others' Triton kernels at run time. Triton is not imported until a kernel is decorated, or Triton is patched."""

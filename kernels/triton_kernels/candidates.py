@@ -78,8 +78,12 @@ class Candidates(ABC):
     @abstractmethod
     def _in_order(self, arguments: Arguments) -> Iterable[TritonConfig]: ...
 
-    @abstractmethod
-    def _complete(self, settings: Mapping[str, Any], is_config: bool) -> Knobs: ...
+    def _complete(self, settings: Mapping[str, Any], is_config: bool) -> Knobs:
+        return settings
+
+    def worth_timing(self, arguments: Arguments) -> list[TritonConfig]:
+        """The valid configs. A space may have too many to ask for this."""
+        return list(self._in_order(arguments))
 
     def defaults(self, arguments: Arguments) -> Iterator[TritonConfig]:
         """The configs that are valid for `arguments`. The default is the first of them that can be launched."""
@@ -109,7 +113,7 @@ class ConfigList(Candidates):
 
     def validate(self, knobs: Knobs, parameters: Collection[str] = ()) -> None:
         # A pruning function may return configs of its own making, so only a launch can tell.
-        if self.pruning.early_config_prune and knobs:
+        if (self.pruning.early_config_prune or self.pruning.makes_configs) and knobs:
             possible = {*self.values, *parameters, *_OPTIONS, *_AMD_OPTIONS}
             if knobs.keys() <= possible:
                 return

@@ -9,9 +9,17 @@ from foretune.kernels import triton_internals
 from foretune.kernels.errors import DefinitionError, UsageError, quote, unknown
 from foretune.kernels.ops.registry import is_free
 from foretune.kernels.triton_kernels.candidates import Candidates, ConfigList, ConfigSpace, Rule
-from foretune.kernels.triton_kernels.definition import Inputs, Reference, Tunable, argument_names, as_list, register
+from foretune.kernels.triton_kernels.definition import (
+    Inputs,
+    Reference,
+    Tunable,
+    argument_names,
+    as_list,
+    layers_of,
+    layout_of,
+    register,
+)
 from foretune.kernels.triton_kernels.keys import KeyLayout
-from foretune.kernels.triton_kernels.launcher import TunableKernel
 from foretune.kernels.triton_kernels.pruning import Pruning
 from foretune.kernels.triton_kernels.source import python_function
 from foretune.kernels.triton_kernels.spelling import plain_value, spell
@@ -39,7 +47,7 @@ def tunable(
     dtypes: Iterable[Any] = (),
     name: str | None = None,
     **ignored: Any,
-) -> Callable[[Any], TunableKernel]:
+) -> Callable[[Any], Any]:
     """Stand in for `triton.autotune`: `foretune tune` picks the configs, and a launch only looks one up.
 
     The positional parameters are those of `triton.autotune`. The others:
@@ -47,7 +55,8 @@ def tunable(
     - `space` gives each knob's values, in place of `configs`.
     - `valid(meta)` says whether a config may run, given one dict of the launch's arguments and the knobs.
     - `default` is the config for launches that no entry covers. Without it, the first valid config is.
-    - `inputs(key, dtype, device)` returns arguments for tuning by name, and their `"grid"`.
+    - `inputs(key, dtype, device)` returns arguments for tuning by name, and their `"grid"`. Tuning inside a
+      program, with `foretune tune -- COMMAND`, needs none.
     - `reference(arguments)` returns the right value of each output by name, to within the relative `tolerance`.
     - `shapes` and `dtypes` are tuned when the command line names none.
     - `name` is the op's name in files and commands, by default the function's.
@@ -73,7 +82,9 @@ def tunable(
     sizes = tuple(size if isinstance(size, tuple) else (size,) for size in map(plain_value, shapes))
     spellings = tuple(dtype if isinstance(dtype, str) else spell(dtype) for dtype in as_list(dtypes))
 
-    def decorate(kernel: Any) -> TunableKernel:
+    def decorate(kernel: Any) -> Any:
+        from foretune.kernels.triton_kernels.tunable_kernel import TunableKernel
+
         layout = _layout(kernel, name, key, candidates)
         definition = Tunable(
             name=layout.op,
@@ -117,23 +128,11 @@ def _layout(kernel: Any, name: str | None, key: Sequence[str], candidates: Candi
     function = python_function(kernel)
     if function is None or not hasattr(kernel, "arg_names"):
         raise DefinitionError("@foretune.tunable must stand above @triton.jit")
-    supplied, layer = set(candidates.values), kernel
-    while layer is not function:
-        if isinstance(layer, triton_internals.Autotuner | TunableKernel):
-            raise DefinitionError(f"{function.__name__} is tuned twice; tunable takes the place of triton.autotune")
-        if isinstance(layer, triton_internals.Heuristics):
-            supplied |= layer.values.keys()
-        layer = layer.fn
+    if any(isinstance(layer, triton_internals.Autotuner) for layer in layers_of(kernel)):
+        raise DefinitionError(f"{function.__name__} is tuned twice; tunable takes the place of triton.autotune")
     op = function.__name__ if name is None else name
     if not (isinstance(op, str) and re.fullmatch(r"\w[\w.-]*", op)):
         raise DefinitionError(f"name must be one word of letters, digits, dots, - and _, not {op!r}")
     if not is_free(op) or op == "all":
         raise DefinitionError(f"the name {quote(op)} is taken; give the kernel another, as in name={quote(f'my_{op}')}")
-    parameters = inspect.signature(function).parameters
-    return KeyLayout(
-        op,
-        # What a config or a heuristic below sets is unknown when the config is chosen, so Triton leaves it out too.
-        key=tuple(name for name in argument_names("key", key, kernel) if name not in supplied),
-        parameters=tuple(name for name in parameters if name not in supplied),
-        constexprs=frozenset(name for name in parameters if "constexpr" in str(parameters[name].annotation)),
-    )
+    return layout_of(kernel, op, argument_names("key", key, kernel), candidates.values)

@@ -1,16 +1,17 @@
-"""What the decorator was told about a user's kernel."""
+"""All that is known of a Triton kernel that has configs to choose from."""
 
 import functools
 import inspect
 import os
 import shlex
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
 
+from foretune.kernels import triton_internals
 from foretune.kernels.config import DeviceModel, Problem, Shape
 from foretune.kernels.configs.lookup import selecting_words
 from foretune.kernels.errors import DefinitionError, ForetuneWarning, UsageError, quote, unknown
@@ -19,6 +20,7 @@ from foretune.kernels.triton_kernels.candidates import Candidates, Knobs
 from foretune.kernels.triton_kernels.keys import Arguments, KeyLayout, flattened, tensors_in
 from foretune.kernels.triton_kernels.pruning import TritonConfig
 from foretune.kernels.triton_kernels.source import python_function, source_hash
+from foretune.kernels.triton_kernels.usage import Usage, usage_of
 
 Inputs = Callable[[dict[str, Any], Any, Any], Mapping[str, Any]]
 """`inputs(key, dtype, device)` gives a launch's arguments by name, and its `grid`."""
@@ -30,6 +32,17 @@ Output = tuple[str, int]
 """An argument's name, and which of its tensors."""
 
 
+class Launch(dict[str, Any]):
+    """A launch's arguments by name, which remembers how they were passed, and what pruning made of them."""
+
+    args: Sequence[Any]
+    kwargs: Arguments
+    pruned: list[TritonConfig] | None = None
+
+    def tensors(self) -> list[Tensor]:
+        return tensors_in(list(self.values()))
+
+
 @dataclass(frozen=True, eq=False)
 class Tunable(registry.UserKernel):
     """`kernel` is what the decorator was put on: a jit function, perhaps under `triton.heuristics`."""
@@ -38,15 +51,15 @@ class Tunable(registry.UserKernel):
     kernel: Any
     layout: KeyLayout
     candidates: Candidates
-    reset_to_zero: tuple[str, ...]
-    restore_value: tuple[str, ...]
-    pre_hook: Callable[..., object] | None
-    post_hook: Callable[..., object] | None
-    inputs: Inputs | None
-    reference: Reference | None
-    tolerance: float | None
-    shapes: tuple[Shape, ...]
-    dtypes: tuple[str, ...]
+    reset_to_zero: tuple[str, ...] = ()
+    restore_value: tuple[str, ...] = ()
+    pre_hook: Callable[..., object] | None = None
+    post_hook: Callable[..., object] | None = None
+    inputs: Inputs | None = None
+    reference: Reference | None = None
+    tolerance: float | None = None
+    shapes: tuple[Shape, ...] = ()
+    dtypes: tuple[str, ...] = ()
 
     @functools.cached_property
     def function(self) -> Any:
@@ -55,10 +68,16 @@ class Tunable(registry.UserKernel):
     @functools.cached_property
     def jitted(self) -> Any:
         """What `triton.jit` returned."""
-        layer = self.kernel
-        while layer.fn is not self.function:
-            layer = layer.fn
-        return layer
+        return layers_of(self.kernel)[-1]
+
+    @functools.cached_property
+    def usage(self) -> Usage:
+        return usage_of(self.jitted)
+
+    @functools.cached_property
+    def bounds(self) -> tuple[str, ...]:
+        """The parameters outside the key that limit a loop or a mask."""
+        return tuple(name for name in self.layout.parameters if name in self.usage.bounds - set(self.layout.key))
 
     @functools.cached_property
     def kernel_hash(self) -> str:
@@ -89,9 +108,11 @@ class Tunable(registry.UserKernel):
         origins = " and ".join(self.origins)
         return f"kernels share the name {quote(self.name)}: {origins}; give one of them another with name="
 
-    def named(self, args: Sequence[Any], kwargs: Arguments) -> dict[str, Any]:
+    def named(self, args: Sequence[Any], kwargs: Arguments) -> Launch:
         """A launch's arguments by name, with the defaults of those that it leaves out."""
-        return {**self.parameter_defaults, **dict(zip(self.kernel.arg_names, args, strict=False)), **kwargs}
+        launch = Launch({**self.parameter_defaults, **dict(zip(self.kernel.arg_names, args, strict=False)), **kwargs})
+        launch.args, launch.kwargs = args, kwargs
+        return launch
 
     def validate_device(self, model: DeviceModel) -> None:
         if model.backend == "cpu":
@@ -131,9 +152,32 @@ class Tunable(registry.UserKernel):
         return expected
 
     def tune_command(self, problem: Problem) -> str:
+        if self.inputs is None:
+            return "foretune tune -- COMMAND"
         module = self.function.__module__
         source = self.function.__code__.co_filename if module == "__main__" else module
         return shlex.join(["foretune", "tune", "--import", source, *selecting_words(problem)])
+
+
+def layers_of(kernel: Any) -> list[Any]:
+    """A kernel's decorators, from the outermost to what `triton.jit` returned."""
+    layers = [kernel]
+    while not inspect.isfunction(layers[-1].fn):
+        layers.append(layers[-1].fn)
+    return layers
+
+
+def layout_of(kernel: Any, name: str, key: Sequence[str], knobs: Collection[str]) -> KeyLayout:
+    """What a config or a heuristic below sets is unknown when the config is chosen, so Triton leaves it out too."""
+    heuristics = (layer for layer in layers_of(kernel) if isinstance(layer, triton_internals.Heuristics))
+    supplied = {*knobs, *(parameter for layer in heuristics for parameter in layer.values)}
+    parameters = inspect.signature(python_function(kernel)).parameters
+    return KeyLayout(
+        name,
+        key=tuple(parameter for parameter in key if parameter not in supplied),
+        parameters=tuple(parameter for parameter in parameters if parameter not in supplied),
+        constexprs=frozenset(p.name for p in parameters.values() if "constexpr" in str(p.annotation)),
+    )
 
 
 def argument_names(option: str, names: Sequence[str] | None, kernel: Any) -> tuple[str, ...]:

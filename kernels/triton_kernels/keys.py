@@ -4,8 +4,13 @@ The shape holds the key's sizes, which are its whole numbers of 1 or more. The d
 exactly: the first floating-point tensor's dtype, then `name=value` for each tensor of another dtype, each pointer
 that is None, and each key value that is no size, as in `float16:bias=None:CAUSAL=True`. A tuple of tensors is
 always named, with its one dtype or with all of them: `float16:xs=float16:pair=float16+int32`.
+
+A problem that was tuned inside a program has extra sizes after the key's, each rounded up to a power of two. The
+dtype field ends with their names, as in `float16:+T+numel+grid`: the kernel's bounds that the key leaves out, the
+elements of its largest tensor, and the programs in its grid.
 """
 
+import math
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -13,7 +18,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from foretune.kernels.config import Problem, Shape
+from foretune.kernels.config import Problem, Shape, extra_axes
 from foretune.kernels.dtypes import _SPELLINGS
 from foretune.kernels.errors import UsageError, quote, unknown
 from foretune.kernels.triton_kernels.spelling import plain_value, read, spell
@@ -32,6 +37,16 @@ class KeyLayout:
     key: tuple[str, ...]
     parameters: tuple[str, ...]
     constexprs: frozenset[str]
+    has_sizes: bool = True
+    """False if even the key's whole numbers must match exactly."""
+
+    def with_extra_sizes(self, problem: Problem, arguments: Arguments, bounds: Iterable[str]) -> Problem:
+        """The `problem` of a launch, with the sizes that its key leaves out."""
+        sizes = [(name, arguments[name]) for name in bounds if type(arguments.get(name)) is int]
+        tensors = (value for name, value in arguments.items() if name != "grid")
+        sizes += [("numel", largest(tensors)), ("grid", programs_in(arguments.get("grid")))]
+        rounded = (1 << (max(size, 1) - 1).bit_length() for _, size in sizes)
+        return Problem(self.op, f"{problem.dtype}:+{'+'.join(name for name, _ in sizes)}", (*problem.shape, *rounded))
 
     def problems_of(self, arguments: Arguments) -> list[Problem]:
         """A launch's problem, and then what version 0.1.0 called it if that differs, whose entries still apply.
@@ -70,7 +85,7 @@ class KeyLayout:
             elif name in tuples:
                 words = list(map(spell, tuples[name]))
                 settings.append(f"{name}={'+'.join(words) if len(set(words)) > 1 else words[0]}")
-            elif name in self.key and _is_size(plain_value(value)):
+            elif name in self.key and self.has_sizes and _is_size(plain_value(value)):
                 sizes[name] = plain_value(value)
             elif name in self.key or (value is None and name not in self.constexprs):
                 settings.append(f"{name}={spell(value)}")
@@ -79,6 +94,8 @@ class KeyLayout:
 
     def parse(self, dtype: str, shape: Shape) -> tuple[dict[str, Any], Any]:
         """The key's values with any further settings, and the leading dtype. Else a `UsageError`."""
+        if extra := extra_axes(dtype):
+            dtype, shape = dtype.rpartition(":")[0], shape[:-extra]
         first, settings = self.parse_dtype(dtype)
         axes = [name for name in self.key if name not in settings]
         if len(axes) != len(shape) or not all(map(_is_size, shape)):
@@ -135,6 +152,18 @@ def flattened(values: Iterable[Any]) -> Iterator[Any]:
 def tensors_in(value: Any) -> list[Tensor]:
     """The tensors that an argument is, wraps or lists."""
     return [tensor for item in flattened([value]) if isinstance(tensor := tensor_of(item), Tensor)]
+
+
+def largest(values: Iterable[Any]) -> int:
+    """The elements of the largest tensor among `values`, and at least 1."""
+    tensors = map(tensor_of, flattened(values))
+    return max([1, *(tensor.numel() for tensor in tensors if hasattr(tensor, "numel"))])
+
+
+def programs_in(grid: Any) -> int:
+    """How many programs a grid has. One that is a function of the config counts as 1."""
+    count = math.prod(grid) if type(grid) is tuple or type(grid) is list else 1
+    return count if type(count) is int and count > 0 else 1
 
 
 def device_of(values: Iterable[Any]) -> torch.device | None:

@@ -31,6 +31,8 @@ class Pruning:
     top_k: int | float = 1.0
     reads_beyond_outline: bool = False
     """Whether the rule has been seen to read a tensor's values or address, which may differ at every launch."""
+    makes_configs: bool = False
+    """Whether there may be configs beyond the list, though there is no `early_config_prune` here."""
 
     @classmethod
     def parse(cls, fields: Mapping[str, Any] | None) -> "Pruning":
@@ -53,7 +55,7 @@ class Pruning:
             return list(configs)
         # Copies, because some rules edit what they are given. Every argument goes in both places: Triton splits
         # them by how the caller passed them, which the tuner can't know.
-        copies = list(map(_copy, configs))
+        copies = list(map(copy_config, configs))
         with _ReadWatcher(self):
             return list(self.early_config_prune(copies, dict(arguments), **arguments) or ())
 
@@ -98,7 +100,7 @@ class _ReadWatcher(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-def _copy(config: TritonConfig) -> TritonConfig:
+def copy_config(config: TritonConfig) -> TritonConfig:
     # Not `copy.copy`: Triton's `__setstate__` drops any field that it doesn't know.
     other = object.__new__(type(config))
     vars(other).update(vars(config), kwargs=copy.copy(config.kwargs))

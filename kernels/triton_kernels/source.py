@@ -54,11 +54,26 @@ def _parts(value: Any, seen: set[int]) -> Iterator[str]:
         if isinstance(value, type):
             yield from _parts(tuple(filter(_is_code, getattr(value, "hash_attrs", ()))), seen)
         # Triton's library changes with the compiler's version, which an entry records too.
-        elif not (value.fn.__module__ or "").startswith("triton."):
+        elif is_users_function(value):
             yield from _function_parts(value, seen)
 
 
+def is_users_function(value: Any) -> bool:
+    """Whether `value` is a jit function from outside Triton's library."""
+    return not isinstance(value, type) and _is_code(value) and not (value.fn.__module__ or "").startswith("triton.")
+
+
 def _function_parts(jitted: Any, seen: set[int]) -> Iterator[str]:
+    tree, scope = parse(jitted)
+    yield _canonical(tree)
+    yield from _parts(jitted.fn.__defaults__ or (), seen)
+    for statement in tree.body:
+        for node in ast.walk(statement):
+            yield from _parts(resolve(node, scope), seen)
+
+
+def parse(jitted: Any) -> tuple[ast.FunctionDef, dict[str, Any]]:
+    """A jit function without its decorators and docstring, and the values of the outer names that it uses."""
     function = jitted.fn
     # `src` is what gets compiled, even if the file has been edited since.
     source = getattr(jitted, "src", None) or textwrap.dedent(inspect.getsource(function))
@@ -67,24 +82,20 @@ def _function_parts(jitted: Any, seen: set[int]) -> Iterator[str]:
     tree.decorator_list = []
     if ast.get_docstring(tree) is not None:
         del tree.body[0]
-    yield _canonical(tree)
-    yield from _parts(function.__defaults__ or (), seen)
     scope = {name: value for name, value in function.__globals__.items() if name in function.__code__.co_names}
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         with contextlib.suppress(ValueError):  # Not assigned yet.
             scope[name] = cell.cell_contents
     for name in function.__code__.co_varnames:
         scope.pop(name, None)
-    for statement in tree.body:
-        for node in ast.walk(statement):
-            yield from _parts(_resolve(node, scope), seen)
+    return tree, scope
 
 
-def _resolve(node: ast.AST, scope: Mapping[str, Any]) -> Any:
+def resolve(node: ast.AST, scope: Mapping[str, Any]) -> Any:
     if isinstance(node, ast.Name):
         return scope.get(node.id, _MISSING)
     if isinstance(node, ast.Attribute):
-        owner = _resolve(node.value, scope)
+        owner = resolve(node.value, scope)
         if (inspect.ismodule(owner) and not owner.__name__.startswith("triton")) or isinstance(owner, type):
             return getattr(owner, node.attr, _MISSING)
     return _MISSING

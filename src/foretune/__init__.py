@@ -37,6 +37,7 @@ from foretune.kernels.modes import mode
 from foretune.kernels.nn.patching import patch, unpatch
 from foretune.kernels.observe.recording import record
 from foretune.kernels.triton_kernels.decorator import tunable
+from foretune.kernels.triton_kernels.patching import patch_triton, unpatch_triton
 from foretune.kernels.warmup import warmup
 
 __all__ = [
@@ -67,6 +68,7 @@ __all__ = [
     "mode",
     "nn",
     "patch",
+    "patch_triton",
     "profile",
     "record",
     "relu",
@@ -83,5 +85,6 @@ __all__ = [
     "tanh",
     "tunable",
     "unpatch",
+    "unpatch_triton",
     "warmup",
 ]

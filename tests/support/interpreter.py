@@ -5,6 +5,7 @@ process of its own aren't needed. To run code that launches kernels, see `record
 """
 
 import contextlib
+import dataclasses
 import functools
 from unittest import mock
 
@@ -20,6 +21,7 @@ from triton.runtime.interpreter import TensorHandle
 from triton.runtime.jit import JITFunction
 
 _BUILDER = interpreter.interpreter_builder
+_PRECISIONS = ("tf32", "tf32x3", "ieee", "bf16x3", "bf16x6")
 _SMALLEST_NORMAL = 2.0**-126
 _function_of = functools.cache(interpreter.InterpretedFunction)
 
@@ -47,6 +49,7 @@ def _mended():
         (interpreter.ReduceOps, "generic_reduce", _reduce_as_tree(interpreter.ReduceOps.generic_reduce)),
         (_BUILDER, "cast_impl", functools.partial(_cast, _BUILDER.cast_impl)),
         (_BUILDER, "create_dot", functools.partial(_dot, _BUILDER.create_dot)),
+        (_BUILDER, "options", dataclasses.replace(_BUILDER.options, allowed_dot_input_precisions=_PRECISIONS)),
         (_BUILDER, "create_fma", _fma),
         (_BUILDER, "create_exp2", _exp2),
         (_BUILDER, "create_log", lambda x: TensorHandle(np.log(_flush(x.data)), x.dtype.scalar)),

@@ -84,7 +84,8 @@ class RecordingDriver:
         return launch
 
     def _limits(self, device):
-        return {"max_shared_mem": target_of(self.models[device]).shared_memory}
+        model = self.models[device or 0]
+        return {"max_shared_mem": target_of(model).shared_memory, "multiprocessor_count": model.units}
 
     def _load(self, name, binary, shared, device):
         kernel = next((kernel for kernel in self.compiles if kernel.kernel == binary), None)
@@ -98,7 +99,7 @@ class RecordingDriver:
         return kernel
 
     def _properties(self, device=None):
-        model = self.models[self.current if device is None else device]
+        model = self.models[device if isinstance(device, int) else getattr(device, "index", None) or self.current]
         major, minor = divmod(target_of(model).arch, 10) if model.backend == "cuda" else (9, 4)
         return SimpleNamespace(
             name=model.name,
@@ -107,15 +108,25 @@ class RecordingDriver:
             gcnArchName=f"{model.arch}:sramecc+:xnack-" if model.backend == "hip" else model.name,
             multi_processor_count=model.units,
             L2_cache_size=50 * 2**20,
+            shared_memory_per_block=48 * 2**10,
+            shared_memory_per_block_optin=target_of(model).shared_memory,
         )
 
-    @contextlib.contextmanager
-    def _device(self, index):
-        before, self.current = self.current, index
-        try:
-            yield
-        finally:
-            self.current = before
+    def _device_class(self):
+        """`torch.cuda.device`, which libraries also use as a type."""
+        gpu = self
+
+        class Device:
+            def __init__(self, index):
+                self._index = index if isinstance(index, int) and index >= 0 else None
+
+            def __enter__(self):
+                self._before, gpu.current = gpu.current, gpu.current if self._index is None else self._index
+
+            def __exit__(self, *error):
+                gpu.current = self._before
+
+        return Device
 
 
 class _Uncompiled:
@@ -141,7 +152,7 @@ def recording(*models, run=False):
         (launching, "_LOADED", {}),
         (torch.version, "hip", "6.4" if gpu.models[0].backend == "hip" else None),
         (torch.cuda, "current_device", gpu.get_current_device),
-        (torch.cuda, "device", gpu._device),
+        (torch.cuda, "device", gpu._device_class()),
         (torch.cuda, "get_device_properties", gpu._properties),
         (torch.cuda, "mem_get_info", lambda device: (80 * 2**30,) * 2),
         (torch.cuda, "memory_reserved", lambda device: 0),

@@ -1,10 +1,13 @@
 """Running the tuner in tests: without a worker process, or as a process of its own."""
 
 import os
+import shutil
 import subprocess
 import sys
 import time
 from pathlib import Path
+
+import pytest
 
 from foretune.autotune.failures import failure_of
 from foretune.autotune.measure.measurer import Measurer
@@ -51,6 +54,14 @@ def spawn(*arguments, before=(), **options):
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(folders)}
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     return subprocess.Popen([*before, sys.executable, *map(str, arguments)], env=environment, **pipes | options)
+
+
+def loopback_only():
+    """The words that start a command in a network namespace that has nothing but loopback. Skips without one."""
+    words = ("unshare", "-n", "sh", "-c", 'ip link set lo up && exec "$@"', "sh")
+    if not shutil.which("unshare") or subprocess.run([*words, "true"], capture_output=True).returncode:
+        pytest.skip("needs a network namespace")
+    return words
 
 
 def wait_until(condition, limit_s=120):

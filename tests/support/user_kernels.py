@@ -10,11 +10,14 @@ import triton.language as tl
 
 import foretune
 from foretune.autotune.targets.base import DeviceProblem
+from foretune.kernels import errors
 from foretune.kernels.backends.base import Timer
+from foretune.kernels.config import Problem
 from foretune.kernels.configs.config_file import save_entries
 from foretune.kernels.configs.entry import Entry
 from foretune.kernels.factory import forget_plans
 from foretune.kernels.ops import registry
+from foretune.kernels.triton_kernels.adopted import name_of
 from support.recording_driver import H100, interpreting
 
 HONEST, IDLE, OFF_BY_ONE, OVERRUNS, EDITS_INPUT, SKIPS_TAIL = range(6)
@@ -65,6 +68,39 @@ def define(kernel=double, **options):
     if "space" not in options:
         usual["configs"] = blocks(32, 64, 128)
     return foretune.tunable(**usual | options)(kernel)
+
+
+def no_timing(*args, **kwargs):
+    raise AssertionError("Triton's autotuner timed a config")
+
+
+def autotuned(configs=None, kernel=double, **options):
+    return triton.autotune(configs or blocks(32, 64, 128), **{"key": ["n"], "do_bench": no_timing} | options)(kernel)
+
+
+def sized(kernel, n):
+    """The problem that tuning inside a program gives a launch on `n` elements. `kernel` may be its name."""
+    name = kernel if isinstance(kernel, str) else name_of(kernel)
+    return Problem(name, "float32:+numel+grid", (n, triton.next_power_of_2(n), 1))
+
+
+@contextlib.contextmanager
+def patched():
+    """A stand-in GPU with `patch_triton` in force. Gives a list of the keyword arguments of each launch."""
+    launches = []
+    with own_registry(), interpreting(), mock.patch.object(errors, "_warned", set()):
+        interpreted = triton.JITFunction.run
+
+        def run(kernel, *args, **kwargs):
+            launches.append(kwargs)
+            return interpreted(kernel, *args, **kwargs)
+
+        with mock.patch.object(triton.JITFunction, "run", run):
+            foretune.patch_triton()
+            try:
+                yield launches
+            finally:
+                foretune.unpatch_triton()
 
 
 def launch(kernel, n, dtype=torch.float32):

@@ -2,9 +2,7 @@
 
 import json
 import os
-import shutil
 import signal
-import subprocess
 import tempfile
 import threading
 from importlib.util import find_spec
@@ -23,7 +21,7 @@ from foretune.kernels.config import DeviceModel, Problem
 from foretune.kernels.configs.config_file import read_config_file
 from foretune.kernels.configs.entry import Entry
 from foretune.kernels.errors import ForetuneWarning
-from support.tuning import TUNE_SCRIPTED, is_running, saved, spawn, wait_until
+from support.tuning import TUNE_SCRIPTED, is_running, loopback_only, saved, spawn, wait_until
 
 PROBLEMS = [Problem("relu", "float16", (size,)) for size in range(1, 7)]
 SMALL, LARGE = (DeviceModel("cuda", f"Fictional {name}", "sm_90", 10) for name in ("Small", "Large"))
@@ -93,20 +91,16 @@ def test_device_all_is_every_gpu_or_else_the_cpu(monkeypatch):
     assert parse_devices("cuda:2,0") == [torch.device("cuda", 2), torch.device("cuda", 0)]
 
 
-LOOPBACK_ONLY = ("unshare", "-n", "sh", "-c", 'ip link set lo up && exec "$@"', "sh")
-
-
 @pytest.fixture
 def ray_tuner(monkeypatch):
     """Starts a tuner in a network namespace that has nothing but loopback."""
     if not find_spec("ray"):
         pytest.skip("needs ray")
-    if not shutil.which("unshare") or subprocess.run([*LOOPBACK_ONLY, "true"], capture_output=True).returncode:
-        pytest.skip("needs a network namespace")
+    only_loopback = loopback_only()
     tuners = []
 
     def start(*arguments, program=("-m", "foretune")):
-        tuners.append(spawn(*program, *TUNE_SCRIPTED, *arguments, before=LOOPBACK_ONLY))
+        tuners.append(spawn(*program, *TUNE_SCRIPTED, *arguments, before=only_loopback))
         return tuners[-1]
 
     # Ray's sockets need a short path.

@@ -86,7 +86,7 @@ class TestLookup:
 
     def test_a_key_is_looked_up_once(self, monkeypatch):
         calls, real = [], LaunchChooser.choices
-        monkeypatch.setattr(LaunchChooser, "choices", lambda *args: calls.append(args[0].problems[-1]) or real(*args))
+        monkeypatch.setattr(LaunchChooser, "choices", lambda *args: calls.append(args[0].problem) or real(*args))
         kernel = define()
         for n in (10, 10, 11, 10, 11):
             launch(kernel, n)
@@ -173,9 +173,9 @@ class TestAsInTriton:
         assert seen == [64]
         assert torch.equal(out, 2 * x)
 
-    def test_torch_compile_breaks_its_graph_around_the_lookup(self, config_dir):
+    def test_torch_compile_breaks_its_graph_around_a_kernel_with_hooks(self, config_dir):
         save(config_dir, {at(100): stored(64)})
-        kernel = define()
+        kernel = define(configs=blocks(32, 64, pre_hook=lambda args: None))
 
         @torch.compile(backend="eager")
         def model(x):

@@ -1,20 +1,21 @@
-"""The attributes of Triton's autotuner that programs read and set after a kernel is defined."""
+"""`TunableKernel`: what `@foretune.tunable` returns. Importing this imports Triton."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
-from torch import Tensor
-
+from foretune.kernels import triton_internals
 from foretune.kernels.errors import DefinitionError
 from foretune.kernels.triton_kernels.candidates import ConfigList
+from foretune.kernels.triton_kernels.compiling import hook_into_torch
 from foretune.kernels.triton_kernels.definition import Tunable, argument_names, register
+from foretune.kernels.triton_kernels.launcher import Launcher
 from foretune.kernels.triton_kernels.pruning import Pruning, TritonConfig
-from foretune.kernels.triton_kernels.spelling import spell
 
 
 def _pruning_attribute(field: str) -> Any:
-    def write(self: "AutotunerAttributes", value: Any) -> None:
+    def write(self: "TunableKernel", value: Any) -> None:
         old = self._pruning
         fields = {"early_config_prune": old.early_config_prune, "perf_model": old.perf_model, "top_k": old.top_k}
         self._list_configs(self.configs, Pruning.parse(fields | {field: value}))
@@ -23,14 +24,14 @@ def _pruning_attribute(field: str) -> Any:
 
 
 def _names_attribute(field: str) -> Any:
-    def write(self: "AutotunerAttributes", names: Sequence[str] | None) -> None:
+    def write(self: "TunableKernel", names: Sequence[str] | None) -> None:
         self._redefine(**{field: argument_names(field, names, self._tunable.kernel)})
 
     return property(lambda self: list(getattr(self._tunable, field)), write)
 
 
 def _hook_attribute(field: str) -> Any:
-    def write(self: "AutotunerAttributes", hook: Callable[..., object] | None) -> None:
+    def write(self: "TunableKernel", hook: Callable[..., object] | None) -> None:
         self._redefine(**{field: None if hook is _no_hook else hook})
 
     return property(lambda self: getattr(self._tunable, field) or _no_hook, write)
@@ -40,13 +41,14 @@ def _no_hook(*args: Any, **kwargs: Any) -> None:
     """What Triton's autotuner has where it was given no hook."""
 
 
-class AutotunerAttributes:
-    """Setting one redefines the kernel, for later launches and for the tuner alike.
+class TunableKernel(triton_internals.Autotuner):  # type: ignore[misc]
+    """Launched as `kernel[grid](...)`. `best_config` is the `triton.Config` of the latest launch.
 
-    `cache` has the config of each key that was launched, under Triton's form of the key. A config that the program
-    puts there is used in place of an entry's.
+    Setting one of the autotuner's attributes redefines the kernel, for later launches and for the tuner alike. It is
+    an autotuner only so that torch will trace it, and uses none of that class's code.
     """
 
+    use_cuda_graph = False
     early_config_prune = _pruning_attribute("early_config_prune")
     perf_model = _pruning_attribute("perf_model")
     configs_top_k = _pruning_attribute("top_k")
@@ -60,14 +62,11 @@ class AutotunerAttributes:
         self.fn, self.base_fn, self.arg_names = tunable.kernel, tunable.function, tunable.kernel.arg_names
         self.best_config: TritonConfig | None = None
         self.cache: dict[Hashable, TritonConfig] = {}
-        self._cached_by_us: dict[Hashable, TritonConfig] = {}
-
-    def forget_plans(self) -> None:
-        """Make later launches choose afresh. What the program put in `cache` stays."""
-        ours, self._cached_by_us = self._cached_by_us, {}
-        for key, config in list(ours.items()):
-            if self.cache.get(key) is config:
-                self.cache.pop(key, None)
+        self.__name__, self.__doc__ = self.base_fn.__name__, self.base_fn.__doc__
+        self.launcher = Launcher(self, tunable)
+        if not hook_into_torch():
+            # Torch refuses to trace a kernel that has this, so the graph breaks and Inductor times nothing.
+            self.user_defined_pre_hook = True
 
     @property
     def configs(self) -> list[TritonConfig]:
@@ -90,10 +89,7 @@ class AutotunerAttributes:
 
     def prune_configs(self, kwargs: Mapping[str, Any]) -> list[TritonConfig]:
         """The configs worth timing for a launch with these arguments by name."""
-        candidates, arguments = self._tunable.candidates, self._tunable.named((), kwargs)
-        if isinstance(candidates, ConfigList):
-            return candidates.worth_timing(arguments)
-        return list(candidates.defaults(arguments))
+        return self._tunable.candidates.worth_timing(self._tunable.named((), kwargs))
 
     @property
     def _pruning(self) -> Pruning:
@@ -113,24 +109,18 @@ class AutotunerAttributes:
     def _redefine(self, **changes: Any) -> None:
         self._tunable = dataclasses.replace(self._tunable, **changes)
         register(self._tunable)
-        self.forget_plans()
+        self.launcher.define(self._tunable)
 
-    def _cache_key(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Hashable:
-        """The key under which Triton would cache this launch. None for a lone config, which it never caches."""
-        if len(self.configs) == 1:
-            return None
-        passed = dict(zip(self.arg_names, args, strict=False)) | {n: kwargs[n] for n in kwargs if n in self.arg_names}
-        values = (_as_key(passed[name]) for name in self._tunable.layout.key if name in passed)
-        return (*values, *(str(value.dtype) for value in passed.values() if hasattr(value, "dtype")))
+    def __repr__(self) -> str:
+        return f"<tunable kernel {self._tunable.name}>"
 
-    def _pinned(self, cache_key: Hashable) -> TritonConfig | None:
-        """The config that the program has put in `cache` for a launch, if it has."""
-        config = self.cache.get(cache_key)
-        return None if config is self._cached_by_us.get(cache_key) else config
+    def __getitem__(self, grid: Any) -> Callable[..., Any]:
+        return functools.partial(self.run, grid=grid, warmup=False)
 
+    def run(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Launch. `kwargs` includes `grid` and `warmup`."""
+        return self.launcher.launch(args, kwargs)
 
-def _as_key(value: Any) -> Hashable:
-    if isinstance(value, tuple | list):
-        return tuple(map(_as_key, value))
-    # Triton would keep a tensor alive here.
-    return value if isinstance(value, Hashable) and not isinstance(value, Tensor) else spell(value)
+    def warmup(self, *args: Any, grid: Any, **kwargs: Any) -> list[Any]:
+        """Compile what this launch would run. As in Triton, a dtype may stand for a tensor."""
+        return [self.run(*map(triton_internals.MockTensor.wrap_dtype, args), grid=grid, warmup=True, **kwargs)]

@@ -1,0 +1,150 @@
+"""What tuning a command tells its user: a line for each problem as it ends, and then a table by kernel."""
+
+import json
+import re
+import sys
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from statistics import geometric_mean
+from typing import Any, NamedTuple
+
+from foretune.autotune.arguments import matches
+from foretune.autotune.failures import Failure
+from foretune.autotune.program.session import Session
+from foretune.autotune.review.figures import format_config, ratio
+from foretune.autotune.run.problem import TuningOutcome
+from foretune.autotune.run.summary import advice_on, outcome_fields, say
+from foretune.autotune.tables import print_line, print_table
+from foretune.kernels.config import DeviceModel
+from foretune.kernels.configs.entry import Entry, parse_entry, parse_problem
+
+_EXEMPTION = re.compile(r"--exempt \S+")
+
+
+class _Result(NamedTuple):
+    model: DeviceModel
+    outcome: TuningOutcome
+    seconds: float
+
+
+class Results:
+    """The outcomes that the command's processes have recorded, at this start or an earlier one."""
+
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._results: dict[str, _Result] = {}
+        self._read()
+        if done := sum(result.outcome.entry is not None for result in self._results.values()):
+            say(f"resuming an interrupted run: {done} done")
+
+    @property
+    def longest_s(self) -> float:
+        return max((result.seconds for result in self._results.values()), default=0.0)
+
+    def forget_failures(self) -> None:
+        """Have the next start try those problems again, as memory may be free by then."""
+        for key in [key for key, result in self._results.items() if result.outcome.entry is None]:
+            self._session.forget_outcome(key)
+            del self._results[key]
+
+    def show_progress(self) -> None:
+        new = self._read()
+        for number, (_, outcome, seconds) in enumerate(new, len(self._results) - len(new) + 1):
+            found = f"{format_config(outcome.entry)}, {_gain([outcome])}" if outcome.entry else "not tuned"
+            say(f"[{number}] {outcome.problem}: {found} ({outcome.trials} configs in {seconds:.1f} s)")
+
+    def _read(self) -> list[_Result]:
+        keys = (key for key in self._session.outcome_keys() if key not in self._results)
+        new = {key: _parse(fields) for key in keys if (fields := self._session.outcome(key))}
+        self._results |= new
+        return list(new.values())
+
+    def report(self, as_json: bool) -> bool:
+        """Print the results and all that the user should know of them, and say whether every problem was tuned."""
+        by_model: dict[DeviceModel, list[TuningOutcome]] = defaultdict(list)
+        for model, outcome, _ in sorted(self._results.values(), key=lambda result: result.outcome.problem):
+            by_model[model].append(outcome)
+        paths = {model: Path(self._session.out, model.file_name) for model in by_model}
+        if as_json:
+            files = [
+                {"device": vars(model), "path": str(paths[model]), "results": [*map(outcome_fields, outcomes)]}
+                for model, outcomes in by_model.items()
+            ]
+            print(json.dumps({"files": files}, indent=2))
+        for model, outcomes in by_model.items():
+            kernels: dict[str, list[TuningOutcome]] = defaultdict(list)
+            for outcome in outcomes:
+                kernels[outcome.problem.op].append(outcome)
+            if not as_json:
+                headers = ("kernel", "problems", "vs default", "rejected configs", "not tuned")
+                print_table(headers, [_row(*pair) for pair in kernels.items()], title=str(model))
+                if any(outcome.entry for outcome in outcomes):
+                    print_line(f"saved in {paths[model]}")
+            sys.stdout.flush()
+            for line in (*map("warning: {}".format, _lost_configs(kernels)), *advice_on(paths[model], outcomes, False)):
+                say(line)
+        for line in self._unused_options():
+            say(line)
+        return all(result.outcome.entry for result in self._results.values())
+
+    def _unused_options(self) -> Iterator[str]:
+        names = {result.outcome.problem.op for result in self._results.values()}
+        if self._session.missing:
+            yield from ["nothing is missing"] * (not names)
+            return
+        unmatched = [p for p in self._session.ops if p != "all" and not any(matches(p, name) for name in names)]
+        for pattern in unmatched:
+            yield f"warning: --op {pattern} matches no kernel that the command launched with configs to choose from"
+        if not (names or unmatched):
+            yield "warning: the command launched nothing to tune; a plain triton.jit kernel must be named with --op"
+
+
+def _parse(fields: dict[str, Any]) -> _Result:
+    outcome = TuningOutcome(
+        parse_problem(fields),
+        fields["status"],
+        None if "cause" in fields else _entry(fields),
+        fields.get("cause", ""),
+        fields["trials"],
+        tuple((each["config"], Failure(each["kind"], each["cause"])) for each in fields["failures"]),
+        doubt=fields.get("doubt", 0.0),
+        crowding=fields.get("crowding", 0.0),
+        remark=fields.get("remark", ""),
+    )
+    return _Result(DeviceModel(**fields["device"]), outcome, fields.get("seconds", 0.0))
+
+
+def _entry(fields: dict[str, Any]) -> Entry:
+    entry = parse_entry(fields)
+    entry.extra.clear()
+    return entry
+
+
+def _rejected(outcomes: Sequence[TuningOutcome]) -> list[tuple[TuningOutcome, dict[str, Any], Failure]]:
+    return [(o, config, failure) for o in outcomes for config, failure in o.failures if failure.kind != "dropped"]
+
+
+def _row(name: str, outcomes: Sequence[TuningOutcome]) -> list[object]:
+    failed = sum(outcome.entry is None for outcome in outcomes)
+    return [name, len(outcomes), _gain(outcomes), len(_rejected(outcomes)), failed]
+
+
+def _gain(outcomes: Sequence[TuningOutcome]) -> str:
+    gains = [gain for o in outcomes if o.entry and (gain := ratio(o.entry.default_us, o.entry.time_us))]
+    return f"{geometric_mean(gains):.2f}x" if gains else "-"
+
+
+def _lost_configs(kernels: dict[str, list[TuningOutcome]]) -> Iterator[str]:
+    """A line for each kernel and kind of failure, with every output that an exemption would have to name."""
+    for name, outcomes in kernels.items():
+        rejected = _rejected(outcomes)
+        for kind in dict.fromkeys(failure.kind for *_, failure in rejected):
+            (outcome, config, failure), *others = alike = [case for case in rejected if case[2].kind == kind]
+            example = (
+                f"{format_config(Entry(outcome.problem, config))}: {failure.cause.partition('; if the layout')[0]}"
+            )
+            line = f"{name}: {len(alike)} config{'s' * bool(others)} rejected ({kind}), such as {example}"
+            if flags := dict.fromkeys(flag for *_, each in alike for flag in _EXEMPTION.findall(each.cause)):
+                line += f"; if the layout of that output depends on the config, give {' '.join(flags)}"
+            yield line

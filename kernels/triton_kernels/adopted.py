@@ -1,0 +1,206 @@
+"""Kernels that don't know of Foretune, defined by what they show: Triton's autotuners, and plain jit functions."""
+
+import copy
+import hashlib
+import inspect
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+from foretune.kernels import triton_internals
+from foretune.kernels.config import Problem
+from foretune.kernels.errors import UsageError
+from foretune.kernels.ops import registry
+from foretune.kernels.triton_kernels.candidates import Candidates, ConfigList, Finder, Knobs, describe
+from foretune.kernels.triton_kernels.definition import Launch, Tunable, layers_of, layout_of
+from foretune.kernels.triton_kernels.keys import Arguments, KeyLayout
+from foretune.kernels.triton_kernels.launcher import Args, Kwargs, Launcher, Plan
+from foretune.kernels.triton_kernels.pruning import Pruning, TritonConfig, copy_config
+from foretune.kernels.triton_kernels.source import python_function, source_hash
+from foretune.kernels.triton_kernels.spelling import spell
+
+_LAUNCH_OPTIONS = {"num_warps": (1, 2, 4, 8, 16, 32), "num_stages": (1, 2, 3, 4)}
+_USUAL_WARPS = 4
+
+
+class AutotunersLauncher(Launcher):
+    """Launches for one of Triton's autotuners."""
+
+    def __init__(self, autotuner: Any) -> None:
+        if hasattr(autotuner, "configs_timings"):  # What Triton timed before the patch differs from rank to rank.
+            autotuner.cache.clear()
+        super().__init__(autotuner, define_autotuned(autotuner))
+
+    def define(self, tunable: Tunable) -> None:
+        super().define(tunable)
+        self._knobs = []
+        kernel = self.kernel
+        is_inherited = type(kernel).prune_configs is triton_internals.Autotuner.prune_configs
+        if kernel.early_config_prune or kernel.perf_model or not is_inherited:
+            # Triton prunes once for each key. Here each length is pruned for too, in case the key leaves it out.
+            self._key_places += self._places(tunable.bounds)
+
+    def follow_edits(self) -> None:
+        self.define(define_autotuned(self.kernel, self.tunable.name))
+
+    def _before_first_launch(self, plan: Plan, args: Args, kwargs: Kwargs) -> None:
+        super()._before_first_launch(plan, args, kwargs)
+        if not kwargs.get("warmup") and plan.cache_key not in self.kernel.cache:
+            # Triton does this after it has timed a key, and a program that launches only once may rely on it.
+            self.kernel.pre_hook({**self.tunable.named(args, kwargs), **plan.settings}, reset_only=True)
+
+
+class PlainLauncher(Launcher):
+    """Launches a plain jit function with other `num_warps` and `num_stages` than its caller gives."""
+
+    def __init__(self, jitted: Any, name: str) -> None:
+        super().__init__(SimpleNamespace(configs=[], cache={}), define_plain(jitted, name))
+        self._key_places += self._places(_LAUNCH_OPTIONS)
+
+    def _refuse_to_set_twice(self, knobs: Iterable[str], args: Args, kwargs: Kwargs) -> None:
+        pass
+
+    def _cache_key(self, args: Args, kwargs: Kwargs) -> None:
+        return None
+
+
+@dataclass(frozen=True, eq=False)
+class Adopted(Tunable):
+    is_adopted = True
+
+    def validate_problem(self, problem: Problem) -> None:
+        """Any will do, since a library's next release may change its parameters, and no user typed them."""
+
+
+def define_autotuned(autotuner: Any, name: str | None = None) -> Adopted:
+    candidates = ConfigList(autotuner.configs, _AutotunersPruning(autotuner), None)
+    key = [name for name in autotuner.keys if name in autotuner.arg_names]
+    # Its own hooks zero and restore the arguments that it lists, unless the author replaced them.
+    own_hooks = autotuner.user_defined_pre_hook, autotuner.user_defined_post_hook
+    return Adopted(
+        name := name or name_of(autotuner),
+        autotuner.fn,
+        layout_of(autotuner.fn, name, key, candidates.values),
+        candidates,
+        reset_to_zero=tuple(autotuner.reset_to_zero),
+        restore_value=tuple(autotuner.restore_value),
+        pre_hook=autotuner.pre_hook if own_hooks[0] else None,
+        post_hook=autotuner.post_hook if own_hooks[1] else None,
+    )
+
+
+def define_plain(jitted: Any, name: str) -> Adopted:
+    """Its key is all its constexprs, which must match exactly, as the caller chose its options to suit them."""
+    plain = layout_of(jitted, name, (), ())
+    key = tuple(parameter for parameter in plain.parameters if parameter in plain.constexprs)
+    layout = KeyLayout(name, key, plain.parameters, plain.constexprs, has_sizes=False)
+    return Adopted(name, jitted, layout, _LaunchOptions(plain.parameters))
+
+
+def name_of(kernel: Any) -> str:
+    """The kernel's module, and the variable that holds it there. One that none holds is told apart by a digest."""
+    function = python_function(kernel)
+    module, scope = function.__module__, function.__globals__
+    if module in ("__main__", "__mp_main__"):  # The name that it has when it is imported.
+        module = getattr(scope.get("__spec__"), "name", None) or Path(function.__code__.co_filename).stem
+    for variable in (function.__name__, *scope):
+        if _under_heuristics(scope.get(variable)) is kernel:
+            return f"{module}.{variable}"
+    configs = [sorted(map(spell, config.all_kwargs().items())) for config in getattr(kernel, "configs", ())]
+    identity = source_hash(layers_of(kernel)[-1]), sorted(configs), list(getattr(kernel, "keys", ()))
+    digest = hashlib.sha256(ascii(identity).encode()).hexdigest()[:6]
+    return f"{module}.{function.__qualname__.replace('.<locals>', '')}-{digest}"
+
+
+def register_if_imported(name: str) -> None:
+    """Make the kernel that `name_of` calls `name` known, so that its entries can be judged. Nothing is imported."""
+    module, _, variable = name.rpartition(".")
+    if registry.find(name) is None and module in sys.modules and "triton" in sys.modules:
+        kernel = _under_heuristics(vars(sys.modules[module]).get(variable))
+        if isinstance(kernel, triton_internals.JITFunction):
+            registry.register(define_plain(kernel, name))
+        elif isinstance(kernel, triton_internals.Autotuner) and not hasattr(kernel, "launcher"):
+            registry.register(define_autotuned(kernel, name))
+
+
+def _under_heuristics(kernel: Any) -> Any:
+    heuristics = triton_internals.Heuristics
+    while issubclass(type(kernel), heuristics):
+        kernel = kernel.fn
+    return kernel
+
+
+class _AutotunersPruning(Pruning):
+    """The autotuner's own `prune_configs`, with the arguments that it would get from Triton."""
+
+    def __init__(self, autotuner: Any) -> None:
+        super().__init__()
+        self._autotuner = autotuner
+        self.makes_configs = autotuner.early_config_prune is not None
+
+    def allowed(self, configs: Sequence[TritonConfig], arguments: Arguments) -> list[TritonConfig]:
+        assert isinstance(arguments, Launch)
+        if arguments.pruned is None:
+            # On a copy, because other threads may be launching, and because some rules edit what they are given.
+            twin = copy.copy(self._autotuner)
+            twin.configs, twin.is_pruning = list(map(copy_config, configs)), True
+            twin.nargs = dict(zip(twin.arg_names, arguments.args, strict=False))
+            kept = twin.prune_configs(dict(arguments.kwargs))
+            originals = dict(zip(map(id, twin.configs), configs, strict=False))
+            arguments.pruned = [old if (old := originals.get(id(new), new)) == new else new for new in kept]
+        return arguments.pruned
+
+
+class _LaunchOptions(Candidates):
+    """A kernel that has a parameter for one of the options computes with it, so that one stays as it is given."""
+
+    def __init__(self, parameters: Sequence[str]) -> None:
+        super().__init__(None)
+        self._values = {name: values for name, values in _LAUNCH_OPTIONS.items() if name not in parameters}
+
+    @property
+    def values(self) -> dict[str, tuple[int, ...]]:
+        return self._values
+
+    def validate(self, knobs: Knobs, parameters: Iterable[str] = ()) -> None:
+        counts = [value for name, value in knobs.items() if name in self.values and type(value) is int and value >= 0]
+        if len(counts) < len(knobs) or knobs.get("num_warps", _USUAL_WARPS) not in _LAUNCH_OPTIONS["num_warps"]:
+            raise UsageError(f"{describe(knobs)} is not a choice of {' and '.join(self.values)}")
+
+    def knobs_of(self, config: TritonConfig) -> dict[str, Any]:
+        return dict(config.all_kwargs())
+
+    def finder_before_rule(self, arguments: Arguments) -> Finder:
+        def find(knobs: Knobs) -> TritonConfig | None:
+            try:
+                self.validate(knobs)
+            except UsageError:
+                return None
+            return _config(knobs)
+
+        return find
+
+    def worth_timing(self, arguments: Arguments) -> list[TritonConfig]:
+        choices: list[dict[str, int]] = [{}]
+        for name, values in self.values.items():
+            choices = [choice | {name: value} for choice in choices for value in values]
+        return [*self._in_order(arguments), *map(_config, choices)]
+
+    def _in_order(self, arguments: Arguments) -> Iterator[TritonConfig]:
+        given = {"num_warps": _USUAL_WARPS, **arguments}
+        yield _config({name: int(given[name]) for name in self.values if given.get(name) is not None})
+
+
+def _config(options: Knobs) -> TritonConfig:
+    import triton
+
+    return triton.Config({}, **{"num_warps": None, "num_stages": None, "num_ctas": None, **options})
+
+
+def is_plain(kernel: Any) -> bool:
+    """Whether `kernel` is a jit function under nothing but heuristics."""
+    inner = _under_heuristics(kernel)
+    return isinstance(inner, triton_internals.JITFunction) and inspect.isfunction(inner.fn)

@@ -1,0 +1,195 @@
+"""Tuning at a launch, with this process as the program."""
+
+import contextlib
+import itertools
+import json
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+
+triton = pytest.importorskip("triton")
+import triton.language as tl  # noqa: E402
+
+import foretune  # noqa: E402
+from foretune.autotune.cli import main  # noqa: E402
+from foretune.autotune.program.report import Results  # noqa: E402
+from foretune.autotune.program.session import Session  # noqa: E402
+from foretune.autotune.program.tuner import ProgramTuner  # noqa: E402
+from foretune.autotune.targets.base import DeviceProblem  # noqa: E402
+from foretune.kernels.configs import lookup  # noqa: E402
+from foretune.kernels.factory import forget_plans  # noqa: E402
+from support import user_kernels as user  # noqa: E402
+from support.recording_driver import H100  # noqa: E402
+from support.tuning import saved  # noqa: E402
+from support.user_kernels import autotuned, blocks, grid, launch  # noqa: E402
+
+pytestmark = [pytest.mark.triton, pytest.mark.filterwarnings("ignore:no valid entry")]
+
+
+def cost(knobs):
+    """A block of 64 and 8 warps are fastest, except that any faulty config is faster still."""
+    return 1 if knobs.get("FAULT") else 10 + abs(knobs["BLOCK"] - 64) + (knobs.get("num_warps") != 8)
+
+
+@pytest.fixture
+def tuning(tmp_path_factory, config_dir, monkeypatch, capsys):
+    """A block in which launches are tuned. Afterwards, `said` has all that the command would print."""
+    monkeypatch.setattr("foretune.autotune.run.device_tuner._LOCK_FOLDER", tmp_path_factory.mktemp("locks"))
+    monkeypatch.setattr(DeviceProblem, "timer", lambda subject: user.ScriptedTimer(cost))
+
+    @contextlib.contextmanager
+    def tuning(**options):
+        folder = tmp_path_factory.mktemp("session")
+        session = Session(folder.name, str(folder), str(folder), str(config_dir), **options)
+        with monkeypatch.context() as patch:
+            patch.setattr(lookup, "tuner", ProgramTuner(session))
+            forget_plans()
+            yield
+        forget_plans()
+        Results(session).report(as_json=False)
+        tuning.said = " ".join("".join(capsys.readouterr()).split())
+
+    with user.patched():
+        yield tuning
+
+
+def winners(folder):
+    return [entry.config["BLOCK"] for entry in saved(folder)]
+
+
+@pytest.mark.parametrize("make", [autotuned, user.define, lambda: user.define(inputs=None, reference=None)])
+def test_first_launch_is_tuned_and_then_runs_once_with_the_winner(tuning, config_dir, make):
+    kernel = make()
+    with tuning():
+        assert [launch(kernel, n) for n in (100, 100, 1000)] == [64] * 3
+    assert "2 3.91x 0 0" in tuning.said
+    with foretune.mode("strict"):
+        assert launch(kernel, 120) == 64
+
+
+def test_programs_tensors_modes_and_random_state_are_untouched(tuning, config_dir):
+    kernel = autotuned(blocks(32, 64, pre_hook=lambda args: torch.rand(1)), user.accumulate)
+    with tuning(), torch.inference_mode(), torch.device("meta"):
+        x, out, state = torch.ones(100, device="cpu"), torch.ones(100, device="cpu"), torch.get_rng_state()
+        kernel[grid](x, out, 100)
+    assert (set(x.tolist()), set(out.tolist()), winners(config_dir)) == ({1}, {2}, [64])
+    assert torch.equal(torch.get_rng_state(), state)
+
+
+@pytest.mark.parametrize("fault", [user.IDLE, user.OFF_BY_ONE, user.OVERRUNS, user.EDITS_INPUT, user.SKIPS_TAIL])
+def test_wrong_config_is_rejected_though_the_output_already_holds_the_answer(tuning, config_dir, fault):
+    x = torch.arange(1.0, 201)
+    out = torch.cat([2 * x, x])
+    with tuning():
+        autotuned([*blocks(32, 64), triton.Config({"BLOCK": 128, "FAULT": fault})])[grid](x, out[:200], 200)
+    assert (winners(config_dir), x.tolist(), out[200:].tolist()) == ([64], [*range(1, 201)], [*range(1, 201)])
+    assert "1 config rejected (wrong)" in tuning.said
+
+
+@pytest.mark.parametrize(("unsteady", "winner"), [((64,), 32), ((32, 64), 64)])
+def test_config_whose_bits_vary_is_rejected_unless_the_defaults_do_too(tuning, config_dir, unsteady, winner):
+    runs = itertools.count()
+
+    def nudge(args):
+        args["out"].fill_(next(runs) * 1e-6 * (args["BLOCK"] in unsteady))
+
+    with tuning():
+        autotuned(blocks(32, 64, pre_hook=nudge), user.accumulate)[grid](torch.ones(9), torch.zeros(9), 9)
+    assert (winners(config_dir), "differ from run to run" in tuning.said) == ([winner], winner == 32)
+
+
+@triton.jit
+def partial_sums(x, out, sums, n, BLOCK: tl.constexpr):
+    i = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(out + i, tl.load(x + i, i < n) * 2, i < n)
+    tl.store(sums + tl.program_id(0), tl.sum(tl.load(x + i, i < n, other=0)))
+
+
+def test_warning_names_the_exemption_that_keeps_configs_whose_layouts_differ(tuning, config_dir):
+    kernel, x = autotuned(blocks(32, 64), partial_sums), torch.ones(128)
+    with tuning():
+        kernel[grid](x, torch.empty(128), torch.zeros(4), 128)
+    assert winners(config_dir) == [32]
+    exemption = tuning.said.partition("give --exempt ")[2].split()[0]
+    with tuning(exempt=[exemption]):
+        kernel[grid](x, torch.empty(128), torch.zeros(4), 128)
+    assert (exemption.endswith(":sums"), winners(config_dir), "warning" in tuning.said) == (True, [64], False)
+
+
+@pytest.mark.parametrize("foreseen", [True, False])
+def test_problem_whose_copies_do_not_fit_is_reported_and_the_program_goes_on(tuning, config_dir, monkeypatch, foreseen):
+    def no_room(self):
+        raise torch.OutOfMemoryError("CUDA out of memory")
+
+    kernel = autotuned()
+    with tuning():
+        with monkeypatch.context() as patch:
+            if foreseen:
+                patch.setattr(torch.cuda, "mem_get_info", lambda device: (1000, 1000))
+            else:
+                patch.setattr("foretune.autotune.verify.guarded.Guarded.copy", no_room)
+            assert launch(kernel, 1000) == 32
+        assert launch(kernel, 10) == 64
+    assert "was not tuned: its copies don't fit" in tuning.said
+
+
+@triton.jit
+def through_table(table, n, BLOCK: tl.constexpr):
+    i = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    out = tl.load(table).to(tl.pointer_type(tl.float32))
+    tl.store(out + i, tl.load(out + i, i < n) + 1, i < n)
+
+
+def test_kernel_that_reaches_tensors_by_their_addresses_is_not_tried_on_them(tuning):
+    out = torch.zeros(9)
+    with tuning():
+        autotuned(kernel=through_table)[grid](torch.tensor([out.data_ptr()]), 9)
+    assert (out.tolist(), "table seems to hold the address" in tuning.said) == ([1] * 9, True)
+
+
+def test_op_narrows_the_run_and_reaches_a_plain_kernel(tuning, config_dir):
+    with tuning(ops=["accum*", "nothing"]):
+        assert launch(autotuned(), 9) == 32
+        user.accumulate[(1,)](torch.ones(9), out := torch.ones(9), 9, BLOCK=16, num_warps=2)
+    [entry] = saved(config_dir)
+    assert (entry.problem.op, entry.config["num_warps"]) == ("support.user_kernels.accumulate", 8)
+    assert (out.tolist(), entry.default_us) == ([2] * 9, 59)
+    assert "--op nothing matches no kernel" in tuning.said
+
+
+def test_missing_leaves_current_entries_alone(tuning):
+    kernel = autotuned()
+    with tuning():
+        launch(kernel, 9)
+    with tuning(missing=True):
+        launch(kernel, 9)
+    assert "nothing is missing" in tuning.said
+
+
+def test_review_commands_read_the_entries_and_judge_only_what_they_can(
+    tuning, config_dir, tmp_path, capsys, monkeypatch
+):
+    def run(*words):
+        return main([*map(str, words)]), "".join(capsys.readouterr())
+
+    monkeypatch.setattr(user, "in_a_library", kernel := autotuned(), raising=False)
+    with tuning():
+        launch(kernel, 9)
+    path, name = config_dir / H100.file_name, "support.user_kernels.in_a_library"
+    [shown] = json.loads(run("show", "--op", "in_a_*", "--json")[1])["entries"]
+    assert (shown["op"], shown["state"]) == (name, "current")
+    assert run("merge", path, "--out", tmp_path)[0] == 0
+    user.save(tmp_path, {(problem := saved(config_dir)[0].problem): user.stored(128)})
+    assert name in run("diff", path, tmp_path / path.name)[1]
+    assert run("report", path, "--out", tmp_path / "report")[0] == 0
+    assert "in_a_library" in next(Path(tmp_path, "report").glob("*.md")).read_text()
+    # Where the library sees another device, it has other configs.
+    kernel.configs = blocks(16, 32)
+    with user.own_registry():
+        status, said = run("check")
+        assert (status, "not among the kernel's configs" in said, "-- COMMAND" in said) == (1, True, True)
+        monkeypatch.setattr("foretune.kernels.backends.gpu.targets.identify", lambda device: replace(H100, units=1))
+        status, said = run("check")
+    assert (status, f'"{problem.op}" can\'t be judged' in said, "faults: 0" in said) == (0, True, True)

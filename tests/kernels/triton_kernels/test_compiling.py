@@ -1,0 +1,137 @@
+"""What torch.compile and wrap_triton hand to Inductor."""
+
+import pytest
+import torch
+
+triton = pytest.importorskip("triton")
+from torch._higher_order_ops.triton_kernel_wrap import kernel_side_table  # noqa: E402
+
+import foretune  # noqa: E402
+from foretune.kernels.config import Problem  # noqa: E402
+from foretune.kernels.triton_kernels import compiling  # noqa: E402
+from support import user_kernels as user  # noqa: E402
+from support.user_kernels import autotuned, blocks, grid, save, sized, stored  # noqa: E402
+
+pytestmark = [pytest.mark.triton, pytest.mark.filterwarnings("error::foretune.ForetuneWarning")]
+
+
+@pytest.fixture(autouse=True)
+def launches(monkeypatch):
+    # Without a GPU, Dynamo doesn't know a Triton kernel when it sees one.
+    monkeypatch.setattr("torch.utils._triton.has_triton", lambda *args, **kwargs: True)
+    torch.compiler.reset()
+    with user.patched() as launches:
+        yield launches
+
+
+@pytest.fixture(params=["autotune", "tunable"])
+def make(request, config_dir):
+    """Makes a kernel whose entries have these blocks, by size."""
+
+    def make(winners, **options):
+        kernel = autotuned(**options) if request.param == "autotune" else user.define(**options)
+        name = kernel if request.param == "autotune" else "double"
+        save(config_dir, {sized(name, n): stored(block) for n, block in winners.items()})
+        return kernel
+
+    return make
+
+
+def doubling(kernel):
+    def double(x):
+        out = torch.empty_like(x)
+        kernel[lambda meta: (triton.cdiv(x.numel(), meta["BLOCK"]),)](x, out, x.numel())
+        return out
+
+    return double
+
+
+def compiled(function, **options):
+    """The compiled function, and a list that gets the configs of each kernel that reaches a backend."""
+    handed = []
+
+    def note(graph, inputs):
+        indices = [node.kwargs["kernel_idx"] for node in graph.graph.nodes if "kernel_idx" in node.kwargs]
+        handed.extend(kernel_side_table.get_kernel(index).configs for index in indices)
+        return graph
+
+    from torch._dynamo.backends.common import aot_autograd
+
+    return torch.compile(function, backend=aot_autograd(fw_compiler=note), **options), handed
+
+
+def blocks_run(function, sizes, launches):
+    used = []
+    for n in sizes:
+        assert function(torch.ones(n)).tolist() == [2] * n
+        used.append(launches[-1]["BLOCK"])
+    return used
+
+
+def test_graph_has_exactly_the_tuned_config(make, launches):
+    kernel = make({100: 64})
+    function, handed = compiled(doubling(kernel), fullgraph=True)
+    assert (blocks_run(function, [100], launches), handed) == ([64], [blocks(64)])
+    assert kernel.best_config == blocks(64)[0]
+
+
+@pytest.mark.parametrize("wrapped", [False, True])
+def test_dynamic_graph_is_compiled_again_only_where_another_entry_takes_over(make, launches, wrapped, request):
+    kernel = make({100: 64, 400: 128})
+    double = doubling(kernel)
+    if wrapped:
+
+        def double(x: torch.Tensor) -> torch.Tensor:
+            return doubling(torch.library.wrap_triton(kernel))(x)
+
+        double = torch.library.triton_op(f"foretune_test::double{id(request)}", double, mutates_args=())
+    function, handed = compiled(lambda x: double(x), fullgraph=True, dynamic=True)
+    assert blocks_run(function, [100, 60, 199, 201, 900, 70], launches) == [64, 64, 64, 128, 128, 64]
+    assert handed == [blocks(64), blocks(128)]
+
+
+def test_dynamic_graph_is_held_to_the_kernels_pruning(make, launches):
+    def prune(configs, named, **_):
+        return [config for config in configs if named["n"] % config.kwargs["BLOCK"] == 0][-1:] or configs[:1]
+
+    function, _ = compiled(doubling(make({128: 128}, prune_configs_by={"early_config_prune": prune})), dynamic=True)
+    assert blocks_run(function, [128, 130], launches) == [128, 32]
+
+
+def test_strict_mode_raises_its_own_error(make):
+    function, _ = compiled(doubling(make({})))
+    with foretune.mode("strict"), pytest.raises(foretune.NotTunedError):
+        function(torch.ones(100))
+
+
+def test_function_that_reads_best_config_gets_that_of_its_own_launch(make):
+    kernel = make({100: 64, 1000: 128})
+
+    def block(x):
+        kernel[grid](x, torch.empty_like(x), x.numel())
+        return x[:1] * kernel.best_config.kwargs["BLOCK"]
+
+    function, _ = compiled(block, dynamic=False)
+    assert [function(torch.ones(n)).item() for n in (100, 1000, 100)] == [64, 128, 64]
+
+
+def test_plain_kernel_gets_its_entrys_options(config_dir):
+    problem = Problem("support.user_kernels.double", "float32:BLOCK=64:FAULT=0:+n+numel+grid", (64, 64, 1))
+    save(config_dir, {problem: {"num_warps": 8, "num_stages": 2}})
+
+    def double(x):
+        user.double[(1,)](x, out := torch.empty_like(x), 64, BLOCK=64, num_warps=2)
+        return out
+
+    function, handed = compiled(double, fullgraph=True)
+    assert function(torch.ones(64)).tolist() == [2] * 64
+    assert handed == [[triton.Config({}, num_warps=8, num_stages=2)]]
+
+
+def test_torchs_caches_do_not_outlive_a_change_to_the_files(config_dir):
+    tags = set()
+    for block in (64, 128, 128):
+        save(config_dir, {sized("double", 100): stored(block)})
+        compiling.hook_into_torch()
+        tags.add(torch.compiler.config.cache_key_tag)
+    assert len(tags) == 2

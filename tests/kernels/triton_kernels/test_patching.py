@@ -1,0 +1,166 @@
+"""Serving kernels that don't know of Foretune."""
+
+import pytest
+import torch
+
+triton = pytest.importorskip("triton")
+import triton.language as tl  # noqa: E402
+from triton.runtime.autotuner import Autotuner  # noqa: E402
+
+import foretune  # noqa: E402
+from foretune.kernels.config import Problem  # noqa: E402
+from foretune.kernels.triton_kernels.adopted import name_of  # noqa: E402
+from foretune.kernels.triton_kernels.usage import usage_of  # noqa: E402
+from support import user_kernels as user  # noqa: E402
+from support.user_kernels import autotuned, blocks, grid, launch, save, sized, stored  # noqa: E402
+from support.work import calls_made  # noqa: E402
+
+pytestmark = [pytest.mark.triton, pytest.mark.filterwarnings("error::foretune.ForetuneWarning")]
+
+
+@pytest.fixture(autouse=True)
+def launches():
+    with user.patched() as launches:
+        yield launches
+
+
+def test_exact_entry_then_a_near_one_then_the_default_with_one_warning(config_dir):
+    kernel = autotuned()
+    save(config_dir, {sized(kernel, 100): stored(64), sized(kernel, 1000): stored(128)})
+    assert [launch(kernel, n) for n in (100, 1000, 130, 700, 100)] == [64, 128, 64, 128, 64]
+    with pytest.warns(foretune.ForetuneWarning, match="no valid entry.*foretune tune -- COMMAND") as caught:
+        assert [launch(kernel, n) for n in (5, 6)] == [32, 32]
+    assert len(caught) == 1
+    with foretune.mode("strict"), pytest.raises(foretune.NotTunedError):
+        launch(kernel, 5)
+
+
+def test_length_that_the_key_leaves_out_tells_entries_apart_and_the_nearest_serves_any_other(config_dir):
+    kernel = autotuned(key=[])
+    at = lambda n: Problem(name_of(kernel), "float32:+n+numel+grid", (n, n, 1))  # noqa: E731
+    save(config_dir, {at(64): stored(64), at(1024): stored(128)})
+    with foretune.mode("strict"):
+        assert [launch(kernel, n) for n in (50, 1000, 2, 9000, 64)] == [64, 128, 64, 128, 64]
+
+
+def test_tunable_takes_an_entry_by_its_key_alone_unless_one_from_a_program_is_as_exact(config_dir):
+    kernel = user.define()
+    save(config_dir, {Problem("double", "float32", (100,)): stored(64), sized("double", 120): stored(128)})
+    assert [launch(kernel, n) for n in (100, 120)] == [64, 128]
+
+
+def test_near_entry_must_survive_pruning_which_gets_its_arguments_as_from_triton(config_dir):
+    def prune(configs, named, grid, warmup):
+        return [config for config in configs if named["n"] % config.kwargs["BLOCK"] == 0 or config is configs[0]]
+
+    kernel = autotuned(blocks(16, 32, 64, 128), prune_configs_by={"early_config_prune": prune})
+    save(config_dir, {sized(kernel, 256): stored(128), sized(kernel, 512): stored(64)})
+    with foretune.mode("strict"):
+        assert [launch(kernel, n) for n in (256, 192, 7)] == [128, 64, 16]
+    assert kernel.best_config is kernel.configs[0]
+
+
+class Subclass(Autotuner):
+    def run(self, *args, **kwargs):
+        return super().run(*args, **kwargs)
+
+
+class OwnRun(Autotuner):
+    def run(self, *args, **kwargs):
+        self.nargs = dict(zip(self.arg_names, args, strict=False))
+        self.best_config = min(self.prune_configs(kwargs), key=lambda c: self._bench(*args, config=c, **kwargs))
+        return self.fn.run(*args, **kwargs, **self.best_config.all_kwargs())
+
+
+@pytest.mark.parametrize("kind", [Subclass, OwnRun])
+def test_subclass_is_served(config_dir, kind, launches):
+    kernel = kind(user.double, user.double.arg_names, blocks(32, 64), ["n"], None, None, do_bench=user.no_timing)
+    save(config_dir, {sized(kernel, 100): stored(64)})
+    assert (launch(kernel, 100), len(launches)) == (64, 1)
+
+
+def test_argument_is_zeroed_at_the_first_launch_of_a_key_as_in_triton(config_dir):
+    kernel, out = autotuned(kernel=user.accumulate, reset_to_zero=["out"]), torch.full((9,), 7.0)
+    save(config_dir, {sized(kernel, 9): stored(64)})
+    for _ in range(2):
+        kernel[grid](torch.ones(9), out, 9)
+    assert out.tolist() == [2] * 9
+
+
+def test_unpatching_restores_triton_and_patching_forgets_what_triton_timed(config_dir):
+    kernel = autotuned(do_bench=lambda call, quantiles: [1, 1, 1])
+    save(config_dir, {sized(kernel, 100): stored(64)})
+    assert launch(kernel, 100) == 64
+    foretune.unpatch_triton()
+    assert (Autotuner.run.__code__.co_filename, triton.JITFunction.__getitem__.__module__) == (
+        triton.runtime.autotuner.__file__,
+        "triton.runtime.jit",
+    )
+    assert launch(kernel, 100) == 32
+    foretune.patch_triton()
+    assert launch(kernel, 100) == 64
+
+
+def test_triton_that_we_do_not_understand_gets_one_warning_and_is_left_alone(monkeypatch):
+    foretune.unpatch_triton()
+    monkeypatch.delattr(Autotuner, "prune_configs")
+    before = dict(vars(Autotuner))
+    with pytest.warns(foretune.ForetuneWarning, match="left as it is.*prune_configs") as caught:
+        assert [foretune.patch_triton() for _ in range(2)] == [None, None]
+    assert (len(caught), dict(vars(Autotuner))) == (1, before)
+
+
+@pytest.mark.parametrize("with_heuristics", [False, True])
+def test_plain_kernel_takes_an_entry_only_for_the_same_constexprs(config_dir, launches, with_heuristics):
+    problem = Problem("support.user_kernels.double", "float32:BLOCK=64:FAULT=0:+n+numel+grid", (64, 64, 1))
+    save(config_dir, {problem: {"num_warps": 8, "num_stages": 2}})
+
+    def options(block, n):
+        x, out = torch.ones(n), torch.zeros(n)
+        if with_heuristics:
+            triton.heuristics({"BLOCK": lambda args: block})(user.double)[(1,)](x, out, n, num_warps=2)
+        else:
+            user.double[(1,)](x, out, n, BLOCK=block, num_warps=2)
+        assert out.tolist() == [2] * n
+        return launches[-1]["num_warps"], launches[-1].get("num_stages")
+
+    assert [options(64, 64), options(64, 3)] == [(8, 2), (8, 2)]
+    with pytest.warns(foretune.ForetuneWarning, match="no valid entry"):
+        assert options(128, 64) == (2, None)
+    with foretune.mode("strict"):
+        user.accumulate[(1,)](torch.ones(4), torch.ones(4), 4, BLOCK=4)
+    assert "num_warps" not in launches[-1]
+
+
+def test_autotuners_of_one_function_have_names_of_their_own():
+    names = [name_of(autotuned(blocks(32, size))) for size in (64, 64, 128)]
+    assert names[0] == names[1] != names[2]
+    assert names[0].startswith("support.user_kernels.double-")
+
+
+def test_new_length_and_seed_cost_no_lookup(config_dir, monkeypatch):
+    kernel, x = autotuned(key=[]), torch.ones(128)
+    monkeypatch.setattr(kernel.fn, "run", lambda *args, **kwargs: None, raising=False)
+    with foretune.mode("default"):
+        kernel[grid](x, x, 100)
+        assert calls_made(lambda: kernel[grid](x, x, 101)) == calls_made(lambda: kernel[grid](x, x, 100))
+
+
+@triton.jit
+def _put(pointer, value, i, limit):
+    tl.store(pointer + i, value, i < limit)
+
+
+@triton.jit
+def gather(x, index, out, count, rows, length, stride, seed, BLOCK: tl.constexpr):
+    i = tl.arange(0, BLOCK)
+    for row in range(rows):
+        source = x + tl.load(index + row) * stride
+        _put(out + row * stride, tl.load(source + i) + tl.rand(seed, i), i, limit=length)
+    tl.atomic_add(count, 1)
+
+
+def test_source_tells_outputs_from_inputs_and_lengths_from_strides_and_seeds():
+    usage, tensors = usage_of(gather), {"x", "index", "out", "count"}
+    assert (usage.read & tensors, usage.written & tensors) == ({"x", "index", "count"}, {"out", "count"})
+    assert usage.bounds == {"rows", "length"}

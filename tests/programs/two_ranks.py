@@ -1,0 +1,33 @@
+"""Two ranks share one problem and have one each, and rank 0 tunes for longer than their collectives may wait."""
+
+import datetime
+import os
+import sys
+import time
+
+import torch
+import torch.distributed as dist
+
+import foretune
+from support.user_kernels import autotuned, blocks, launch
+
+TIMEOUT_S = 2
+rank, waits = int(os.fork() == 0), [TIMEOUT_S + 0.5]
+
+
+def dawdle(arguments):
+    if arguments["n"] == 1000 and waits:
+        time.sleep(waits.pop())
+
+
+kernel = autotuned(blocks(32, 64, 128, pre_hook=dawdle))
+timeout = datetime.timedelta(seconds=TIMEOUT_S)
+dist.init_process_group("gloo", store=dist.FileStore(sys.argv[1], 2), rank=rank, world_size=2, timeout=timeout)
+block = torch.tensor([launch(kernel, 100)])
+launch(kernel, 10 if rank else 1000)
+dist.all_gather(both := [block.clone(), block.clone()], block)
+assert both[0] == both[1]
+assert foretune.relu(-torch.ones(64)).sum() == 0
+dist.destroy_process_group()
+if rank == 0:
+    sys.exit(os.waitstatus_to_exitcode(os.wait()[1]))
