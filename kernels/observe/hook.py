@@ -25,7 +25,7 @@ recorders: "tuple[Recorder, ...]" = ()
 now: Callable[[], int] = time.perf_counter_ns
 
 
-class Sighting(NamedTuple):
+class ObservedCall(NamedTuple):
     """A call whose config is known, and whose kernel is about to run."""
 
     op: str
@@ -39,7 +39,7 @@ class Sighting(NamedTuple):
 
 
 class Observer(Protocol):
-    def watch(self, sighting: Sighting, run: Callable[[], T]) -> T:
+    def watch(self, observed: ObservedCall, run: Callable[[], T]) -> T:
         """Call `run` once, and return its result."""
 
 
@@ -146,9 +146,9 @@ def _show(
     run: Callable[[], T],
 ) -> T:
     compile_ns = _thread.compile_ns
-    sighting = Sighting(op, problem, source, arguments, now() - started - (compile_ns or 0), compile_ns)
+    observed = ObservedCall(op, problem, source, arguments, now() - started - (compile_ns or 0), compile_ns)
     for observer in _observers:
-        run = functools.partial(observer.watch, sighting, run)
+        run = functools.partial(observer.watch, observed, run)
     return run()
 
 

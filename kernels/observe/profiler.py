@@ -73,8 +73,8 @@ class Profiler:
         self._in_flight: deque[tuple[_Stage, Any, Any]] = deque()
         """Kernels on a GPU, each with the events before and after it."""
 
-    def watch(self, sighting: hook.Sighting, run: Callable[[], T]) -> T:
-        stream = _gpu_stream(sighting.arguments)
+    def watch(self, observed: hook.ObservedCall, run: Callable[[], T]) -> T:
+        stream = _gpu_stream(observed.arguments)
         if stream is not None and torch.cuda.is_current_stream_capturing():
             return run()  # Nothing runs now, and an event in a graph can't be read.
         caller = find_caller()
@@ -88,14 +88,14 @@ class Profiler:
             result, ns = run(), 0
             after.record(stream)
         tag(result, caller)
-        source = "torch" if _has_torchs_node(result) else sighting.source
-        moved = sum(map(_bytes_of, (*sighting.arguments, result)))
+        source = "torch" if _has_torchs_node(result) else observed.source
+        moved = sum(map(_bytes_of, (*observed.arguments, result)))
         with self._lock:
-            key = (caller.module, sighting.op, caller.stage)
+            key = (caller.module, observed.op, caller.stage)
             account = self._accounts.get(key) or self._accounts.setdefault(key, _Account())
-            account.lookup.add(source, sighting.lookup_ns)
-            if sighting.compile_ns is not None:
-                account.compile.add(source, sighting.compile_ns)
+            account.lookup.add(source, observed.lookup_ns)
+            if observed.compile_ns is not None:
+                account.compile.add(source, observed.compile_ns)
             account.kernel.add(source, ns, moved)
             if stream is not None:
                 self._in_flight.append((account.kernel, before, after))

@@ -41,10 +41,10 @@ class _Recorder:
         self._started_ns = self._saved_ns = hook.now()
         self._saving_ns = 0
 
-    def watch(self, sighting: hook.Sighting, run: Callable[[], T]) -> T:
+    def watch(self, observed: hook.ObservedCall, run: Callable[[], T]) -> T:
         result = run()
-        if sighting.problem is not None:
-            self.note(sighting.problem)
+        if observed.problem is not None:
+            self.note(observed.problem)
         return result
 
     def note(self, problem: Problem) -> None:

@@ -8,13 +8,13 @@ import torch
 import foretune
 from foretune.autotune.verify.verifier import expect
 from foretune.kernels.backends.cpu import runtime
-from foretune.kernels.backends.cpu.compiler import Target
+from foretune.kernels.backends.cpu.compiler import LlvmTarget
 from foretune.kernels.ops import Call, get_op
 
 OTHER_TARGETS = {
-    "x86_64-sse": Target("x86_64-unknown-linux-gnu", "x86-64", ""),
-    "x86_64-avx512": Target("x86_64-unknown-linux-gnu", "skylake-avx512", ""),
-    "aarch64-neon": Target("aarch64-unknown-linux-gnu", "generic", "+neon"),
+    "x86_64-sse": LlvmTarget("x86_64-unknown-linux-gnu", "x86-64", ""),
+    "x86_64-avx512": LlvmTarget("x86_64-unknown-linux-gnu", "skylake-avx512", ""),
+    "aarch64-neon": LlvmTarget("aarch64-unknown-linux-gnu", "generic", "+neon"),
 }
 
 _protect = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)(

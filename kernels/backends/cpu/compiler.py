@@ -15,7 +15,7 @@ from foretune.kernels.errors import CompileError
 VERSION = f"llvmlite {llvmlite.__version__}"
 
 
-class Target(NamedTuple):
+class LlvmTarget(NamedTuple):
     """A processor, in LLVM's words."""
 
     triple: str
@@ -48,12 +48,12 @@ if hasattr(os, "register_at_fork"):
 
 
 @functools.cache
-def host_target() -> Target:
+def host_target() -> LlvmTarget:
     try:
         features = llvm.get_host_cpu_features().flatten()
     except RuntimeError:
         features = ""
-    return Target(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
+    return LlvmTarget(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
 
 
 def load(source: Source, name: str, imports: dict[str, Any] | None = None) -> int:
@@ -81,22 +81,22 @@ def object_code(source: Source) -> bytes:
     return code
 
 
-def compile_for(source: Source, target: Target) -> bytes:
+def compile_for(source: Source, target: LlvmTarget) -> bytes:
     with _lock:
         return bytes(_machine(target).emit_object(_optimised(source, target)))
 
 
-def assembly(source: Source, target: Target) -> str:
+def assembly(source: Source, target: LlvmTarget) -> str:
     with _lock:
         return str(_machine(target).emit_assembly(_optimised(source, target)))
 
 
 @functools.lru_cache(maxsize=1024)
-def _key(source: Source, target: Target) -> str:
+def _key(source: Source, target: LlvmTarget) -> str:
     return code_cache.key_of(VERSION, str(llvm.llvm_version_info), *target, str(source.optimise), source.ir)
 
 
-def _optimised(source: Source, target: Target) -> Any:
+def _optimised(source: Source, target: LlvmTarget) -> Any:
     machine = _machine(target)
     try:
         module = llvm.parse_assembly(source.ir)
@@ -117,7 +117,7 @@ def _optimised(source: Source, target: Target) -> Any:
 
 
 @functools.cache
-def _machine(target: Target) -> Any:
+def _machine(target: LlvmTarget) -> Any:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     return llvm.Target.from_triple(target.triple).create_target_machine(

@@ -61,8 +61,8 @@ def watching():
     class Watcher(list):
         __hash__, __eq__ = object.__hash__, object.__eq__
 
-        def watch(self, sighting, run):
-            self.append((sighting.op, sighting.source))
+        def watch(self, observed, run):
+            self.append((observed.op, observed.source))
             return run()
 
     hook.attach(seen := Watcher())
