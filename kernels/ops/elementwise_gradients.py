@@ -126,8 +126,9 @@ class _ExpressionRule(Rule):
             self._kernels[tuple(distinct)] = _Kernel(op, whole.reads, tuple(distinct))
         self.results = len(forward.program.results)
         self.ops = [kernel.op for kernel in self._kernels.values()]
-        # Where one result of several has no gradient, torch's nodes take over, and need every argument.
-        self._saves = self.results > 1 or any(derived.reads for derived in each)
+        self._saves = any(derived.reads for derived in each)
+        every = range(self.results)
+        self._results_reached = [[r for r in derived.program.reads if r in every] or every for derived in each]
 
     def least_size(self, is_half: bool, on_cpu: bool) -> float:
         # Size mustn't decide: torch's gradient can be NaN where ours isn't, by an infinity on the side not taken.
@@ -142,10 +143,21 @@ class _ExpressionRule(Rule):
     def gradients(self, forward: Forward, saved: Tensors, *grads: Any) -> Gradients:
         count = len(forward.needs)
         now, earlier = saved[:count], saved[count:]
+        is_partial = any(grad is None for grad in grads)
+        if is_partial:
+            reached = [any(grads[result] is not None for result in results) for results in self._results_reached]
+            needs = [needed and is_reached for needed, is_reached in zip(forward.needs, reached, strict=True)]
+            if not any(needs):
+                return [None] * count
+            forward = forward._replace(needs=needs)
         if were_swapped(now, earlier):
             return by_reference(forward, grads, now, earlier)
-        if now and (torch.is_grad_enabled() or any(grad is None for grad in grads)):
+        if now and (torch.is_grad_enabled() or is_partial):
             return by_reference(forward, grads, now)
+        if is_partial:
+            # No slope depends on a tensor here, so none can be infinite and make NaN of a zero.
+            zeros = torch.zeros_like(next(grad for grad in grads if grad is not None))
+            grads = tuple(zeros if grad is None else grad for grad in grads)
         full = {position: grads[result] for position, result in self._passes_on.items()}
         for op, reads, gives in self._kernels_for(forward.needs):
             results = forward.run(op, (*grads, *[now[position] for position in reads]), forward.scalars, ())

@@ -20,6 +20,8 @@ LEAST_SIZE_ON_GPUS = 2**23
 
 def by_reference(forward: Forward, grads: Gradients, tensors: Tensors, earlier: Tensors = ()) -> Gradients:
     """Torch's own gradients, with their graph under grad mode. `earlier` is what the tensors held before a swap."""
+    if is_dynamo_compiling():
+        return _by_vjp(forward, grads, tensors)
     has_graph = torch.is_grad_enabled()
     # New handles keep apart the gradients of a tensor that is passed twice, or of one input computed from another.
     inputs = [x.view_as(x) if has_graph else x.detach() for x in tensors]
@@ -40,6 +42,17 @@ def by_reference(forward: Forward, grads: Gradients, tensors: Tensors, earlier: 
     outputs, seeds = zip(*given, strict=True)
     found = iter(torch.autograd.grad(outputs, wanted, seeds, create_graph=has_graph, allow_unused=True))
     return [next(found) if needed else None for needed in forward.needs]
+
+
+def _by_vjp(forward: Forward, grads: Gradients, tensors: Tensors) -> Gradients:
+    """For compiled autograd, which can't trace `torch.autograd.grad`. Each tensor that is needed gets a gradient."""
+
+    def used_results(*inputs: Tensor) -> list[Tensor]:
+        results = as_tuple(forward.op.reference(*inputs, *forward.scalars, *forward.options))
+        return [y for y, grad in zip(results, grads, strict=False) if grad is not None]
+
+    found = torch.func.vjp(used_results, *tensors)[1]([grad for grad in grads if grad is not None])
+    return [gradient if needed else None for gradient, needed in zip(found, forward.needs, strict=True)]
 
 
 def with_second_handles(operands: Tensors) -> Sequence[Tensor]:

@@ -124,14 +124,32 @@ def test_outputs_may_be_the_inputs_and_must_be_as_many_as_the_results():
         op(a, b, out=a)
 
 
-def test_result_that_is_not_used_passes_no_gradient_back():
+@pytest.mark.parametrize("is_compiled", [False, True], ids=["eager", "compiled autograd"])
+def test_result_that_is_not_used_passes_no_gradient_back(is_compiled):
     @foretune.elementwise
     def pair(a, b):
-        return a * a, fm.log(b)
+        return a * a, a * fm.log(b)
 
     a, b = torch.ones(3, requires_grad=True), torch.zeros(3, requires_grad=True)
-    pair(a, b)[0].sum().backward()
-    assert (a.grad.tolist(), b.grad) == ([2] * 3, None)
+    with on_our_kernels() as launches:
+        loss = pair(a, b)[0].sum()
+    compiler = torch.compile(backend="eager", fullgraph=True)
+    with torch._dynamo.compiled_autograd._enable(compiler) if is_compiled else contextlib.nullcontext():
+        loss.backward()
+    assert (a.grad.tolist(), b.grad, launches) == ([2] * 3, None, {"pair": 1})
+
+
+def test_results_with_constant_slopes_save_nothing_as_in_torch():
+    @foretune.elementwise
+    def spread_out(a, b, c):
+        return a - 2 * b, a + c
+
+    a, b, c = (torch.ones(3, requires_grad=True) for _ in range(3))
+    with on_our_kernels() as launches:
+        loss = spread_out(hidden := a * 1, b, c)[0].sum()
+        hidden.zero_()
+        loss.backward()
+    assert (a.grad.tolist(), b.grad.tolist(), c.grad, launches["spread_out"]) == ([1] * 3, [-2] * 3, None, 1)
 
 
 @pytest.mark.parametrize("way", ["torch", "pickle", "compile"])
