@@ -148,6 +148,15 @@ def second_derivative(module):
     return outcome(lambda: gradients(module, x, total + y.sum()))
 
 
+@condition(launches="forward", subjects=[s for s in SUBJECTS if not s.has_products])
+def batch_of_gradients(module):
+    """As `jacobian(..., vectorize=True)` asks for."""
+    y = module(x := leaf())
+    grads = quarters(2, *y.shape, seed=9)
+    found = torch.autograd.grad(y, [x, *module.parameters()], grads, allow_unused=True, is_grads_batched=True)
+    return [grad if grad is None else grad.contiguous() for grad in found]
+
+
 LAYER_NORMS = [s for s in SUBJECTS if s.name in ("layer_norm", "LayerNorm")]
 
 
@@ -328,9 +337,10 @@ ONE_OF_EACH = ("elu", "bias_add_silu", "silu_and_mul", "sum", "amax", "blend", "
 def compiled_autograd(module):
     graphs = []
     loss = module(x := leaf()).sum()
-    with torch._dynamo.compiled_autograd._enable(torch.compile(backend=counting(graphs), fullgraph=True)):
+    compiler = torch.compile(backend=counting(graphs), fullgraph=True)
+    with noting_warnings() as warned, torch._dynamo.compiled_autograd._enable(compiler):
         loss.backward()
-    return [tensor.grad for tensor in (x, *module.parameters())], len(graphs)
+    return [tensor.grad for tensor in (x, *module.parameters())], len(graphs), warned
 
 
 @pytest.mark.parametrize(("subject", "run", "passes"), CASES)

@@ -59,9 +59,14 @@ def evaluate_in_torch(program: Program, *arguments: Any) -> Any:
             return torch.ones((), dtype=wide, device=device) * float(x)
         return torch.full((), x, dtype=wide, device=device)
 
+    whole: list[Tensor] = []
+
     def spread(x: Tensor) -> Tensor:
-        whole: Tensor = torch.broadcast_tensors(x, *tensors)[0]
-        return whole
+        if not whole:
+            # Stand-ins with the tensors' shapes, since `broadcast_tensors` refuses a batch of gradients.
+            zero = widen(0)
+            whole.append(torch.broadcast_tensors(*[zero.expand_as(each) for each in tensors])[0])
+        return x.expand_as(whole[0])
 
     results: list[Tensor] = []
     # The tensors whose shapes a step is sure to have broadcast with, since some tracers can't compare shapes.

@@ -27,7 +27,7 @@ from foretune.kernels.ops.geometry import Tensors, as_tuple
 from foretune.kernels.ops.gradients import LEAST_SIZE_ON_GPUS, by_reference, were_swapped, with_second_handles
 from foretune.kernels.ops.reductions import sum_to
 from foretune.kernels.ops.rowwise import Extent, Form, RowProgram, Rowwise, Spread
-from foretune.kernels.torch_internals import PLAIN_TYPES, is_intercepted, is_plain
+from foretune.kernels.torch_internals import PLAIN_TYPES, constant_when_compiled, is_intercepted, is_plain
 
 _LEAST_SIZE = 2**15
 _FLOAT32: tuple[Type, ...] = ("float32",)
@@ -58,6 +58,9 @@ class Derivation:
     @functools.lru_cache(maxsize=1024)  # noqa: B019
     def gradients(self, given: tuple[int, ...], wanted: tuple[int, ...]) -> Program:
         """Those of the `wanted` tensors, as a program of the `given` ones and the scalars."""
+        return self._derive(given, wanted)
+
+    def _derive(self, given: tuple[int, ...], wanted: tuple[int, ...]) -> Program:
         forward, saved = self.program, self.from_result
         passed = [position for position in given if position < forward.tensors]
 
@@ -81,12 +84,13 @@ class Derivation:
         """The backward op's reference."""
         *arguments_, axes, given, wanted = arguments
         tensors, scalars = arguments_[: len(given)], arguments_[len(given) :]
-        flat = [x.unsqueeze(-1) if x.dtype == torch.int64 else x.flatten(-axes) if axes > 1 else x for x in tensors]
+        flat = [x.unsqueeze(-1) if x.dtype == torch.int64 else _merged(x, axes) for x in tensors]
         places = [given.index(position) for position in wanted]
         if self.along_last_axis and _can_use_autograd(tensors):
             found = self._by_autograd(dict(zip(given, flat, strict=True)), scalars, wanted)
         else:
-            program = self.gradients(given, wanted)
+            # The compiler warns of any cache that it traces into.
+            program = (self._derive if is_dynamo_compiling() else self.gradients)(given, wanted)
             # A weight's gradient is summed before it is rounded.
             wide = as_tuple(evaluate_in_torch(replace(program, result_types=_FLOAT32 * len(wanted)), *flat, *scalars))
             found = tuple(y.sum_to_size(flat[i].shape).to(flat[i].dtype) for y, i in zip(wide, places, strict=True))
@@ -102,6 +106,11 @@ class Derivation:
         pairs = [(y, tensors[i].reshape(y.shape).to(y.dtype)) for i, y in enumerate(results, count) if i in tensors]
         outputs, seeds = zip(*[pair for pair in pairs if pair[0].requires_grad], strict=True)
         return torch.autograd.grad(outputs, [inputs[i] for i in wanted], seeds, materialize_grads=True)
+
+
+def _merged(x: Tensor, axes: int) -> Tensor:
+    """`x.flatten(-axes)`, which a batch of gradients doesn't have."""
+    return x.reshape(*x.shape[:-axes], math.prod(x.shape[-axes:])) if axes > 1 else x
 
 
 def _can_use_autograd(tensors: Sequence[Tensor]) -> bool:
@@ -268,6 +277,7 @@ class RowwiseRule(Rule):
     def problems(self, tensors: Tensors, options: Options, result: Tensor, shape: Shape) -> Problems:
         yield from ((op, shape) for op in self.ops)
 
+    @constant_when_compiled
     def _connected(self, given: tuple[int, ...], needed: Sequence[int]) -> tuple[int, ...]:
         """Those of the `needed` tensors that any gradient reaches."""
         return _connected(self._derivation, given, tuple(needed))
