@@ -1,3 +1,4 @@
+import math
 import os
 import runpy
 from pathlib import Path
@@ -8,6 +9,7 @@ from hypothesis import HealthCheck, settings
 
 from foretune.kernels import folders
 from foretune.kernels.factory import forget_plans
+from foretune.kernels.factory.call_site import CallSite
 
 STARTUP = Path(__file__).parent / "support" / "startup"
 runpy.run_path(STARTUP / "sitecustomize.py")
@@ -44,3 +46,17 @@ def config_dir(tmp_path_factory, monkeypatch):
     monkeypatch.setattr(folders, "SHIPPED", folder / "shipped")
     forget_plans()
     return folder
+
+
+@pytest.fixture
+def never_torch(monkeypatch):
+    """Fails the test at any call that goes to torch, unless it has at most one element or defines an op."""
+    in_torch = CallSite.in_torch
+
+    def refusing(site, tensors, *rest):
+        sizes = [x.numel() if isinstance(x, torch.Tensor) else 0 for x in tensors]
+        if math.prod(sizes) > 1:
+            pytest.fail(f"{site.op.name} of {[(x.dtype, x.shape, x.stride()) for x in tensors]} went to torch")
+        return in_torch(site, tensors, *rest)
+
+    monkeypatch.setattr(CallSite, "in_torch", refusing)

@@ -20,6 +20,8 @@ from foretune.kernels.ops.activations import ACTIVATIONS
 from support.expressions import define
 from support.values import DTYPES, assert_accurate, every_value
 
+pytestmark = pytest.mark.usefixtures("never_torch")
+
 CONFIG = Config("register_copy", 1, 16)
 # C's FE_DOWNWARD, FE_UPWARD and FE_TOWARDZERO on x86.
 DIRECTIONS = {"down": 0x400, "up": 0x800, "to zero": 0xC00}

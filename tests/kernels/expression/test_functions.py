@@ -12,6 +12,8 @@ from foretune.kernels.expression.in_torch import evaluate_in_torch
 from foretune.kernels.factory import CallSite
 from support.expressions import define
 
+pytestmark = pytest.mark.usefixtures("never_torch")
+
 UNARY = ["abs", "erf", "exp", "expm1", "log", "log1p", "rsqrt", "sigmoid", "sqrt", "tanh"]
 SPECIALS = torch.tensor([math.nan, math.inf, -math.inf, 0.0, -0.0, 1.0, -1.0, 1e-45, -1e-45, 3.4e38, -3.4e38, 2.5])
 CONFIGS = [foretune.Config("register_copy", 1, 16), foretune.Config("direct", 1)]

@@ -10,6 +10,8 @@ from foretune import Config
 from foretune.kernels.ops import get_op
 from support.values import DTYPES
 
+pytestmark = pytest.mark.usefixtures("never_torch")
+
 CONFIGS = [
     Config("direct", 2),
     Config("explicit_parallel", 3, 4),

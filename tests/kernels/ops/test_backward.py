@@ -8,6 +8,8 @@ from foretune.autotune.verify.verifier import make_case
 from foretune.kernels.ops import all_ops, get_op
 from foretune.kernels.ops.activations import ACTIVATIONS
 
+pytestmark = pytest.mark.usefixtures("never_torch")
+
 CONFIG = foretune.Config("register_copy", 1, 16)
 NAMES = [op.name for op in all_ops() if "_backward" in op.name and op.family == "elementwise"]
 KINKS = [0.0, -0.0, 1.0, -1.0, 3.0, -3.0, 10.0, 20.0]

@@ -16,6 +16,8 @@ from foretune.kernels.ops import get_op
 from foretune.kernels.ops.activations import ACTIVATIONS
 from support.values import DTYPES, assert_accurate, every_value
 
+pytestmark = pytest.mark.usefixtures("never_torch")
+
 CONFIGS = [Config("direct", 2), Config("explicit_parallel", 2, 16), Config("register_copy", 2, 32)]
 
 
@@ -124,7 +126,7 @@ def test_the_strategies_compile_to_different_code():
 )
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_other_processors_get_full_vectors_and_no_library_calls(arch, triple, cpu, register, dtype):
-    target = compiler.Target(triple, cpu, "")
+    target = compiler.LlvmTarget(triple, cpu, "")
     for name in ("softplus", "gelu", "tanh"):
         tiles = Tiles(get_op(name), Storage(dtype, arch), "register_copy", 32, streaming=False)
         listing = compiler.assembly(tiles_source(tiles), target)
@@ -135,6 +137,6 @@ def test_other_processors_get_full_vectors_and_no_library_calls(arch, triple, cp
 
 def test_spilled_vectors_are_aligned():
     tiles = Tiles(get_op("softplus"), Storage(torch.float32, "x86_64-avx2"), "register_copy", 64, False)
-    listing = compiler.assembly(tiles_source(tiles), compiler.Target("x86_64-unknown-linux-gnu", "haswell", ""))
+    listing = compiler.assembly(tiles_source(tiles), compiler.LlvmTarget("x86_64-unknown-linux-gnu", "haswell", ""))
     assert set(re.findall(r"(vmov\w+)\s+%ymm\d+, -?\d*\(%rsp\)", listing)) <= {"vmovaps", "vmovdqa"}
     assert "(%rsp)" in listing

@@ -24,6 +24,8 @@ from foretune.kernels.ops.geometry import Product
 from support.fenced import OTHER_TARGETS, assert_right_within_bounds, run_by_team, scrambled
 from support.values import DTYPES
 
+pytestmark = pytest.mark.usefixtures("never_torch")
+
 TEMPLATE, LINEAR = BACKEND.templates["matmul"], get_op("linear")
 CONFIGS = [Config("direct", 2), Config("explicit_parallel", 2, 16), Config("register_copy", 2, 16)]
 each_strategy = pytest.mark.parametrize("config", CONFIGS, ids=lambda config: config.strategy)

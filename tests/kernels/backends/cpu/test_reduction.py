@@ -18,6 +18,8 @@ from foretune.kernels.ops.geometry import Fold
 from support.fenced import OTHER_TARGETS, assert_right_within_bounds, run_by_team, scrambled
 from support.values import DTYPES
 
+pytestmark = pytest.mark.usefixtures("never_torch")
+
 TEMPLATE = BACKEND.templates["reduction"]
 CONFIGS = [Config("direct", 2), Config("explicit_parallel", 2, 16), Config("register_copy", 2, 32)]
 # Each layout, in one chunk and in several, with rows that are grouped, ragged, and wider than a panel.
