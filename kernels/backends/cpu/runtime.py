@@ -4,11 +4,10 @@ A task is a generated `void task(frame, worker, workers)`; `Task` starts one, an
 launch is a built-in function whose body is generated too, which costs a fifth of a call through ctypes.
 """
 
-import contextlib
 import ctypes
 import functools
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -72,17 +71,6 @@ class Task:
             with f.when(spins.get() > _SPINS_BEFORE_YIELDING):
                 f.call("i32", "sched_yield")
             seen.set(f.emit("i64", f"load atomic i64, {self._frame.at(_COUNTER, 'i64')} acquire, align 8"))
-
-    @contextlib.contextmanager
-    def rounding_to_nearest(self) -> Iterator[None]:
-        """Whatever the thread's setting is. The exponentials find a whole number by adding."""
-        f = self.function
-        rounding = f.call("i32", "llvm.get.rounding")
-        with f.when(rounding.compare("ne", _TO_NEAREST)):
-            f.call("void", "llvm.set.rounding", f.constant("i32", _TO_NEAREST))
-        yield
-        with f.when(rounding.compare("ne", _TO_NEAREST)):
-            f.call("void", "llvm.set.rounding", rounding)
 
 
 def bind(task: int, threads: int, work: int, parameters: Sequence[int]) -> Launch:
@@ -228,7 +216,7 @@ def _entry_source(threaded: bool) -> compiler.Source:
     with f.when(_word(binding, _RELEASES_GIL) > 0):
         saved.set(f.call("ptr", "PyEval_SaveThread"))
     with f.when(workers.get() <= 1):
-        f.call("void", _word(binding, _TASK, "ptr"), frame, f.integer(0), f.integer(1))
+        _run_task(frame, f.integer(0), f.integer(1))
     if threaded:
         with f.when(workers.get() > 1):
             frame.at(_WORKERS, "i64").store(workers.get())
@@ -247,8 +235,19 @@ def _team_member(module: Module) -> Function:
     worker = f.call("i32", "omp_get_thread_num").cast("zext", "i64")
     workers = f.call("i32", "omp_get_num_threads").cast("zext", "i64").intrinsic("smin", _word(frame, _WORKERS))
     with f.when(worker < workers):
-        f.call("void", _word(_word(frame, _BINDING, "ptr"), _TASK, "ptr"), frame, worker, workers)
+        _run_task(frame, worker, workers)
     return f
+
+
+def _run_task(frame: Reg, worker: Reg, workers: Reg) -> None:
+    """Rounding to nearest, whatever the thread's setting is. The exponentials find a whole number by adding."""
+    f = frame.function
+    rounding = f.call("i32", "llvm.get.rounding")
+    with f.when(rounding.compare("ne", _TO_NEAREST)):
+        f.call("void", "llvm.set.rounding", f.constant("i32", _TO_NEAREST))
+    f.call("void", _word(_word(frame, _BINDING, "ptr"), _TASK, "ptr"), frame, worker, workers)
+    with f.when(rounding.compare("ne", _TO_NEAREST)):
+        f.call("void", "llvm.set.rounding", rounding)
 
 
 def _word(block: Reg, index: Reg | int, type: str = "i64") -> Reg:

@@ -64,9 +64,7 @@ def _has_narrow_bias(walk: Walk) -> bool:
 @functools.cache
 def walker_source() -> Source:
     module = Module()
-    task = Task(module)
-    with task.rounding_to_nearest():
-        _Walker(task).write()
+    _Walker(Task(module)).write()
     return Source(str(module))
 
 

@@ -13,9 +13,11 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 import foretune
+from foretune.autotune.verify.verifier import random_call
 from foretune.kernels.backends import backend_named, float32
 from foretune.kernels.config import Config, DeviceModel
 from foretune.kernels.expression import functions as fn
+from foretune.kernels.ops import get_op
 from foretune.kernels.ops.activations import ACTIVATIONS
 from support.expressions import define
 from support.values import DTYPES, assert_accurate, every_value
@@ -104,3 +106,15 @@ def test_a_kernel_stays_accurate_under_the_threads_settings_and_keeps_them(op, n
     with setting(name):
         result = kernel(x)
     assert_accurate(result, ACTIVATIONS[op].reference, x)
+
+
+@pytest.mark.parametrize("name", DIRECTIONS)
+@pytest.mark.parametrize("op", ["tanh", "softmax", "sum", "linear"])
+def test_every_family_gives_the_same_bits_in_any_rounding_mode(op, name):
+    shape = get_op(op).default_shapes[0]
+    call = random_call(get_op(op), torch.float32, shape, torch.device("cpu"))
+    kernel = foretune.get_kernel(op, torch.float32, shape, "cpu", config=CONFIG)
+    usual = kernel.call(*call)
+    with setting(name):
+        unusual = kernel.call(*call)
+    assert torch.equal(usual, unusual)

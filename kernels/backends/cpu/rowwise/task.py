@@ -129,16 +129,15 @@ class _Writer:
 
     def write(self) -> None:
         f, task, at, shares = self.f, self.task, self.at, self.kernel.shares_rows
-        with task.rounding_to_nearest():
-            self._work_out({})
-            first = f.integer(0) if shares else task.worker * at.chunks // task.workers
-            with f.loop(first, at.chunks if shares else (task.worker + 1) * at.chunks // task.workers) as chunk:
-                begin, end = (self.row_count * (chunk + offset) // at.chunks for offset in (0, 1))
-                with f.loop(begin, end, self.tiling.rows) as row:
-                    self._row(row, begin, end, chunk)
-            if self.kernel.sums_rows:
-                self._wait_for_the_others()
-                self._add_chunks()
+        self._work_out({})
+        first = f.integer(0) if shares else task.worker * at.chunks // task.workers
+        with f.loop(first, at.chunks if shares else (task.worker + 1) * at.chunks // task.workers) as chunk:
+            begin, end = (self.row_count * (chunk + offset) // at.chunks for offset in (0, 1))
+            with f.loop(begin, end, self.tiling.rows) as row:
+                self._row(row, begin, end, chunk)
+        if self.kernel.sums_rows:
+            self._wait_for_the_others()
+            self._add_chunks()
 
     def _row(self, row: Reg, begin: Reg, end: Reg, chunk: Reg) -> None:
         code, program = self.kernel.code, self.program
