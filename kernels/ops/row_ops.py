@@ -1,274 +1,26 @@
-"""The built-in row-wise ops: each is an expression, and a class that reads the arguments of torch's function."""
+"""The built-in row-wise ops, each as an expression."""
 
-import functools
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
-import torch
 import torch.nn.functional as F
-from torch import Tensor
 
-from foretune.kernels.config import Shape
 from foretune.kernels.expression import Value, rows
 from foretune.kernels.expression.functions import exp, log, rsqrt, where
 from foretune.kernels.expression.program import Type
 from foretune.kernels.expression.rows import amax, column, mean, shift
 from foretune.kernels.expression.value import at_least
-from foretune.kernels.ops.base import Call, Example, Forward, Op, Options, Reference, Scalars
+from foretune.kernels.ops import row_calls as calls
+from foretune.kernels.ops.base import Reference
 from foretune.kernels.ops.expression_op import Accuracy, Expression, read_definition
-from foretune.kernels.ops.geometry import Arrangement, Launch, Output, Tensors
 from foretune.kernels.ops.references import torchs
 from foretune.kernels.ops.registry import register
-from foretune.kernels.ops.rowwise import MOST_COLUMNS, Extent, Form, RowProgram, Rowwise, Spread
+from foretune.kernels.ops.rowwise import MOST_COLUMNS, Extent, Rowwise
 from foretune.kernels.ops.rowwise_gradients import FromResult, RowwiseRule
 
 _ELEMENT, _ROW, _COLUMN = Extent.ELEMENT, Extent.ROW, Extent.COLUMN
-_LAST_AXIS = "last axis"
-"""In place of a `normalized_shape`."""
-
-_torchs_layer_norm, _torchs_rms_norm = torchs(F, "layer_norm"), torchs(F, "rms_norm")
-_torchs_cross_entropy = torchs(F, "cross_entropy")
-
-
-@dataclass(frozen=True, eq=False)
-class _Softmax(Rowwise):
-    """Its options are `(dim, _stacklevel, dtype)`."""
-
-    def bind(self, input: Tensor, dim: Any = None, _stacklevel: int = 3, dtype: Any = None, *, out: Any = None) -> Call:
-        return Call((input,), (), (dim, _stacklevel, dtype), out)
-
-    def schema(self) -> str:
-        return "(Tensor input, int dim) -> Tensor"
-
-    def express(self, call: Call) -> Any:
-        return super().express(call) if call.options[0] == -1 else Op.express(self, call)
-
-    def covers(self, tensors: Tensors, options: Options) -> bool:
-        (x,), (dim, _, dtype) = tensors, options
-        return (
-            type(dim) is int and -x.dim() <= dim < x.dim() and dim % x.dim() == x.dim() - 1 and dtype in (None, x.dtype)
-        )
-
-    def example(self, shape: Shape) -> Example:
-        return Example((shape,), (), (-1, 3, None))
-
-
-@dataclass(frozen=True, eq=False)
-class _Norm(Rowwise):
-    """Its options are `(normalized_shape, given)`."""
-
-    def call(self, tensors: Sequence[Tensor | None], shape: Any, eps: float | None, out: Any) -> Call:
-        given = tuple([position for position, x in enumerate(tensors) if x is not None or position not in self.absent])
-        passed: list[Any] = [tensors[position] for position in given]
-        scalars: tuple[Any, ...] = (eps,)
-        return Call(tuple(passed), scalars, (tuple(shape) if isinstance(shape, list) else shape, given), out)
-
-    def arguments(self, call: Call) -> tuple[Any, ...]:
-        return call.tensors[0], call.tensors[0].shape[-1:], *call.tensors[1:], *call.scalars
-
-    def express(self, call: Call) -> Any:
-        return Op.express(self, call)
-
-    def covers(self, tensors: Tensors, options: Options) -> bool:
-        (shape, given), whole = options, tensors[0].shape
-        row = whole[-1:] if _is_last_axis(shape) else shape
-        if not (isinstance(row, tuple) and set(map(type, row)) == {int} and whole[-len(row) :] == row):
-            return False
-        return [x.shape for x in tensors] == [row if self.extents[i] is _COLUMN else whole for i in given]
-
-    def form(self, count: int, options: Options) -> Form:
-        return Form(1 if _is_last_axis(options[0]) else len(options[0]), options[1])
-
-    def example(self, shape: Shape) -> Example:
-        return super().example(shape)._replace(options=(_LAST_AXIS, tuple(range(len(self.extents)))))
-
-
-@dataclass(frozen=True, eq=False)
-class _LayerNorm(_Norm):
-    def bind(
-        self,
-        input: Tensor,
-        normalized_shape: Any,
-        weight: Any = None,
-        bias: Any = None,
-        eps: Any = 1e-5,
-        *,
-        out: Any = None,
-    ) -> Call:
-        return self.call((input, weight, bias), normalized_shape, eps, out)
-
-    def schema(self) -> str:
-        rest = "Tensor? weight=None, Tensor? bias=None, float eps=1e-05"
-        return f"(Tensor input, SymInt[] normalized_shape, {rest}) -> Tensor"
-
-
-@dataclass(frozen=True, eq=False)
-class _RmsNorm(_Norm):
-    def bind(
-        self, input: Tensor, normalized_shape: Any, weight: Any = None, eps: Any = None, *, out: Any = None
-    ) -> Call:
-        return self.call((input, weight), normalized_shape, _rms_eps(input, eps), out)
-
-    def schema(self) -> str:
-        return "(Tensor input, SymInt[] normalized_shape, Tensor? weight=None, float? eps=None) -> Tensor"
-
-
-@dataclass(frozen=True, eq=False)
-class _AddRmsNorm(_Norm):
-    def bind(self, input: Tensor, residual: Tensor, weight: Any = None, eps: Any = None, *, out: Any = None) -> Call:
-        return self.call((input, residual, weight), _LAST_AXIS, _rms_eps(input, eps), out)
-
-    def arguments(self, call: Call) -> tuple[Any, ...]:
-        return *call.tensors, *call.scalars
-
-    def schema(self) -> str:
-        return "(Tensor input, Tensor residual, Tensor? weight=None, float? eps=None) -> (Tensor, Tensor)"
-
-
-def _is_last_axis(shape: Any) -> bool:
-    # A tracer's stand-in for a shape can't be compared.
-    return type(shape) is str and shape == _LAST_AXIS
-
-
-def _rms_eps(x: Tensor, eps: float | None) -> float | None:
-    """By default torch takes the epsilon of the dtype in which it computes."""
-    if eps is None and isinstance(x, Tensor) and x.is_floating_point():
-        return torch.finfo(torch.float64 if x.dtype == torch.float64 else torch.float32).eps
-    return eps
-
-
-def _norm_reference(function: Callable[..., Any], count: int) -> Reference:
-    """From `function(*tensors, shape, eps)`, with None for each of its `count` tensors that a call leaves out."""
-
-    def reference(*arguments: Any) -> Any:
-        *tensors, eps, shape, given = arguments
-        every = [tensors[given.index(position)] if position in given else None for position in range(count)]
-        return function(*every, shape, eps)
-
-    return reference
-
-
-def _row_of(x: Tensor, shape: Any) -> Any:
-    return [x.size(-1)] if _is_last_axis(shape) else shape
-
-
-def _layer_norm(x: Tensor, weight: Any, bias: Any, shape: Any, eps: Any) -> Any:
-    return _torchs_layer_norm(x, _row_of(x, shape), weight, bias, eps)
-
-
-def _rms_norm(x: Tensor, weight: Any, shape: Any, eps: Any) -> Any:
-    return _torchs_rms_norm(x, _row_of(x, shape), weight, eps)
-
-
-def _add_rms_norm(x: Tensor, residual: Tensor, weight: Any, shape: Any, eps: Any) -> Any:
-    total = torch.add(x, residual)
-    return _rms_norm(total, weight, shape, eps), total
-
-
-@dataclass(frozen=True, eq=False)
-class _CrossEntropy(Rowwise):
-    """The kernel gives each row's loss. Its options are `(reduction, size_average, reduce, label_smoothing)`."""
-
-    def bind(
-        self,
-        input: Tensor,
-        target: Tensor,
-        weight: Tensor | None = None,
-        size_average: bool | None = None,
-        ignore_index: int = -100,
-        reduce: bool | None = None,
-        reduction: str = "mean",
-        label_smoothing: float = 0.0,
-        *,
-        out: Any = None,
-    ) -> Call:
-        tensors = (input, target) if weight is None else (input, target, weight)
-        return Call(tensors, (ignore_index,), (reduction, size_average, reduce, label_smoothing), out)
-
-    def arguments(self, call: Call) -> tuple[Any, ...]:
-        return *call.tensors, None, None, *call.scalars, None, call.options[0]
-
-    def schema(self) -> str:
-        unused = "Tensor? weight=None, bool? size_average=None, int ignore_index=-100, bool? reduce=None"
-        return f'(Tensor input, Tensor target, {unused}, str reduction="mean", float label_smoothing=0.0) -> Tensor'
-
-    def express(self, call: Call) -> Any:
-        return Op.express(self, call)
-
-    def covers(self, tensors: Tensors, options: Options) -> bool:
-        is_plain = len(tensors) == 2 and options[0] in tuple(_FINISHES) and options[1:] == (None, None, 0)
-        x, target = tensors[:2]
-        return is_plain and x.dim() == 2 and target.dtype == torch.int64 and target.shape == x.shape[:1]
-
-    def results_of(
-        self, form: Form, options: Options, spreads: Sequence[Spread], shape: Shape
-    ) -> tuple[RowProgram, list[Shape]]:
-        return self.code_for(form, spreads), [shape[:1]]
-
-    def arrange(self, tensors: Tensors, options: Options) -> Arrangement | None:
-        by_row = super().arrange(tensors, options)
-        if by_row is None:
-            return None
-        output = Output(by_row.shape[:1], (1,)) if options[0] == "none" else Output((), ())
-        return Arrangement(by_row.shape, by_row.geometry, (output,), by_row.gather, _FINISHES[options[0]])
-
-    def on_meta(self, call: Call) -> Any:
-        # Torch's own loss can't run on meta tensors whose sizes are symbols.
-        if not self.covers(call.tensors, call.options):
-            return super().on_meta(call)
-        return call.tensors[0].new_empty(call.tensors[1].shape if call.options[0] == "none" else ())
-
-    def example(self, shape: Shape) -> Example:
-        return super().example(shape)._replace(options=("none", None, None, 0.0))
-
-    def random_inputs(self, shape: Shape, dtype: torch.dtype, generator: torch.Generator) -> Tensors:
-        x, target = super().random_inputs(shape, dtype, generator)
-        target[2::5] = int(self.scalars[0])
-        return x, target
-
-
-def _reduce_losses(reduction: str, launch: Launch, out: Tensor, tensors: Tensors, scalars: Scalars) -> None:
-    x, target = tensors
-    losses = torch.empty(len(target), dtype=torch.float32, device=x.device)
-    launch(losses, tensors, scalars)
-    total = losses.sum() if x.is_cpu or reduction != "none" else losses
-    # A target that is out of range gives NaN. Looking for one would make a GPU's host wait.
-    if x.is_cpu and math.isnan(total):
-        wrong = target[(target != scalars[0]) & ((target < 0) | (target >= x.shape[1]))]
-        if len(wrong):
-            raise IndexError(f"Target {int(wrong[0])} is out of bounds.")
-    out.data.copy_(
-        losses if reduction == "none" else total if reduction == "sum" else total / _counted(target, scalars)
-    )
-
-
-_FINISHES = {reduction: functools.partial(_reduce_losses, reduction) for reduction in ("none", "sum", "mean")}
-
-
-def _counted(target: Tensor, scalars: Scalars) -> Tensor:
-    return torch.count_nonzero(target != scalars[0])
-
-
-def _cross_entropy(x: Tensor, target: Tensor, *arguments: Any) -> Any:
-    *weight, ignore_index, reduction, size_average, reduce, smoothing = arguments
-    weight_ = weight[0] if weight else None
-    return _torchs_cross_entropy(x, target, weight_, size_average, ignore_index, reduce, reduction, smoothing)
-
-
-def _losses(x: Tensor, target: Tensor, ignore_index: int) -> Any:
-    return _torchs_cross_entropy(x, target.squeeze(-1), ignore_index=ignore_index, reduction="none")
-
-
-class _CrossEntropyRule(RowwiseRule):
-    def operands(self, tensors: Tensors) -> Tensors:
-        # Torch doesn't save the logits, so swapping their `.data` must change nothing. A view keeps the old memory.
-        return tensors[0][...], tensors[1]
-
-    def seed(self, forward: Forward, saved: Tensors, result: int, grad: Tensor) -> Tensor:
-        each = grad.float() / _counted(saved[1], forward.scalars) if forward.options[0] == "mean" else grad.float()
-        return each.expand(saved[1].shape).unsqueeze(-1)
 
 
 def _built_in(
@@ -307,27 +59,23 @@ def _built_in(
     return define
 
 
-def _along_last_axis(function: Callable[..., Any]) -> Reference:
-    return lambda *arguments: function(*arguments[:-1], _LAST_AXIS, arguments[-1])
-
-
-@_built_in(_Softmax, torchs(F, "softmax"), (_ELEMENT,), from_result=FromResult(0, log, is_normalised=True))
+@_built_in(calls.Softmax, torchs(F, "softmax"), (_ELEMENT,), from_result=FromResult(0, log, is_normalised=True))
 def softmax(input: Value) -> Value:
     e = exp(input - shift(amax(input)))
     return e * (1 / rows.sum(e))
 
 
-@_built_in(_Softmax, torchs(F, "log_softmax"), (_ELEMENT,), from_result=FromResult(0, is_normalised=True))
+@_built_in(calls.Softmax, torchs(F, "log_softmax"), (_ELEMENT,), from_result=FromResult(0, is_normalised=True))
 def log_softmax(input: Value) -> Value:
     x = input - shift(amax(input))
     return x - log(rows.sum(exp(x)))
 
 
 @_built_in(
-    _LayerNorm,
-    _norm_reference(_layer_norm, 3),
+    calls.LayerNorm,
+    calls.norm_reference(calls.layer_norm, 3),
     (_ELEMENT, _COLUMN, _COLUMN),
-    _along_last_axis(_layer_norm),
+    calls.along_last_axis(calls.layer_norm),
     absent={1: 1.0, 2: 0.0},
 )
 def layer_norm(input: Value, weight: Value, bias: Value, eps: float = 1e-5) -> Value:
@@ -339,10 +87,10 @@ def layer_norm(input: Value, weight: Value, bias: Value, eps: float = 1e-5) -> V
 
 
 @_built_in(
-    _RmsNorm,
-    _norm_reference(_rms_norm, 2),
+    calls.RmsNorm,
+    calls.norm_reference(calls.rms_norm, 2),
     (_ELEMENT, _COLUMN),
-    _along_last_axis(_rms_norm),
+    calls.along_last_axis(calls.rms_norm),
     absent={1: 1.0},
     keeps_order=True,
 )
@@ -351,10 +99,10 @@ def rms_norm(input: Value, weight: Value, eps: float = 1e-6) -> Value:
 
 
 @_built_in(
-    _AddRmsNorm,
-    _norm_reference(_add_rms_norm, 3),
+    calls.AddRmsNorm,
+    calls.norm_reference(calls.add_rms_norm, 3),
     (_ELEMENT, _ELEMENT, _COLUMN),
-    lambda total, _, weight, eps: (_rms_norm(total, weight, _LAST_AXIS, eps), total.view_as(total)),
+    lambda total, _, weight, eps: (calls.rms_norm(total, weight, calls.LAST_AXIS, eps), total.view_as(total)),
     absent={2: 1.0},
     from_result=FromResult(1, merged=(1,)),
     keeps_order=True,
@@ -365,11 +113,11 @@ def add_rms_norm(input: Value, residual: Value, weight: Value, eps: float = 1e-6
 
 
 @_built_in(
-    _CrossEntropy,
-    _cross_entropy,
+    calls.CrossEntropy,
+    calls.cross_entropy,
     (_ELEMENT, _ROW),
-    _losses,
-    rule=_CrossEntropyRule,
+    calls.losses_by_row,
+    rule=calls.CrossEntropyRule,
     types=(("data", "index"), ("float32",)),
     accepts=lambda ignore_index: type(ignore_index) is int and abs(ignore_index) < MOST_COLUMNS,
 )
