@@ -157,7 +157,7 @@ def _launch(
 
 
 def _with(config: Config, **knobs: int) -> Config:
-    return Config(**config.as_dict() | knobs)
+    return Config(config.strategy, config.threads, config.elements_per_thread, **{**config.knobs, **knobs})
 
 
 def _sums_rows(op: Rowwise) -> bool:
