@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import NamedTuple, NoReturn
 
 from foretune.autotune.failures import Failure
-from foretune.autotune.program.session import Session, Step
+from foretune.autotune.program.session import Session, TuningStep
 from foretune.kernels.backends.cpu.host import unpinned
 from foretune.kernels.errors import UsageError, quote
 
@@ -24,7 +24,7 @@ _WIND_DOWN_S = 10.0
 
 
 class Death(NamedTuple):
-    step: Step
+    step: TuningStep
     failure: Failure
 
 
@@ -48,13 +48,13 @@ def become(command: Sequence[str]) -> NoReturn:
         os.execvpe(command[0], list(command), environment)
 
 
-class Program:
+class RunningCommand:
     """One start of the command. `deaths` are the steps that ended one of its processes."""
 
     def __init__(self, session: Session) -> None:
         self._session = session
         self.deaths: list[Death] = []
-        self._ages: dict[int, tuple[Step | None, float]] = {}
+        self._ages: dict[int, tuple[TuningStep | None, float]] = {}
         self._is_interrupted = False
 
     def run(
@@ -97,7 +97,7 @@ class Program:
                 self._blame(step, Failure("hang", f"no answer in {step.limit_s:g} s"))
                 _kill(pid)
 
-    def _blame(self, step: Step, failure: Failure) -> None:
+    def _blame(self, step: TuningStep, failure: Failure) -> None:
         self._session.record_death(step, failure)
         self.deaths.append(Death(step, failure))
 

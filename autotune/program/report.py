@@ -22,7 +22,7 @@ from foretune.kernels.configs.entry import Entry, parse_entry, parse_problem
 _EXEMPTION = re.compile(r"--exempt \S+")
 
 
-class _Result(NamedTuple):
+class _Record(NamedTuple):
     model: DeviceModel
     outcome: TuningOutcome
     seconds: float
@@ -33,7 +33,7 @@ class Results:
 
     def __init__(self, session: Session) -> None:
         self._session = session
-        self._results: dict[str, _Result] = {}
+        self._results: dict[str, _Record] = {}
         self._read()
         if done := sum(result.outcome.entry is not None for result in self._results.values()):
             say(f"resuming an interrupted run: {done} done")
@@ -54,7 +54,7 @@ class Results:
             found = f"{format_config(outcome.entry)}, {_gain([outcome])}" if outcome.entry else "not tuned"
             say(f"[{number}] {outcome.problem}: {found} ({outcome.trials} configs in {seconds:.1f} s)")
 
-    def _read(self) -> list[_Result]:
+    def _read(self) -> list[_Record]:
         keys = (key for key in self._session.outcome_keys() if key not in self._results)
         new = {key: _parse(fields) for key in keys if (fields := self._session.outcome(key))}
         self._results |= new
@@ -100,7 +100,7 @@ class Results:
             yield "warning: the command launched nothing to tune; a plain triton.jit kernel must be named with --op"
 
 
-def _parse(fields: dict[str, Any]) -> _Result:
+def _parse(fields: dict[str, Any]) -> _Record:
     outcome = TuningOutcome(
         parse_problem(fields),
         fields["status"],
@@ -112,7 +112,7 @@ def _parse(fields: dict[str, Any]) -> _Result:
         crowding=fields.get("crowding", 0.0),
         remark=fields.get("remark", ""),
     )
-    return _Result(DeviceModel(**fields["device"]), outcome, fields.get("seconds", 0.0))
+    return _Record(DeviceModel(**fields["device"]), outcome, fields.get("seconds", 0.0))
 
 
 def _entry(fields: dict[str, Any]) -> Entry:

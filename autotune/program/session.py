@@ -19,7 +19,7 @@ from foretune.kernels.folders import write_to_cache
 VARIABLE = "FORETUNE_SESSION"
 
 
-class Step(NamedTuple):
+class TuningStep(NamedTuple):
     """What a process is doing. `key` names the problem in the session, and `number` changes with every step."""
 
     key: str
@@ -76,23 +76,23 @@ class Session:
         """The problem's steps that have ended a process."""
         return {step: Failure(*failure) for step, failure in (_read(Path(self.folder, f"{key}.deaths")) or {}).items()}
 
-    def record_death(self, step: Step, failure: Failure) -> None:
+    def record_death(self, step: TuningStep, failure: Failure) -> None:
         deaths = self.deaths(step.key) | {step.name: failure}
         write_to_cache(Path(self.folder, f"{step.key}.deaths"), json.dumps(deaths).encode())
 
     def step_path(self, pid: int) -> Path:
-        """Its first line is the process's `Step`, or empty. The process holds a POSIX lock on it while it lives."""
+        """Its first line is the process's `TuningStep`, or empty. The process has it locked while it lives."""
         return Path(self.steps, f"{pid}.step")
 
     def terminated_path(self, pid: int) -> Path:
         """Not empty if the process was told to end, as a launcher tells the other ranks when one has failed."""
         return Path(self.steps, f"{pid}.terminated")
 
-    def current_steps(self) -> Iterator[tuple[int, Step | None]]:
+    def current_steps(self) -> Iterator[tuple[int, TuningStep | None]]:
         for path in Path(self.steps).glob("*.step"):
             step = None
             with contextlib.suppress(OSError, ValueError, TypeError):
-                step = Step(*json.loads(path.read_bytes().partition(b"\n")[0]))
+                step = TuningStep(*json.loads(path.read_bytes().partition(b"\n")[0]))
             yield int(path.stem), step
 
 

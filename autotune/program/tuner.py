@@ -56,7 +56,7 @@ class ProgramTuner:
     def names(self, op: str) -> bool:
         return any(matches(pattern, op) for pattern in self._session.ops if pattern != "all")
 
-    def tune(self, chooser: lookup.Chooser[Any]) -> None:
+    def tune(self, chooser: lookup.ConfigChooser[Any]) -> None:
         model, ops = chooser.model, self._session.ops
         if model is None or (ops and "all" not in ops and not self.names(chooser.problem.op)):
             return
@@ -71,7 +71,7 @@ class ProgramTuner:
             finally:
                 self._is_busy = False
 
-    def _tune(self, chooser: lookup.Chooser[Any], model: DeviceModel) -> None:
+    def _tune(self, chooser: lookup.ConfigChooser[Any], model: DeviceModel) -> None:
         # Only now, since most of a command's processes launch nothing, and these load Optuna.
         from foretune.autotune.program.worker import tune_here
         from foretune.autotune.run.plan import near_shape

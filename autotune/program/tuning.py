@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from foretune.autotune.program.command import Death, Program, environment_for
+from foretune.autotune.program.command import Death, RunningCommand, environment_for
 from foretune.autotune.program.report import Results
 from foretune.autotune.program.session import Session
 from foretune.autotune.run.journal import digest, folder_of, forget_old_runs, forget_run
@@ -34,7 +34,7 @@ def tune_command(command: Sequence[str], settings: Session, restarts: int, as_js
         results.forget_failures()
         with tempfile.TemporaryDirectory(prefix="foretune-steps-") as steps:
             started = replace(session, steps=steps)
-            program = Program(started)
+            program = RunningCommand(started)
             status = program.run(command, environment | started.as_variable(), as_json, results.show_progress)
         results.show_progress()
         for death in program.deaths:

@@ -21,7 +21,7 @@ import torch
 from foretune.autotune.failures import CandidateError, Failure, failure_of, first_line
 from foretune.autotune.measure.measurer import Measurer
 from foretune.autotune.processes.supervisor import SETUP_LIMIT_S, RequestError
-from foretune.autotune.program.session import Session, Step
+from foretune.autotune.program.session import Session, TuningStep
 from foretune.autotune.run.device_tuner import LocalTuner
 from foretune.autotune.run.journal import digest
 from foretune.autotune.run.output_file import OutputFile, TuningRequest
@@ -35,7 +35,7 @@ from foretune.autotune.targets.triton_launch import LaunchProblem
 from foretune.kernels import torch_internals
 from foretune.kernels.backends import require_backend
 from foretune.kernels.config import DeviceModel
-from foretune.kernels.configs.lookup import Chooser, OpChooser
+from foretune.kernels.configs.lookup import ConfigChooser, OpChooser
 from foretune.kernels.triton_kernels.choosing import LaunchChooser
 from foretune.kernels.triton_kernels.keys import device_of
 
@@ -43,7 +43,7 @@ _SPOILT_STATUS = 70
 _step_numbers = itertools.count()
 
 
-def tune_here(session: Session, chooser: Chooser[Any], model: DeviceModel) -> None:
+def tune_here(session: Session, chooser: ConfigChooser[Any], model: DeviceModel) -> None:
     """Tune the chooser's problem and save the winner, unless another rank or an earlier start of the command has."""
     worker = ProgramWorker(session)
     subject = _subject(session, chooser, model, worker.mark)
@@ -82,7 +82,9 @@ def tune_here(session: Session, chooser: Chooser[Any], model: DeviceModel) -> No
 _say_once = functools.cache(say)
 
 
-def _subject(session: Session, chooser: Chooser[Any], model: DeviceModel, mark: Callable[[str], None]) -> DeviceProblem:
+def _subject(
+    session: Session, chooser: ConfigChooser[Any], model: DeviceModel, mark: Callable[[str], None]
+) -> DeviceProblem:
     if isinstance(chooser, LaunchChooser):
         device = device_of(chooser.arguments.values()) or _device_like(model)
         exempt = session.exempt_in(chooser.tunable.name)
@@ -185,7 +187,9 @@ class ProgramWorker:
 
     def _write_step(self, failure: Failure | None = None) -> None:
         limit_s = SETUP_LIMIT_S if self._step in (OPEN, SCREEN) else self._subject.time_limit_s
-        step = Step(self._key, str(self._subject.problem), self._step, limit_s, next(_step_numbers), failure or ())
+        step = TuningStep(
+            self._key, str(self._subject.problem), self._step, limit_s, next(_step_numbers), failure or ()
+        )
         os.pwrite(self._file, f"{json.dumps(step)}\n".encode(), 0)
 
     def _end_process(self, failure: Failure) -> NoReturn:

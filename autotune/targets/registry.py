@@ -1,7 +1,5 @@
 """The tuner's view of each name in the registry."""
 
-from collections.abc import Callable, Iterable
-
 from foretune.autotune.targets.base import TuningTarget
 from foretune.autotune.targets.op import OpTarget
 from foretune.autotune.targets.triton_kernel import TritonTarget
@@ -9,28 +7,25 @@ from foretune.kernels.errors import UsageError, unknown
 from foretune.kernels.ops import Op, registry
 from foretune.kernels.triton_kernels.definition import Tunable
 
-SOURCES: list[Callable[[], Iterable[TuningTarget]]] = []
-"""Each lists targets that no program can call, and that the registry therefore lacks."""
-
 
 def all_targets() -> list[TuningTarget]:
     """What `--op all` means."""
-    return [*map(get_target, registry.all_names()), *(t for source in SOURCES for t in source())]
+    return [*map(get_target, registry.all_names())]
 
 
 def find_target(name: str) -> TuningTarget | None:
-    """The target called `name`, if there is one."""
+    """The target called `name`, if there is one. A user's kernel of another kind may be its own target."""
     found = registry.find(name)
     if isinstance(found, Op):
         return OpTarget(found)
     if isinstance(found, Tunable):
         return TritonTarget(name)
-    return next((t for source in SOURCES for t in source() if t.name == name), None)
+    return found if isinstance(found, TuningTarget) else None
 
 
 def get_target(name: str) -> TuningTarget:
     """The target called `name`, or a `UsageError` with a suggestion."""
     target = find_target(name)
     if target is None:
-        raise UsageError(unknown("op", name, (known.name for known in all_targets())))
+        raise UsageError(unknown("op", name, registry.all_names()))
     return target

@@ -10,8 +10,8 @@ from torch import Tensor
 from foretune.autotune.failures import WrongResultError, first_line
 from foretune.autotune.targets.base import Timed
 from foretune.autotune.verify.guarded import (
+    Effects,
     Guarded,
-    Run,
     Slot,
     WrongOutputError,
     same_bits,
@@ -84,7 +84,7 @@ class LaunchCase:
             return "; a launch doesn't zero it, so use torch.zeros in inputs= and where you launch"
         return ""
 
-    def _run(self, config: TritonConfig, unzeroed: Container[str] = ()) -> Run:
+    def _run(self, config: TritonConfig, unzeroed: Container[str] = ()) -> Effects:
         def prepare(arguments: Arguments) -> None:
             tensors = tensors_by_slot(arguments)
             for slot in self._poisoned:

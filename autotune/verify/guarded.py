@@ -15,7 +15,7 @@ from foretune.kernels.triton_kernels.keys import Arguments, tensors_in
 Slot = tuple[str, int]
 """An argument's name, and which of its tensors."""
 
-Step = Callable[[dict[str, Any]], object]
+Action = Callable[[dict[str, Any]], object]
 """Something done to a copy of the arguments."""
 
 # A multiple of every alignment that a kernel is specialised on.
@@ -82,7 +82,7 @@ class Guarded:
 
         return {name: _replace(value, _Place, view) for name, value in self._template.items()}
 
-    def run(self, launch: Step, prepare: Step | None = None) -> "Run":
+    def run(self, launch: Action, prepare: Action | None = None) -> "Effects":
         """Launch on a fresh copy. What `prepare` does to the copy first is not the kernel's doing."""
         arenas = self.copy()
         arguments, before = self.bind(arenas), list(self._storages)
@@ -98,10 +98,10 @@ class Guarded:
                 slot: x for slot, x in tensors_by_slot(self.bind(kept)).items() if not x.is_set_to(tensors[slot])
             }
         launch(arguments)
-        return Run(tensors, earlier, arenas, before)
+        return Effects(tensors, earlier, arenas, before)
 
 
-class Run(NamedTuple):
+class Effects(NamedTuple):
     """The tensors after a launch and before it, and likewise the memory that they lie in."""
 
     after: dict[Slot, Tensor]

@@ -49,7 +49,7 @@ class Tuner(Protocol):
     def names(self, op: str) -> bool:
         """Whether `--op` asks for this kernel."""
 
-    def tune(self, chooser: "Chooser[Any]") -> None:
+    def tune(self, chooser: "ConfigChooser[Any]") -> None:
         """Give the call an entry, if it is one to tune."""
 
 
@@ -57,7 +57,7 @@ tuner: Tuner | None = None
 """None in any process that serves."""
 
 
-class Chooser(ABC, Generic[AConfig]):
+class ConfigChooser(ABC, Generic[AConfig]):
     """The order of lookup, for one call. A subclass says what an entry means to its kernel, and what the defaults are.
 
     `model` is None on a device with no config file.
@@ -121,7 +121,7 @@ class Chooser(ABC, Generic[AConfig]):
         return Choice(config, "nearest", path, uses_torch, entry, f"the nearest entry is {entry.problem}")
 
 
-class OpChooser(Chooser[Config]):
+class OpChooser(ConfigChooser[Config]):
     model: DeviceModel
 
     def __init__(self, op: Op, dtype: torch.dtype, shape: Shape, model: DeviceModel) -> None:

@@ -15,9 +15,9 @@ from foretune.kernels.config import Problem
 from foretune.kernels.errors import UsageError
 from foretune.kernels.ops import registry
 from foretune.kernels.triton_kernels.candidates import Candidates, ConfigList, Finder, Knobs, describe
-from foretune.kernels.triton_kernels.definition import Launch, Tunable, layers_of, layout_of
+from foretune.kernels.triton_kernels.definition import LaunchArguments, Tunable, layers_of, layout_of
 from foretune.kernels.triton_kernels.keys import Arguments, KeyLayout
-from foretune.kernels.triton_kernels.launcher import Args, Kwargs, Launcher, Plan
+from foretune.kernels.triton_kernels.launcher import Args, Kwargs, Launcher, LaunchPlan
 from foretune.kernels.triton_kernels.pruning import Pruning, TritonConfig, copy_config
 from foretune.kernels.triton_kernels.source import python_function, source_hash
 from foretune.kernels.triton_kernels.spelling import spell
@@ -46,7 +46,7 @@ class AutotunersLauncher(Launcher):
     def follow_edits(self) -> None:
         self.define(define_autotuned(self.kernel, self.tunable.name))
 
-    def _before_first_launch(self, plan: Plan, args: Args, kwargs: Kwargs) -> None:
+    def _before_first_launch(self, plan: LaunchPlan, args: Args, kwargs: Kwargs) -> None:
         super()._before_first_launch(plan, args, kwargs)
         if not kwargs.get("warmup") and plan.cache_key not in self.kernel.cache:
             # Triton does this after it has timed a key, and a program that launches only once may rely on it.
@@ -142,7 +142,7 @@ class _AutotunersPruning(Pruning):
         self.makes_configs = autotuner.early_config_prune is not None
 
     def allowed(self, configs: Sequence[TritonConfig], arguments: Arguments) -> list[TritonConfig]:
-        assert isinstance(arguments, Launch)
+        assert isinstance(arguments, LaunchArguments)
         if arguments.pruned is None:
             # On a copy, because other threads may be launching, and because some rules edit what they are given.
             twin = copy.copy(self._autotuner)

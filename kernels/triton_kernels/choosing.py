@@ -8,9 +8,10 @@ from typing import Any
 
 from foretune.kernels import backends
 from foretune.kernels.config import DeviceModel, Problem
+from foretune.kernels.configs import lookup
 from foretune.kernels.configs.entry import Entry
 from foretune.kernels.configs.in_force import Group, in_force
-from foretune.kernels.configs.lookup import Choice, Chooser
+from foretune.kernels.configs.lookup import Choice, ConfigChooser
 from foretune.kernels.configs.text import located
 from foretune.kernels.errors import UsageError, warn_once
 from foretune.kernels.triton_kernels.candidates import Finder, describe
@@ -26,7 +27,7 @@ def model_of(arguments: Mapping[Any, Any]) -> DeviceModel | None:
     return backend.identify(device) if backend else None
 
 
-class LaunchChooser(Chooser[TritonConfig]):
+class LaunchChooser(ConfigChooser[TritonConfig]):
     """A launch takes the first of the choices that the device can run.
 
     `pinned` is a config that the program has chosen itself. `ruled_out` gathers the configs that would have come
@@ -107,7 +108,7 @@ class LaunchChooser(Chooser[TritonConfig]):
         return None
 
     def defaults(self, mode: str, reason: str) -> Iterator[Choice[TritonConfig]]:
-        if mode == "tuned" and self.tunable.is_adopted and not self.arguments.get("warmup"):
+        if mode == "tuned" and self.tunable.is_adopted and not (self.arguments.get("warmup") or lookup.tuner):
             cause = f"no valid entry for {self.problem} on {self.model or 'this device'}"
             warn_once(f"{cause}, so it runs with its default config; run `{self.tune_command()}`", self.tunable.name)
         config = None

@@ -32,7 +32,7 @@ Output = tuple[str, int]
 """An argument's name, and which of its tensors."""
 
 
-class Launch(dict[str, Any]):
+class LaunchArguments(dict[str, Any]):
     """A launch's arguments by name, which remembers how they were passed, and what pruning made of them."""
 
     args: Sequence[Any]
@@ -108,9 +108,11 @@ class Tunable(registry.UserKernel):
         origins = " and ".join(self.origins)
         return f"kernels share the name {quote(self.name)}: {origins}; give one of them another with name="
 
-    def named(self, args: Sequence[Any], kwargs: Arguments) -> Launch:
+    def named(self, args: Sequence[Any], kwargs: Arguments) -> LaunchArguments:
         """A launch's arguments by name, with the defaults of those that it leaves out."""
-        launch = Launch({**self.parameter_defaults, **dict(zip(self.kernel.arg_names, args, strict=False)), **kwargs})
+        launch = LaunchArguments(
+            {**self.parameter_defaults, **dict(zip(self.kernel.arg_names, args, strict=False)), **kwargs}
+        )
         launch.args, launch.kwargs = args, kwargs
         return launch
 

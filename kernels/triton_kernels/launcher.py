@@ -37,7 +37,7 @@ _get_mode = chosen_mode.get
 
 
 @dataclass(frozen=True, slots=True)
-class Plan:
+class LaunchPlan:
     problem: Problem
     choice: Choice[TritonConfig]
     ruled_out: tuple[TritonConfig, ...]
@@ -71,7 +71,7 @@ class Launcher:
 
     def forget_plans(self) -> None:
         """Make later launches choose afresh. What the program put in `cache` stays."""
-        self._plans: dict[Hashable, tuple[Plan, ...]] = {}
+        self._plans: dict[Hashable, tuple[LaunchPlan, ...]] = {}
         ours, self._cached_by_us = self._cached_by_us, {}
         for key, config in list(ours.items()):
             if self.kernel.cache.get(key) is config:
@@ -142,12 +142,12 @@ class Launcher:
         known = self.tunable.kernel.arg_names
         return [(known.index(name) if name in known else len(known), name) for name in names]
 
-    def _still_applies(self, plan: Plan, args: Args, kwargs: Kwargs) -> bool:
+    def _still_applies(self, plan: LaunchPlan, args: Args, kwargs: Kwargs) -> bool:
         """Whether the rule still allows the plan's config, and still excludes the entries that come before it."""
         obeys, arguments = self.tunable.candidates.obeys_rule, self.tunable.named(args, kwargs)
         return obeys(plan.choice.config, arguments) and not any(obeys(config, arguments) for config in plan.ruled_out)
 
-    def _launch(self, plan: Plan, args: Args, kwargs: Kwargs, started: int | None) -> Any:
+    def _launch(self, plan: LaunchPlan, args: Args, kwargs: Kwargs, started: int | None) -> Any:
         if started is not None:
             launch = functools.partial(self._launch, plan, args, kwargs, None)
             values = list(flattened((*args, *kwargs.values())))
@@ -173,7 +173,7 @@ class Launcher:
         chooser, cache_key = self.chooser(args, kwargs), self._cache_key(args, kwargs)
         pinned = self.pinned(cache_key)
         plans = (
-            Plan(chooser.problem, choice, tuple(chooser.ruled_out), choice.config.all_kwargs(), cache_key, pinned)
+            LaunchPlan(chooser.problem, choice, tuple(chooser.ruled_out), choice.config.all_kwargs(), cache_key, pinned)
             for choice in chooser.choices(mode)
         )
         launch = functools.partial(self._launch_first, plans, args, kwargs, started)
@@ -201,7 +201,9 @@ class Launcher:
         if clashes := [name for name in knobs if name in kwargs or name in by_position]:
             raise UsageError(f"{self.tunable.name} was launched with {', '.join(clashes)}, which its configs set")
 
-    def _launch_first(self, plans: Iterable[Plan], args: Args, kwargs: Kwargs, started: int | None) -> tuple[Plan, Any]:
+    def _launch_first(
+        self, plans: Iterable[LaunchPlan], args: Args, kwargs: Kwargs, started: int | None
+    ) -> tuple[LaunchPlan, Any]:
         """Launch with the first plan that Triton doesn't refuse."""
         errors = []
         for plan in itertools.islice(plans, MAX_ATTEMPTS):
@@ -213,7 +215,7 @@ class Launcher:
                 _warn_of_refusal(plan.choice, plan.problem, error)
         raise errors[0]
 
-    def _before_first_launch(self, plan: Plan, args: Args, kwargs: Kwargs) -> None:
+    def _before_first_launch(self, plan: LaunchPlan, args: Args, kwargs: Kwargs) -> None:
         self._refuse_to_set_twice(plan.settings, args, kwargs)
 
     def _cache_key(self, args: Args, kwargs: Kwargs) -> Hashable:

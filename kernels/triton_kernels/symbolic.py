@@ -15,7 +15,7 @@ from torch import SymBool, SymFloat, SymInt
 
 from foretune.kernels.config import DeviceModel
 from foretune.kernels.triton_kernels.choosing import LaunchChooser
-from foretune.kernels.triton_kernels.definition import Launch, Tunable
+from foretune.kernels.triton_kernels.definition import LaunchArguments, Tunable
 from foretune.kernels.triton_kernels.keys import dtype_of, flattened, tensor_of
 
 # Dynamo compiles sizes of 0 and 1 apart.
@@ -25,7 +25,9 @@ _GUESSED_SIZE = 4096
 """For a size that depends on a tensor's values, and so has no example."""
 
 
-def chooser_for_symbols(tunable: Tunable, arguments: Launch, model: DeviceModel | None, mode: str) -> LaunchChooser:
+def chooser_for_symbols(
+    tunable: Tunable, arguments: LaunchArguments, model: DeviceModel | None, mode: str
+) -> LaunchChooser:
     layout = tunable.layout
     for name in layout.key:
         # These must match exactly, and asking for the value guards on it.

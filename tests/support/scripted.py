@@ -15,9 +15,9 @@ from pathlib import Path
 from foretune.autotune.failures import WrongResultError
 from foretune.autotune.run import device_tuner
 from foretune.autotune.targets.base import DeviceProblem, KnobSpace, Timed, TuningTarget
-from foretune.autotune.targets.registry import SOURCES
 from foretune.kernels.backends.base import Timer
 from foretune.kernels.config import Problem
+from foretune.kernels.ops.registry import UserKernel, register
 
 VARIABLE = "SCRIPTED_KERNEL"
 
@@ -137,8 +137,17 @@ class ScriptedProblem(DeviceProblem, Timer):
         return (lambda: self._fields["host"][call()]) if "host" in self._fields else None
 
 
-class ScriptedTarget(TuningTarget):
+class ScriptedTarget(TuningTarget, UserKernel):
     name = "scripted"
+
+    @property
+    def kernel_hash(self):
+        return Script(os.environ[VARIABLE]).read().get("hash", "first")
+
+    def validate_device(self, anything):
+        pass
+
+    validate_problem = validate_config = validate_device
 
     def problems(self, dtypes, shapes):
         return [Problem(self.name, dtype, shape) for dtype in dtypes or ["float32"] for shape in shapes or [(100,)]]
@@ -147,4 +156,5 @@ class ScriptedTarget(TuningTarget):
         return ScriptedProblem(problem, model, device)
 
 
-SOURCES.append(lambda: [ScriptedTarget()] if VARIABLE in os.environ else [])
+if VARIABLE in os.environ:
+    register(ScriptedTarget())

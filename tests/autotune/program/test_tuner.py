@@ -21,11 +21,13 @@ from foretune.autotune.targets.base import DeviceProblem  # noqa: E402
 from foretune.kernels.configs import lookup  # noqa: E402
 from foretune.kernels.factory import forget_plans  # noqa: E402
 from support import user_kernels as user  # noqa: E402
-from support.recording_driver import H100  # noqa: E402
+from support.recording_driver import H100, recording  # noqa: E402
 from support.tuning import saved  # noqa: E402
 from support.user_kernels import autotuned, blocks, grid, launch  # noqa: E402
 
-pytestmark = [pytest.mark.triton, pytest.mark.filterwarnings("ignore:no valid entry")]
+pytestmark = [pytest.mark.triton, pytest.mark.filterwarnings("error::foretune.ForetuneWarning")]
+
+TRITONS_RUN = triton.JITFunction.run
 
 
 def cost(knobs):
@@ -193,3 +195,13 @@ def test_review_commands_read_the_entries_and_judge_only_what_they_can(
         monkeypatch.setattr("foretune.kernels.backends.gpu.targets.identify", lambda device: replace(H100, units=1))
         status, said = run("check")
     assert (status, f'"{problem.op}" can\'t be judged' in said, "faults: 0" in said) == (0, True, True)
+
+
+def test_configs_are_compiled_together_before_any_but_the_default_runs(tuning, config_dir, tmp_path, monkeypatch):
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(triton.JITFunction, "run", TRITONS_RUN)
+    kernel, compiled_at = autotuned(kernel=triton.jit(user.double.fn)), []
+    with recording(run=True) as gpu, tuning(), monkeypatch.context() as patch:
+        patch.setattr(triton.knobs.runtime, "jit_post_compile_hook", lambda **_: compiled_at.append(len(gpu.launches)))
+        assert launch(kernel, 100) == 64
+    assert compiled_at == [0, 1, 1]

@@ -5,6 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from foretune.autotune.cli import main
+from foretune.kernels.ops import registry
 from support import scripted
 from support.tuning import TUNE_SCRIPTED, InProcessWorker
 
@@ -28,6 +29,7 @@ def in_process(monkeypatch):
 @pytest.fixture
 def script(tmp_path, monkeypatch):
     monkeypatch.setenv(scripted.VARIABLE, str(tmp_path))
+    monkeypatch.setitem(registry._OPS, "scripted", scripted.ScriptedTarget())
     return scripted.Script(tmp_path)
 
 

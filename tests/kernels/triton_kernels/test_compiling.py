@@ -1,5 +1,7 @@
 """What torch.compile and wrap_triton hand to Inductor."""
 
+import re
+
 import pytest
 import torch
 
@@ -135,3 +137,15 @@ def test_torchs_caches_do_not_outlive_a_change_to_the_files(config_dir):
         compiling.hook_into_torch()
         tags.add(torch.compiler.config.cache_key_tag)
     assert len(tags) == 2
+
+
+def test_inductor_generates_code_for_the_tuned_config_alone(config_dir, monkeypatch, tmp_path):
+    def stop_at_the_code(graph):
+        raise NotImplementedError(re.findall(r"configs=(\[.*\])", graph.codegen()[0].value))
+
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr("torch._inductor.graph.GraphLowering.compile_to_module", stop_at_the_code)
+    kernel = autotuned(kernel=user.accumulate)
+    save(config_dir, {sized(kernel, 100): stored(64)})
+    with pytest.raises(RuntimeError, match=re.escape("""["[{'BLOCK': 64, 'num_warps': 4, 'num_stages': 3}]"]""")):
+        torch.compile(doubling(kernel), fullgraph=True, dynamic=True)(torch.ones(100))
