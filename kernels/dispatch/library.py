@@ -18,6 +18,7 @@ from foretune.kernels.modes import chosen_mode
 from foretune.kernels.ops import Op, Options, Scalars, all_ops, matmul
 from foretune.kernels.ops.base import Rule
 from foretune.kernels.ops.geometry import Tensors
+from foretune.kernels.ops.registry import ASIDE
 from foretune.kernels.torch_internals import never_compiled_alone
 
 # With a smaller weight, a product may take less time than the step from the graph to Python and back.
@@ -113,7 +114,7 @@ def _without_autograd(op: Op, arguments: tuple[Any, ...]) -> Any:
         if op is matmul.linear_in_out:
             return linear(arguments[0], arguments[1].t(), *arguments[2:])
         # An op may have given its name to one of the user's since it was registered.
-        return getattr(torch.ops.foretune, op.name.removeprefix("foretune.")).default(*arguments)
+        return getattr(torch.ops.foretune, op.name.removeprefix(ASIDE)).default(*arguments)
 
 
 def _register(op: Op, rule: Rule) -> None:

@@ -42,6 +42,9 @@ class UserKernel(ABC):
 
 Named = TypeVar("Named", bound=Op | UserKernel)
 
+ASIDE = "foretune."
+"""What an op that `yields_name` has before its name once a user's has taken that."""
+
 _OPS: dict[str, Op | UserKernel] = {}
 
 
@@ -60,8 +63,15 @@ def step_aside(op: Op) -> None:
     """Rename an op that `yields_name` to `foretune.NAME`, so that a user's keeps the name and its entries."""
     if _OPS.get(op.name) is op:
         del _OPS[op.name]
-    object.__setattr__(op, "name", f"foretune.{op.name}")
+    object.__setattr__(op, "name", ASIDE + op.name)
     _OPS[op.name] = op
+
+
+def yielding_op(name: str) -> Op | None:
+    """The op that yields `name`, with or without `ASIDE`, whether or not it has had to."""
+    plain = name.removeprefix(ASIDE)
+    op = find_op(ASIDE + plain) or find_op(plain)
+    return op if op and op.yields_name else None
 
 
 def is_free(name: str) -> bool:
@@ -103,7 +113,7 @@ def find_op(name: str) -> Op | None:
 
 def get_op(name: str) -> Op:
     """The op called `name`, or a `UsageError` with a suggestion."""
-    op = find_op(name)
+    op = yielding_op(name) if str(name).startswith(ASIDE) else find_op(name)
     if op is None:
         raise UsageError(unknown("op", str(name), (known.name for known in all_ops())))
     return op
