@@ -1,6 +1,8 @@
 """A product as dot products, read straight from the tensors: both x and the weight are dense along k.
 
-Each weight is widened again for every tile of rows, so this suits few rows, where memory is the limit.
+Each weight is widened again for every tile of rows, so this suits few rows, where memory is the limit. A core
+reads faster from several distant places than from one, so a tile's columns are spread evenly over the block: each
+walks through its own stretch of the weight.
 """
 
 import functools
@@ -13,13 +15,15 @@ from foretune.kernels.backends.cpu.compiler import Source
 from foretune.kernels.backends.cpu.host import lanes_of
 from foretune.kernels.backends.cpu.ir import Module, Reg, Variable, vector
 from foretune.kernels.backends.cpu.matmul.blocks import ProductTask, Tile, registers_of
-from foretune.kernels.backends.cpu.pieces import halves, lanes_below
+from foretune.kernels.backends.cpu.pieces import halves, lanes_below, pieces_in
 from foretune.kernels.backends.cpu.runtime import Task
 from foretune.kernels.backends.cpu.storage import Storage, widen_pairs
 
 MAX_ROWS = 4
 # Products that one lane adds up before its sum joins the total, so that error grows slowly with k.
 _RUN = 128
+_MOST_COLUMNS = 6
+_PREFETCH_BYTES = 512
 
 Sums = dict[tuple[int, int], Variable]
 
@@ -41,8 +45,8 @@ class Dots:
     def tile(self) -> Tile:
         if self.step == 1:
             return Tile(1, 1)
-        # A column takes a sum for each row, and its weights. A few registers are left for x and for widening.
-        return Tile(self.rows, min((registers_of(self.storage.arch) - 4) // (self.rows + 1), 4))
+        # A row takes a sum for each column, and its values of x. Two are left for a weight and for widening it.
+        return Tile(self.rows, min((registers_of(self.storage.arch) - 2) // self.rows - 1, _MOST_COLUMNS))
 
 
 @functools.lru_cache(maxsize=256)
@@ -59,14 +63,16 @@ class _DotsTask(ProductTask):
 
     def write(self) -> None:
         f, tile = self.f, self.dots.tile
-        with (
-            self.blocks() as block,
-            f.loop(block.left, block.left + block.columns, tile.columns) as left,
-            f.loop(block.top, block.top + block.rows, tile.rows) as top,
-        ):
-            xs = [self.row(self.x, top + i, self.m, self.element) for i in range(tile.rows)]
-            weights = [self.row(self.weight, left + j, self.n, self.element) for j in range(tile.columns)]
-            self._output(top, left, self._totals(xs, weights))
+        with self.blocks() as block:
+            apart, end = pieces_in(block.columns, tile.columns), block.left + block.columns
+            with (
+                f.loop(block.left, block.left + apart) as left,
+                f.loop(block.top, block.top + block.rows, tile.rows) as top,
+            ):
+                columns = [left + apart * j for j in range(tile.columns)]
+                xs = [self.row(self.x, top + i, self.m, self.element) for i in range(tile.rows)]
+                weights = [self.row(self.weight, column, end, self.element) for column in columns]
+                self._output(top, columns, end, self._totals(xs, weights))
 
     def _zeros(self) -> Sums:
         zero = self.f.constant(vector(self.dots.lanes, "float"), 0)
@@ -86,20 +92,19 @@ class _DotsTask(ProductTask):
             with f.loop(begin, (begin + run).intrinsic("smin", whole), step) as start:
                 self._step(sums, xs, weights, start)
                 if step > 1:
-                    # Rows are too short for the processor to find each of them in time by itself.
-                    ahead = weights[0].at((self.k + start) * len(weights), self.element)
-                    for line in range(0, step * len(weights) * self.storage.dtype.itemsize, 64):
-                        ahead.at(line).prefetch()
+                    for weight in weights:
+                        for line in range(0, step * self.storage.dtype.itemsize, 64):
+                            weight.at(start, self.element).at(_PREFETCH_BYTES + line).prefetch()
             for place, total in totals.items():
                 total.set(total.get() + sums[place].get())
         return totals
 
     def _step(self, sums: Sums, xs: list[Reg], weights: list[Reg], start: Reg, skipped: Reg | None = None) -> None:
         for part in range(self.dots.step // self.dots.lanes):
-            columns = [self._load(weight, start, part, skipped) for weight in weights]
-            for i, x in enumerate(xs):
-                row = self._load(x, start, part, skipped)
-                for j, column in enumerate(columns):
+            rows = [self._load(x, start, part, skipped) for x in xs]
+            for j, weight in enumerate(weights):
+                column = self._load(weight, start, part, skipped)
+                for i, row in enumerate(rows):
                     sums[i, j].set(self._add_product(sums[i, j].get(), row, column))
 
     def _add_product(self, so_far: Reg, a: Reg, b: Reg) -> Reg:
@@ -116,12 +121,12 @@ class _DotsTask(ProductTask):
         # Both factors are cleared, since zero times an infinity is NaN.
         return values if skipped is None else (~lanes_below(skipped - part * lanes, lanes)).select(values, 0)
 
-    def _output(self, top: Reg, left: Reg, totals: Sums) -> None:
+    def _output(self, top: Reg, columns: list[Reg], end: Reg, totals: Sums) -> None:
         f = self.f
         for (i, j), total in totals.items():
-            row, column, values = top + i, left + j, total.get()
+            row, column, values = top + i, columns[j], total.get()
             while values.lanes > 1:
                 low, high = halves(values)
                 values = low + high
-            with f.when((row < self.m) & (column < self.n)):
+            with f.when((row < self.m) & (column < end)):
                 self.deliver(self.storage, row, column, values)

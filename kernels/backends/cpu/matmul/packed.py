@@ -85,9 +85,12 @@ class _PackedTask(ProductTask):
         self.copies = self.panel.at(MAX_BLOCK_K * packed.columns, "float")
         self.totals = self.copies.at(self.block_m * _ROW_STRIDE, "float")
         self.totals_stride = self.block_n + _LINE
+        self.line_count = self._lines_in_panel(self.block_k)
+        self.lines = self.f.buffer(8 * (self._lines_in_panel(MAX_BLOCK_K) + MAX_BLOCK_K // _UNROLL))
 
     def write(self) -> None:
         f, width = self.f, self.tile.columns
+        self._list_lines()
         with self.blocks() as block:
             with f.loop(0, self.k, self.block_k) as start:
                 depth = (self.k - start).intrinsic("smin", self.block_k)
@@ -164,7 +167,7 @@ class _PackedTask(ProductTask):
     def _sweep(self, rows: Reg, column: Reg, depth: Reg, adds: Reg, upcoming: Reg) -> None:
         """Multiply the copied rows by the panel, and meanwhile fetch the `upcoming` weights."""
         f, tall = self.f, self.tile.rows
-        position, passes = f.variable(0), f.variable(0)
+        position, fetched = f.variable(0), f.variable(0)
         # The last rows go to the lowest tile that holds them.
         heights = sorted({tall, -(-2 * tall // 3), -(-tall // 3)}, reverse=True)
         for height, lower in zip(heights, [*heights[1:], 0], strict=True):
@@ -172,9 +175,11 @@ class _PackedTask(ProductTask):
                 copies = self.copies.at(top * _ROW_STRIDE, "float")
                 offsets = range(0, self.tile.columns, self.lanes)
                 sums = {(i, j): f.variable(f.constant(self.floats, 0)) for i in range(height) for j in offsets}
+                line = f.variable(self.lines.at(fetched.get(), "i64"))
+                fetched.set((fetched.get() + depth // _UNROLL).intrinsic("smin", self.line_count))
                 with f.loop(0, depth, _UNROLL) as index:
-                    self._fetch(upcoming, passes.get(), depth)
-                    passes.set(passes.get() + 1)
+                    upcoming.at(line.get().load("i64")).prefetch()
+                    line.set(line.get().at(1, "i64"))
                     xs, panel = copies.at(index, "float"), self.panel.at(index * self.tile.columns, "float")
                     for step in range(_UNROLL):
                         weights = {j: panel.at(step * offsets.stop + j, "float").load(self.floats) for j in offsets}
@@ -185,15 +190,23 @@ class _PackedTask(ProductTask):
                 self._keep({place: sum.get() for place, sum in sums.items()}, top, column, adds)
                 position.set(top + height)
 
-    def _fetch(self, corner: Reg, number: Reg, depth: Reg) -> None:
-        """Prefetch one more cache line of the panel's worth of weights at `corner`."""
-        width, size = self.tile.columns, self.storage.dtype.itemsize
-        if self.transposed:
-            # The line in which a row begins was read for the panel before.
-            corner.at(number.intrinsic("smin", depth) * self.n + (width - 1), self.element).prefetch()
-        else:
-            number = number.intrinsic("smin", (pieces_in(depth * size, 64) + 1) * width - 1)
-            corner.at(number % width * self.k, self.element).at(number // width * 64).prefetch()
+    def _lines_in_panel(self, depth: Count) -> Count:
+        """How many cache lines to fetch for a panel. A transposed row's first was read for the panel before."""
+        size, width = self.storage.dtype.itemsize, self.tile.columns
+        return depth * pieces_in(width * size, 64) if self.transposed else (pieces_in(depth * size, 64) + 1) * width
+
+    def _list_lines(self) -> None:
+        """List where those lines lie, in bytes from the panel's corner, so that the inner loop needn't work it out."""
+        f, size, width = self.f, self.storage.dtype.itemsize, self.tile.columns
+        with f.loop(0, self.line_count) as number:
+            if self.transposed:
+                each = pieces_in(width * size, 64)
+                offset = (number // each * self.n + (width - 1)) * size - number % each * 64
+            else:
+                offset = number % width * self.k * size + number // width * 64
+            self.lines.at(number, "i64").store(offset)
+        # A tile that starts near the end of the list reads on past it.
+        f.clear(self.lines.at(self.line_count, "i64"), self.block_k // _UNROLL * 8)
 
     def _keep(self, sums: dict[tuple[int, int], Reg], top: Reg, column: Reg, adds: Reg) -> None:
         corner = self.totals.at(top * self.totals_stride + column, "float")
