@@ -9,7 +9,7 @@ import linecache
 import os
 import pkgutil
 from collections.abc import Callable, Iterator, Sequence
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 from typing import Any, TypeVar
 
 import torch
@@ -26,6 +26,8 @@ PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 ENGINE_FRAME, MODULE_FRAME = "_engine_run_backward", "_call_impl"
 """The functions that are on the Python stack during a backward pass, and during a module's call."""
+
+_GUESSED_SIZE = 256
 
 _needed: dict[str, bool] = {}
 """Each name that we can't do without, and whether this torch has it."""
@@ -152,6 +154,12 @@ def wanted_gradients(node: Any, needs: Sequence[bool]) -> Sequence[bool]:
     return [needed and _will_run(edge[0]) for needed, edge in zip(needs, node.next_functions, strict=True)]
 
 
+def bare_apply(function: Any) -> Callable[..., Any]:
+    """A `Function`'s `apply`, without the Python that prepares for `torch.func`, for calls never under that."""
+    apply: Callable[..., Any] = getattr(super(torch.autograd.Function, function), "apply", function.apply)
+    return apply
+
+
 def _will_run(node: Any) -> bool:
     try:
         return bool(_will_engine_run(node))
@@ -182,6 +190,43 @@ def constant_when_compiled(function: AFunction) -> AFunction:
     """What `torch.compiler.assume_constant_result` does, without importing the compiler, which takes seconds."""
     vars(function)["_dynamo_marked_constant"] = True
     return function
+
+
+def guarded_answers(answer: Callable[[str], object]) -> object:
+    """An object whose attribute `question` is `answer(question)`, where a question is a tuple's `repr` with no dot.
+
+    `torch.compile` doesn't trace `answer`. It takes the result as a constant, and asks again before each use of the
+    graph, since that is how it guards any attribute of a Python module.
+    """
+
+    @never_compiled_alone
+    def attribute(name: str) -> object:
+        if not name.startswith("("):
+            raise AttributeError(name)
+        return answer(name)
+
+    module = ModuleType("foretune_answers")
+    vars(module)["__getattr__"] = attribute
+    return module
+
+
+def traced_layouts(tensors: Sequence[Tensor]) -> tuple[list[tuple[Shape, Shape]], bool]:
+    """Each tensor's sizes and strides in the call being traced, and whether any is dynamic. It adds no guard."""
+    layouts, is_dynamic = [], False
+    for x in tensors:
+        numbers = (*x.shape, *x.stride())
+        if not torch.fx.experimental.symbolic_shapes.has_static_value(sum(numbers)):
+            numbers, is_dynamic = tuple([_hint(number) for number in numbers]), True
+        layouts.append((numbers[: x.dim()], numbers[x.dim() :]))
+    return layouts, is_dynamic
+
+
+def _hint(size: int) -> int:
+    """It is a guess where torch can't say."""
+    shapes = torch.fx.experimental.symbolic_shapes
+    if hasattr(shapes, "optimization_hint"):
+        return shapes.optimization_hint(size, _GUESSED_SIZE)
+    return int(size) if shapes.has_static_value(size) else _GUESSED_SIZE
 
 
 def never_compiled_alone(function: AFunction) -> AFunction:

@@ -25,7 +25,9 @@ class EvenTimer(Timer):
         return lambda: 10.0
 
 
-@pytest.mark.parametrize(("kind", "ops"), [("gpt2", {"gelu_tanh", "layer_norm"}), ("llama", {"silu", "rms_norm"})])
+@pytest.mark.parametrize(
+    ("kind", "ops"), [("gpt2", {"gelu_tanh", "layer_norm", "linear_transposed"}), ("llama", {"silu", "rms_norm"})]
+)
 def test_tuned_model_writes_the_same_greedy_tokens(kind, ops, tmp_path, monkeypatch):
     monkeypatch.setattr("foretune.autotune.run.device_tuner.ChildWorker", InProcessWorker)
     monkeypatch.setattr(backend_named("cpu"), "timer", lambda device: EvenTimer())
@@ -42,7 +44,7 @@ def test_tuned_model_writes_the_same_greedy_tokens(kind, ops, tmp_path, monkeypa
     foretune.patch(model)
     with foretune.record(workload):
         assert generate() == before
-    assert {problem.op for problem in read_workload(workload)} == {*ops, "linear"}
+    assert {problem.op for problem in read_workload(workload)} == {*ops, "linear_no_bias"}
     with foretune.mode("strict"), pytest.raises(foretune.NotTunedError):
         generate()
 
@@ -56,8 +58,6 @@ def test_tuned_model_writes_the_same_greedy_tokens(kind, ops, tmp_path, monkeypa
     finally:
         foretune.profile.disable()
     rows = foretune.profile.collect(reset=True)
-    # Entries aren't measured on Conv1D's transposed weights, whose float32 products stay torch's.
-    others = {"torch"} if kind == "gpt2" else set()
-    assert {source for row in rows for source in row["sources"]} - {"nearest"} == {"exact", *others}
+    assert {source for row in rows for source in row["sources"]} - {"nearest"} == {"exact"}
     assert all(row["module"].startswith(f"{type(model).__name__}.") for row in rows)
     assert any(".mlp.act" in row["module"] for row in rows)

@@ -74,6 +74,10 @@ class Timer(ABC):
     def sampler(self, call: Callable[..., object], tensors: Tensors) -> Sampler:
         """Warm `call(*tensors)` up, and return a sampler of its cost to a program. It may get copies of the tensors."""
 
+    def cold_copies(self, tensor: Tensor) -> Sequence[Tensor]:
+        """Copies of `tensor` for calls to take in turn, so that none finds it in a cache. Some timers need no more."""
+        return [tensor]
+
     def host_sampler(self, call: Callable[..., object], tensors: Tensors) -> Sampler | None:
         """A sampler of the host's time per call, or None where `sampler` already counts it."""
         return None

@@ -6,9 +6,8 @@ from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
 
-from foretune.kernels.dispatch import library
+from foretune.kernels.dispatch import library  # noqa: F401  Registers the ops that compiled graphs call.
 from foretune.kernels.errors import UsageError, unknown
 from foretune.kernels.factory import site_of
 from foretune.kernels.ops import activations, fused, matmul, reductions, row_ops
@@ -97,8 +96,6 @@ def amax(input: Tensor, dim: Dim = (), keepdim: bool = False, *, out: Tensor | N
 @compiled_like_torchs
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None, *, out: Tensor | None = None) -> Tensor:
     """`input @ weight.T + bias`."""
-    if is_dynamo_compiling() and out is None and library.graph_gains_by_linear(input, weight, bias):
-        return library.linear(input, weight, bias)
     return _linear.call((input, weight) if bias is None else (input, weight, bias), (), (), out)
 
 

@@ -1,7 +1,7 @@
 """The built-in ops as `torch.ops.foretune.*`, for graphs. An eager call never passes through them.
 
-Under `torch.compile` an op is normally traced as its torch reference, which the compiler can fuse with its
-neighbours. Only `linear` stays opaque, and only where our kernel is known to be far ahead of torch's.
+`factory.graphs` decides which calls a compiled graph keeps. With no gradients in play, those are the `inference`
+overloads, which skip autograd's Python kernel.
 """
 
 import contextlib
@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from foretune.kernels import backends, torch_internals
-from foretune.kernels.factory import node
-from foretune.kernels.factory.call_site import run_shared
+from foretune.kernels import torch_internals
+from foretune.kernels.factory import graphs, node
+from foretune.kernels.factory.call_site import CallSite, run_shared
 from foretune.kernels.modes import chosen_mode
 from foretune.kernels.ops import Op, Options, Scalars, all_ops, matmul
 from foretune.kernels.ops.base import Rule
@@ -21,48 +21,11 @@ from foretune.kernels.ops.geometry import Tensors
 from foretune.kernels.ops.registry import ASIDE
 from foretune.kernels.torch_internals import never_compiled_alone
 
-# With a smaller weight, a product may take less time than the step from the graph to Python and back.
-_LEAST_WEIGHT = 2**15
-# Sizes may be symbolic, so this problem stands for all.
-_TYPICAL_PRODUCT = (128, 256, 256)
-
 _library = torch.library.Library("foretune", "DEF")
 
 
-def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """Our linear as one node of a graph. Its config is looked up when the graph runs."""
-    result: Tensor = torch.ops.foretune.linear.default(input, weight, bias)
-    return result
-
-
-def linear_in_out(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """`linear` for an [in, out] weight. It differs only in what is saved, and is `linear` once it is differentiated."""
-    result: Tensor = torch.ops.foretune.linear.in_out(input, weight, bias)
-    return result
-
-
-def graph_gains_by_linear(input: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
-    """Whether the call that is being compiled should be `linear`, and not torch's."""
-    # An exported program must run where Foretune isn't installed.
-    if torch.compiler.is_exporting() or torch_internals.is_transformed() or torch.is_autocast_enabled("cpu"):
-        return False
-    for x in (input, weight) if bias is None else (input, weight, bias):
-        if type(x) not in torch_internals.PLAIN_TYPES or x.layout != torch.strided or x.is_nested:
-            return False
-        if x.dtype != input.dtype or x.device.type != "cpu":
-            return False
-    return weight.dim() == 2 and _is_far_ahead(input.dtype) and weight.numel() >= _LEAST_WEIGHT
-
-
-@torch_internals.constant_when_compiled
-def _is_far_ahead(dtype: torch.dtype) -> bool:
-    """In float32 the vendor's library is close enough that fusing around it is worth more."""
-    device = torch.device("cpu")
-    backend = backends.backend_for(device)
-    if dtype not in (torch.float16, torch.bfloat16) or not backend or "matmul" not in backend.templates:
-        return False
-    template = backend.template(matmul.linear)
-    return template.trusts_default(matmul.linear, dtype, _TYPICAL_PRODUCT, backend.identify(device))
+def _linear(*tensors: Tensor | None) -> Any:
+    return torch.ops.foretune.linear.default(*tensors)
 
 
 @never_compiled_alone
@@ -85,7 +48,7 @@ def _row_major(results: Any) -> Any:
 
 
 def _run_in_graph(op: Op, tensors: Tensors, scalars: Scalars, options: Options) -> Any:
-    return linear(*tensors) if op is matmul.linear else run_shared(op, tensors, scalars, options)
+    return _linear(*tensors) if op is matmul.linear else run_shared(op, tensors, scalars, options)
 
 
 @never_compiled_alone
@@ -112,7 +75,7 @@ def _with_autograd(op: Op, rule: Rule, *arguments: Any) -> Any:
 def _without_autograd(op: Op, arguments: tuple[Any, ...]) -> Any:
     with torch_internals.below_autograd():
         if op is matmul.linear_in_out:
-            return linear(arguments[0], arguments[1].t(), *arguments[2:])
+            return _linear(arguments[0], arguments[1].t(), *arguments[2:])
         # An op may have given its name to one of the user's since it was registered.
         return getattr(torch.ops.foretune, op.name.removeprefix(ASIDE)).default(*arguments)
 
@@ -130,12 +93,31 @@ def _register(op: Op, rule: Rule) -> None:
         _library.impl(op.name, functools.partial(_by_reference, op), key)
 
 
+def _register_for_inference(name: str, op: Op) -> None:
+    site, overload = CallSite(op, graphs.choose_in_graph), f"{name}.inference"
+    graphs.on_new_files.append(site.forget_plans)
+
+    @never_compiled_alone
+    def run(*tensors: Tensor) -> Any:
+        # The dispatcher leaves out a bias that is None.
+        return site.call(tensors).contiguous()
+
+    _library.define(overload + (op.schema() if op is matmul.linear else "(Tensor input) -> Tensor"))
+    _library.impl(overload, run, "CPU")
+    _library.impl(overload, torch.library.fallthrough_kernel, "Autograd")
+    _library.impl(overload, functools.partial(_by_reference, op), "Meta")
+
+
 for _op in all_ops():
     if _op.rule:
         _register(_op, _op.rule)
 
+for _name, _op in graphs.CANDIDATES.items():
+    if _op is not matmul.linear_in_out:
+        _register_for_inference(_name, _op)
+
 if _rule := matmul.linear_in_out.rule:
-    _library.define("linear.in_out(Tensor input, Tensor weight, Tensor? bias) -> Tensor")
+    _library.define("linear.in_out(Tensor input, Tensor weight, Tensor? bias=None) -> Tensor")
     _library.impl(
         "linear.in_out", functools.partial(_with_autograd, matmul.linear_in_out, _rule), "CompositeImplicitAutograd"
     )

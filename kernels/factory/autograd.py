@@ -3,13 +3,14 @@
 import math
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
+from foretune.kernels import backends
 from foretune.kernels.config import Problem
+from foretune.kernels.configs.lookup import choose
 from foretune.kernels.factory import node
-from foretune.kernels.factory.plan import Plan
+from foretune.kernels.factory.plan import Plan, gain_us
 from foretune.kernels.observe import hook
 from foretune.kernels.ops import Op, Scalars
 from foretune.kernels.ops.base import Rule, Run
@@ -20,15 +21,17 @@ _NODE_US = 50
 """What a node written in Python costs more than torch's, over both passes."""
 
 
-def takes(op: Op, plan: Plan, first: Tensor) -> bool:
-    """Whether a call that allocates its result should go through `call`, and not to torch."""
-    if not (plan.has_gradients and torch.is_grad_enabled()) or plan.launch is None or op.rule is None:
+def takes(op: Op, plan: Plan, tensors: Tensors) -> bool:
+    """Whether a call that has a launch, needs a gradient and allocates its result should go through `call`."""
+    if op.rule is None:
         return False
     if plan.choice.source == "explicit":
         return True
+    if plan.earns_node is None:
+        plan.earns_node = _earns_its_node(op, op.rule, plan, tensors)
     # A checkpoint runs the call again, maybe under another mode, and expects the same tensors to be saved. Only
     # torch, which every mode allows, is sure to do that.
-    return _earns_its_node(op.rule, plan, first.is_cpu) and not is_saving_hooked()
+    return plan.earns_node and not is_saving_hooked()
 
 
 def call(op: Op, plan: Plan, run: Run, tensors: Tensors, scalars: Scalars) -> Any:
@@ -72,14 +75,28 @@ def note_backward(op: Op, plan: Plan, tensors: Tensors, results: Any) -> None:
     torchs.register_prehook(note)
 
 
-def _earns_its_node(rule: Rule, plan: Plan, on_cpu: bool) -> bool:
-    size, entry = math.prod(plan.problem.shape), plan.choice.entry
-    if size >= _least_size(rule, plan.problem.dtype, on_cpu):
+def _earns_its_node(op: Op, rule: Rule, plan: Plan, tensors: Tensors) -> bool:
+    """By the timings of both passes. A fixed size decides only where the forward call has none."""
+    first, shape, entry = tensors[0], plan.problem.shape, plan.choice.entry
+    least, gain = _least_size(rule, plan.problem.dtype, first.is_cpu), gain_us(plan.choice, shape)
+    # On a GPU the entries time the device, and a node's cost is the host's.
+    if least == 0 or (not first.is_cpu and math.prod(shape) >= least):
         return True
-    if not (entry and entry.torch_us and entry.time_us):
-        return False
-    gain_us = (entry.torch_us - entry.time_us) * size / math.prod(entry.problem.shape)
-    return gain_us > _NODE_US
+    if gain is None or entry is None or not op.variant_for(tensors).shares_verdict_with(entry.problem.op):
+        return math.prod(shape) >= least
+    model = backends.require_backend(first.device).identify(first.device)
+    output = plan.outputs[0]
+    result = first.new_empty_strided(output.shape, output.strides, device="meta")
+    backward = 0.0
+    for each, size in rule.problems(tensors, plan.options, result, shape):
+        choice = choose(each, first.dtype, size, model)
+        if choice.entry is None:  # Strict mode would refuse this call, so a gain elsewhere mustn't lead to it.
+            return gain > _NODE_US
+        if each in rule.extra_ops:
+            backward -= (choice.entry.time_us or 0) * math.prod(size) / math.prod(choice.entry.problem.shape)
+        elif each.shares_verdict_with(choice.entry.problem.op):
+            backward += gain_us(choice, size) or 0
+    return gain + backward > _NODE_US
 
 
 def _least_size(rule: Rule, dtype: str, on_cpu: bool) -> float:

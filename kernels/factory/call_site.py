@@ -1,11 +1,12 @@
 """`CallSite`: the path that every call takes.
 
 In this order, a call goes
-1. to torch, while `torch.compile` traces it, or if our kernels don't cover its arguments;
-2. to the profiler and the recorder, if either is on, and from there on to the next step;
-3. if it needs a gradient, to an autograd node of ours, or to torch where that node wouldn't pay;
-4. to torch, if the plan says that torch is faster;
-5. to the plan's kernel.
+1. into the graph, while `torch.compile` traces it: as torch's ops, or as one of ours where that wins;
+2. to torch, if our kernels don't cover its arguments;
+3. to the profiler and the recorder, if either is on, and from there on to the next step;
+4. if it needs a gradient, to an autograd node of ours, or to torch where that node wouldn't pay;
+5. to torch, if the plan says that torch is faster;
+6. to the plan's kernel.
 
 The last plan is tried first, then those for the same shapes. One guard confirms each, so a call repeats no
 lookup.
@@ -24,7 +25,7 @@ from foretune.kernels.config import DeviceModel, Shape
 from foretune.kernels.configs.lookup import Choice, choose
 from foretune.kernels.errors import UsageError
 from foretune.kernels.expression import Value
-from foretune.kernels.factory import autograd, collector
+from foretune.kernels.factory import autograd, collector, graphs
 from foretune.kernels.factory.plan import Chooser, Plan, make_plan
 from foretune.kernels.modes import chosen_mode, current_mode
 from foretune.kernels.observe import hook
@@ -54,6 +55,7 @@ class CallSite:
         self.op = op
         self._chooser = chooser or self._look_up
         self._accepts = op.accepts
+        self._name_in_graphs = None if chooser else graphs.name_of(op)
         self._plans: OrderedDict[Shape, tuple[Plan, ...]] = OrderedDict()
         self._recent: Plan | None = None
         self._alike: dict[Op, CallSite] = {}
@@ -71,22 +73,24 @@ class CallSite:
         inplace: bool = False,
     ) -> Any:
         """Do the call. The arguments are the fields of a `Call`."""
-        if (
-            is_dynamo_compiling()
-            or forward_mode._current_level >= 0
-            or dispatch_modes()
-            or (scalars and not self._takes(scalars))
-        ):
+        if is_dynamo_compiling():
+            name = self._name_in_graphs
+            if name and out is None and not inplace and graphs.keeps(name, tensors):
+                return graphs.node(name, tensors)
+            return self.in_torch(tensors, scalars, options, out, inplace)
+        if forward_mode._current_level >= 0 or dispatch_modes() or (scalars and not self._takes(scalars)):
             return self.in_torch(tensors, scalars, options, out, inplace)
         if hook.active and hook.is_new(self.op):
             return hook.observe(self.op, self._plan_for, self.call, tensors, scalars, options, out, inplace)
         plan = self._plan_for(tensors, options)
         if plan is None or plan.launch is None or (plan.has_gradients and is_grad_enabled()):
-            if plan and out is None and not inplace and autograd.takes(self.op, plan, tensors[0]):
+            if plan is None or out is not None or inplace:
+                return self.in_torch(tensors, scalars, options, out, inplace)
+            if plan.launch is not None and autograd.takes(self.op, plan, tensors):
                 run = self._run_alike if plan.choice.source == "explicit" else self.run_backward
                 return autograd.call(self.op, plan, run, tensors, scalars)
-            result = self.in_torch(tensors, scalars, options, out, inplace)
-            if hook.recorders and plan and out is None and not inplace and is_grad_enabled():
+            result = self.by_torch(tensors, scalars, options)
+            if hook.recorders and is_grad_enabled():
                 autograd.note_backward(self.op, plan, tensors, result)
             return result
         if out is None and not inplace:
@@ -109,8 +113,12 @@ class CallSite:
             _target(tensors, out, inplace)
             return self.op.reference(*tensors, *scalars, inplace=True)
         if out is None:
-            return self.op.reference(*tensors, *scalars, *options)
+            return self.by_torch(tensors, scalars, options)
         return _deliver(self.op.reference(*self.op.inputs_for(out, tensors), *scalars, *options), out)
+
+    def by_torch(self, tensors: Tensors, scalars: Scalars, options: Options) -> Any:
+        """Torch's result in a new tensor."""
+        return self.op.reference(*tensors, *scalars, *options)
 
     def run_backward(self, op: Op, tensors: Tensors, scalars: Scalars, options: Options) -> Any:
         """Do a call for this site's backward pass, where the config was looked up."""
@@ -155,9 +163,9 @@ class CallSite:
                 return False
         return self._accepts is None or bool(self._accepts(*scalars))
 
-    def _look_up(self, dtype: torch.dtype, shape: Shape, model: DeviceModel) -> Choice:
+    def _look_up(self, op: Op, dtype: torch.dtype, shape: Shape, model: DeviceModel) -> Choice:
         # The first plan after `forget_plans` must see the files as they are now.
-        return choose(self.op, dtype, shape, model, current_mode(), may_lag=bool(self._plans))
+        return choose(op, dtype, shape, model, current_mode(), may_lag=bool(self._plans))
 
 
 _NUMBERS = (float, int)

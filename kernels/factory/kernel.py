@@ -31,7 +31,7 @@ class Kernel:
     def __init__(self, op: Op, choice: Choice, backend: str) -> None:
         self._op, self._choice, self._backend = op, choice, backend
 
-        def fixed(dtype: torch.dtype, shape: Shape, model: DeviceModel) -> Choice | None:
+        def fixed(variant: Op, dtype: torch.dtype, shape: Shape, model: DeviceModel) -> Choice | None:
             if model.backend != backend:
                 return None
             try:

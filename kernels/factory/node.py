@@ -11,7 +11,7 @@ from foretune.kernels.modes import chosen_mode
 from foretune.kernels.ops import Op, Options, Scalars
 from foretune.kernels.ops.base import Forward, Gradients, Rule, Run
 from foretune.kernels.ops.geometry import Tensors, as_tuple
-from foretune.kernels.torch_internals import never_compiled_alone, wanted_gradients
+from foretune.kernels.torch_internals import bare_apply, never_compiled_alone, wanted_gradients
 
 
 class Job(NamedTuple):
@@ -29,7 +29,7 @@ class Job(NamedTuple):
 
 def attach(job: Job, compute: Callable[[], Any], operands: Tensors) -> Any:
     """The result of `compute()`, with gradients for `operands`, which are what the rule made of the call's tensors."""
-    results: Tensors = ForetuneOp.apply((job, compute), *operands)  # type: ignore[no-untyped-call]
+    results: Tensors = _apply((job, compute), *operands)
     return results[: job.rule.results] if job.rule.results > 1 else results[0]
 
 
@@ -67,6 +67,9 @@ class ForetuneOp(torch.autograd.Function):
             return None, *rule.gradients(forward, saved, *grads)
         finally:
             chosen_mode.reset(token)
+
+
+_apply = bare_apply(ForetuneOp)
 
 
 def _in_torch(op: Op, tensors: Tensors, scalars: Scalars, options: Options) -> Any:

@@ -24,7 +24,7 @@ from foretune.kernels.observe import hook
 from foretune.kernels.ops import Op, Options
 from foretune.kernels.ops.geometry import Output, Tensors
 
-Chooser = Callable[[torch.dtype, Shape, DeviceModel], Choice | None]
+Chooser = Callable[[Op, torch.dtype, Shape, DeviceModel], Choice | None]
 """Gives a problem's config, or None to leave the call to torch."""
 
 _UNWATCHED = contextlib.nullcontext()
@@ -49,6 +49,8 @@ class Plan:
     """Makes the output, or a tuple of several."""
     launch: Launch | None
     """None where the call goes to torch."""
+    earns_node: bool | None = None
+    """Whether a call that needs a gradient is worth a node of ours. None until one has asked."""
     _fits_out: Callable[..., bool] | None = None
     _works_in_place: bool | None = None
 
@@ -92,13 +94,13 @@ def make_plan(op: Op, tensors: Tensors, options: Options, choose: Chooser) -> Pl
     if backend is None or (arrangement := op.arrange(tensors, options)) is None:
         return None
     model = backend.identify(device)
-    choice = choose(dtype, arrangement.shape, model)
+    variant = op.variant_for(tensors)
+    choice = choose(variant, dtype, arrangement.shape, model)
     if choice is None:
         return None
-    if choice.entry and not op.lies_as_tuned(tensors):
-        is_ahead = backend.template(op).trusts_default(op, dtype, arrangement.shape, model)
-        choice = replace(choice, uses_torch=not is_ahead)
-    problem = Problem(op.name, dtype_name(dtype), arrangement.shape)
+    if choice.entry:
+        choice = as_laid_out(choice, variant, dtype, arrangement.shape, model)
+    problem = Problem(variant.name, dtype_name(dtype), arrangement.shape)
     launch = None
     try:
         if not choice.uses_torch:
@@ -120,7 +122,7 @@ def make_plan(op: Op, tensors: Tensors, options: Options, choose: Chooser) -> Pl
         problem=problem,
         choice=choice,
         outputs=arrangement.outputs,
-        has_gradients=any(x.requires_grad for x in tensors),
+        has_gradients=True in [x.requires_grad for x in tensors],
         is_local=op.is_local,
         allocate=_allocator(backend, arrangement.outputs, dtype, device),
         launch=launch,
@@ -128,6 +130,23 @@ def make_plan(op: Op, tensors: Tensors, options: Options, choose: Chooser) -> Pl
     collector.hide(plan, problem, choice, choice.config, plan.outputs, *plan.outputs)
     collector.hide_callables(plan.fits, plan.allocate, launch)
     return plan
+
+
+def as_laid_out(choice: Choice, op: Op, dtype: torch.dtype, shape: Shape, model: DeviceModel) -> Choice:
+    """`choice`, unless its entry was timed on another layout than `op` has. Then only its config holds."""
+    if choice.entry is None or op.shares_verdict_with(choice.entry.problem.op):
+        return choice
+    is_ahead = backends.backend_named(model.backend).template(op).trusts_default(op, dtype, shape, model)
+    return replace(choice, uses_torch=not is_ahead)
+
+
+def gain_us(choice: Choice, shape: Shape) -> float | None:
+    """What a call of `shape` saves over torch's, in proportion to its entry. None if nothing was timed."""
+    entry = choice.entry
+    if not (entry and entry.torch_us and entry.time_us):
+        return None
+    scale = math.prod(shape) / math.prod(entry.problem.shape)
+    return 0 if choice.uses_torch else (entry.torch_us - entry.time_us) * scale
 
 
 def _backend_covering(op: Op, tensors: Tensors) -> Backend | None:

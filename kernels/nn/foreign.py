@@ -8,9 +8,8 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.compiler import is_dynamo_compiling
 
-from foretune.kernels.dispatch import functional, library
+from foretune.kernels.dispatch import functional
 from foretune.kernels.factory import site_of
 from foretune.kernels.nn import foreign_norms
 from foretune.kernels.nn.modules import REPLACEMENTS
@@ -46,8 +45,6 @@ def _conv1d(self: Any, x: Tensor) -> Any:
     was kept would miss changes made through `.data`.
     """
     weight, bias = self.weight, self.bias
-    if is_dynamo_compiling() and library.graph_gains_by_linear(x, weight, bias):
-        return library.linear_in_out(x, weight, bias)
     tensors = (x, weight) if bias is None else (x, weight, bias)
     # Only the CPU's kernels read that layout in place. A GPU's would copy it at each call.
     if type(x) in PLAIN_TYPES and not (x.is_cpu or weight.t().is_contiguous()):

@@ -25,7 +25,7 @@ class _Tensors(tuple[Tensor, ...]):
 
 
 class _NormSite(RowSite):
-    def in_torch(self, tensors: Any, scalars: Scalars, options: Options, out: Any, inplace: bool) -> Any:
+    def by_torch(self, tensors: Any, scalars: Scalars, options: Options) -> Any:
         return _forward_of(tensors.original)(tensors.module, tensors[0])
 
 

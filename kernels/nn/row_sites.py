@@ -26,13 +26,13 @@ class RowSite(CallSite):
     def run_backward(self, op: Op, tensors: Tensors, scalars: Scalars, options: Options) -> Any:
         return row_site(op).call(tensors, scalars, options)
 
-    def _look_up(self, dtype: torch.dtype, shape: Shape, model: DeviceModel) -> Choice:
+    def _look_up(self, op: Op, dtype: torch.dtype, shape: Shape, model: DeviceModel) -> Choice:
         try:
-            return super()._look_up(dtype, shape, model)
+            return super()._look_up(op, dtype, shape, model)
         except NotTunedError:
             if _has_tuned_rows(model):
                 raise
-        return choose(self.op, dtype, shape, model, "tuned", may_lag=True)
+        return choose(op, dtype, shape, model, "tuned", may_lag=True)
 
 
 @functools.cache

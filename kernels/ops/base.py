@@ -68,6 +68,8 @@ class Op(ABC):
     """Whether autocast may change the dtype in which the reference computes."""
     yields_name: bool = field(default=False, kw_only=True)
     """Whether the name was free for users' ops and kernels in a release, so that one of those may take it."""
+    variant_of: Op | None = field(default=None, kw_only=True)
+    """The op whose calls of one form have this name in files. Such a variant is in no list of all the ops."""
 
     family: ClassVar[str]
     """The template that backends build it from."""
@@ -82,6 +84,8 @@ class Op(ABC):
 
     A kernel may then work in place, and a NaN in an input hides no other element from a check.
     """
+    weight: ClassVar[int | None] = None
+    """Which input a model reads once in a pass, so that it is timed as it comes from memory and not from a cache."""
     has_large_results: ClassVar[bool] = False
     """Whether results have as many elements as inputs, so that a check holds many float64 tensors of that size."""
 
@@ -135,8 +139,12 @@ class Op(ABC):
             raise UsageError(f"a shape of {self.name} is [{', '.join(self.axes)}], not {given}")
         return shape
 
-    def lies_as_tuned(self, tensors: Tensors) -> bool:
-        """Whether an entry's verdict on torch holds for tensors laid out like these."""
+    def variant_for(self, tensors: Tensors) -> Op:
+        """The op by whose name a call that `arrange` covers is looked up and recorded."""
+        return self
+
+    def shares_verdict_with(self, name: str) -> bool:
+        """Whether the timings in an entry of that op say anything of this one."""
         return True
 
     def stand_in(self, shape: Shape) -> tuple[Op, Shape] | None:
@@ -207,6 +215,8 @@ class Rule(ABC):
     """Whether there is an `as_torchs_op`."""
     ops: Sequence[Op] = ()
     """The backward ops that exist for this rule, and are registered with its op."""
+    extra_ops: Sequence[Op] = ()
+    """Those in `problems` that do work which torch's nodes don't."""
 
     def least_size(self, is_half: bool, on_cpu: bool) -> float:
         """With no timings on file, the product of a problem's shape from which our kernels repay a node's cost."""

@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from foretune.kernels import modes
 from foretune.kernels.config import Shape
@@ -25,6 +26,7 @@ from foretune.kernels.ops.geometry import Arrangement, Operand, Output, Tensors,
 from foretune.kernels.ops.gradients import LEAST_SIZE_ON_GPUS, by_reference
 from foretune.kernels.ops.reductions import sum_to, sums_to
 from foretune.kernels.ops.registry import register
+from foretune.kernels.torch_internals import is_intercepted, is_saving_hooked
 
 _LEAST_GATED_SIZE = 2**13
 _LEAST_BIASED_SIZE = 2**20
@@ -64,6 +66,10 @@ class _BiasedRule(Rule):
         self._activation, self._rule = activation, activation.rule if activation else None
         self.saves_result = bool(self._rule and self._rule.saves_result)
 
+    @property
+    def extra_ops(self) -> Sequence[Op]:  # type: ignore[override]
+        return [BIAS_ADDS[None]]
+
     def least_size(self, is_half: bool, on_cpu: bool) -> float:
         if self._rule:
             return self._rule.least_size(is_half, on_cpu)
@@ -96,9 +102,19 @@ class _BiasedRule(Rule):
         yield from sums_to([x for x in tensors if x.requires_grad], result)
 
 
+def _is_watched() -> bool:
+    return is_dynamo_compiling() or is_intercepted() or is_saving_hooked()
+
+
 def _bias_add(activation: Elementwise | None) -> Biased:
     def reference(x: Tensor, bias: Tensor) -> Any:
-        return activation.reference(torch.add(x, bias)) if activation else torch.add(x, bias)
+        total = torch.add(x, bias)
+        if activation is None:
+            return total
+        # Relu's node saves only its result, so it may overwrite the sum, unless a tracer or a checkpoint has seen that.
+        if activation.name == "relu" and type(total) is Tensor and not _is_watched():
+            return activation.reference(total, inplace=True)
+        return activation.reference(total)
 
     def expression(x: Value, bias: Value) -> Value:
         return activation.program.apply(x + bias, *activation.scalars)[0] if activation else x + bias

@@ -1,4 +1,4 @@
-"""The matmul family: `linear`."""
+"""The matmul family: `linear`, and its variants for calls with no bias or a transposed weight."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -27,6 +27,9 @@ _LEAST_SIZE_IN_HALF_TYPES, _LEAST_SIZE_ON_GPUS = 2**17, 2**33
 class Matmul(Op):
     """`x @ weight.T + bias`. A call has two tensors, or three with a bias."""
 
+    has_bias: bool = True
+    """Whether the call that stands for a problem has one."""
+
     family: ClassVar[str] = "matmul"
     axes: ClassVar[tuple[str, ...]] = ("m", "k", "n")
     default_shapes: ClassVar[tuple[Shape, ...]] = (
@@ -36,6 +39,9 @@ class Matmul(Op):
         (128, 768, 3072),
     )
     filling_shapes: ClassVar[tuple[Shape, ...]] = ((16384, 4096, 4096),)
+    weight: ClassVar[int | None] = 1
+    transposed: ClassVar[bool] = False
+    """Whether that call's weight lies in memory as [k, n]."""
 
     def bind(self, input: Tensor, weight: Tensor, bias: Tensor | None = None, *, out: Tensor | None = None) -> Call:
         return Call((input, weight) if bias is None else (input, weight, bias), (), (), out)
@@ -61,17 +67,23 @@ class Matmul(Op):
         product, output = Product(m, k, n, bool(bias), transposed), Output(out_shape, dense_strides(out_shape))
         return Arrangement((m, k, n), product, (output,), None if all(ready) else gather)
 
-    def lies_as_tuned(self, tensors: Tensors) -> bool:
-        # Entries are measured on [n, k], and torch's speed on the other layout is nothing like it.
-        return not _is_transposed(tensors[1])
+    def variant_for(self, tensors: Tensors) -> Op:
+        return _VARIANTS[len(tensors) == 3, _is_transposed(tensors[1])]
+
+    def stand_in(self, shape: Shape) -> tuple[Op, Shape] | None:
+        return None if self.variant_of is None else (self.variant_of, shape)
+
+    def shares_verdict_with(self, name: str) -> bool:
+        # Torch's speed on one layout is nothing like its speed on the other.
+        return any(op.name == name and op.transposed == self.transposed for op in _VARIANTS.values())
 
     def example(self, shape: Shape) -> Example:
         m, k, n = shape
-        return Example(((m, k), (n, k), (n,)))
+        return Example(((m, k), (k, n) if self.transposed else (n, k), *[(n,)] * self.has_bias))
 
     def traffic(self, shape: Shape) -> int:
         m, k, n = shape
-        return m * k + n * k + n + m * n
+        return m * k + n * k + n * self.has_bias + m * n
 
     def flops(self, shape: Shape) -> int:
         return 2 * math.prod(shape)
@@ -88,6 +100,8 @@ class Matmul(Op):
 class InOutMatmul(Matmul):
     """The same problem for a weight that is kept as [k, n], and that torch multiplies and saves as it is."""
 
+    transposed: ClassVar[bool] = True
+
     def arrange(self, tensors: Tensors, options: Options) -> Arrangement | None:
         def turned(tensors: Tensors) -> Tensors:
             return tensors[0], tensors[1].t(), *tensors[2:]
@@ -98,8 +112,8 @@ class InOutMatmul(Matmul):
         gather = plain.gather
         return replace(plain, gather=turned if gather is None else lambda tensors: gather(turned(tensors)))
 
-    def lies_as_tuned(self, tensors: Tensors) -> bool:
-        return not _is_transposed(tensors[1].t())
+    def variant_for(self, tensors: Tensors) -> Op:
+        return _VARIANTS[len(tensors) == 3, _is_transposed(tensors[1].t())]
 
 
 class _MatmulRule(Rule):
@@ -140,15 +154,18 @@ class _MatmulRule(Rule):
             gradients[0] = _lay_out(run(linear, (grad, right.t().t()), (), ()), forward.layouts[0][1])
         if needs[1]:
             # Always as [n, k], whichever way the weight lies, since that is the problem that files have entries for.
-            gradients[1] = _lay_out(run(linear, (grad.t(), left.t()), (), ()).t(), forward.layouts[1][1])
+            product = run(linear, (grad.t(), left.t()), (), ())
+            gradients[1] = product.contiguous().t() if forward.layouts[1][1] else product.t().contiguous()
         if len(needs) == 3 and needs[2]:
             gradients[2] = sum_to(grads[0], forward.layouts[2][0], run)
         return gradients
 
     def problems(self, tensors: Tensors, options: Options, result: Tensor, shape: Shape) -> Problems:
         m, k, n = shape
-        products = zip(tensors, [(m, n, k), (n, m, k)], strict=False)
-        yield from [(linear, product) for x, product in products if x.requires_grad]
+        if tensors[0].requires_grad:
+            yield _VARIANTS[False, _is_transposed(self._matrices(tensors[0], tensors[1])[1])], (m, n, k)
+        if tensors[1].requires_grad:
+            yield _VARIANTS[False, _is_transposed(as_rows(tensors[0]).t())], (n, m, k)
         yield from sums_to([bias for bias in tensors[2:] if bias.requires_grad], result)
 
 
@@ -178,4 +195,14 @@ def _linear_in_out(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Ten
 
 linear = register(Matmul("linear", torchs(F, "linear"), rule=_MatmulRule(lambda x, w: (as_rows(x), w.t()))))
 linear_in_out = InOutMatmul("linear", _linear_in_out, rule=_MatmulRule(lambda x, w: (as_rows(x)[...], w)))
-"""Not registered: it shares the entries of `linear`."""
+"""Not registered: its calls have the problems of `linear` and its variants."""
+
+
+def _variant(has_bias: bool, transposed: bool) -> Matmul:
+    kind, reference = (InOutMatmul, _linear_in_out) if transposed else (Matmul, linear.reference)
+    name = f"linear{'_transposed' * transposed}{'_no_bias' * (not has_bias)}"
+    return register(kind(name, reference, has_bias, variant_of=linear, yields_name=True))
+
+
+_VARIANTS = {(True, False): linear, **{key: _variant(*key) for key in [(False, False), (True, True), (False, True)]}}
+"""By whether there is a bias, and whether the weight is transposed."""

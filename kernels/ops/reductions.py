@@ -152,7 +152,8 @@ def sum_to(grad: Tensor, shape: Shape, run: Run) -> Tensor:
     """Undo the broadcasting of an operand of `shape`. Compiled autograd does that itself, and needs no guard."""
     if is_dynamo_compiling() or grad.shape == shape:
         return grad
-    summed: Tensor = run(total, (grad,), (), (_spread_axes(shape, grad.dim()), False))
+    axes = _spread_axes(shape, grad.dim())
+    summed: Tensor = grad.sum(axes) if _lie_apart(axes, grad) else run(total, (grad,), (), (axes, False))
     return summed.reshape(shape) if 1 in shape else summed
 
 
@@ -160,8 +161,15 @@ def sums_to(tensors: Sequence[Tensor], result: Tensor) -> Problems:
     """The problems that `sum_to` meets for these operands."""
     for x in tensors:
         options = _spread_axes(x.shape, result.dim()), False
-        if x.shape != result.shape and (arrangement := total.arrange((result,), options)):
+        if x.shape == result.shape or _lie_apart(options[0], result):
+            continue
+        if arrangement := total.arrange((result,), options):
             yield total, arrangement.shape
+
+
+def _lie_apart(axes: tuple[int, ...], x: Tensor) -> bool:
+    """Whether another axis lies between these, as an image's channels do. Our sum would then copy `x` first."""
+    return len(axes) > 1 and axes[-1] - axes[0] >= len(axes) and x.is_contiguous()
 
 
 def _spread_axes(shape: Shape, rank: int) -> tuple[int, ...]:

@@ -111,6 +111,12 @@ def find_op(name: str) -> Op | None:
     return found if isinstance(found, Op) else None
 
 
+def base_name(name: str) -> str:
+    """`name`, or that of the op which it is a variant of. Options that filter by the one take in the other."""
+    op = find_op(name)
+    return op.variant_of.name if op and op.variant_of else name
+
+
 def get_op(name: str) -> Op:
     """The op called `name`, or a `UsageError` with a suggestion."""
     op = yielding_op(name) if str(name).startswith(ASIDE) else find_op(name)
@@ -120,5 +126,5 @@ def get_op(name: str) -> Op:
 
 
 def all_ops() -> list[Op]:
-    """Every op, in the order of definition."""
-    return [op for op in _OPS.values() if isinstance(op, Op)]
+    """Every op but the variants, in the order of definition."""
+    return [op for op in _OPS.values() if isinstance(op, Op) and op.variant_of is None]

@@ -35,11 +35,6 @@ def has_half_conversions(arch: str) -> bool:
     return "avx" in arch or arch.startswith("aarch64")
 
 
-def has_half_matrix_instructions(arch: str) -> bool:
-    """Whether torch's libraries can multiply half types without widening them first."""
-    return arch.endswith(("-amx", "-bf16")) or arch.startswith("aarch64")
-
-
 @functools.cache
 def usable_cores() -> int:
     """The cores that this process may run on, or its container's quota if that is less."""

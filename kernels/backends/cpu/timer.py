@@ -1,7 +1,7 @@
 """Timing on the CPU: the wall time of a whole call, and of the next op's read of its result."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
@@ -10,6 +10,8 @@ from foretune.kernels.ops.geometry import Tensors, as_tuple
 
 # Long enough for the clock, and short enough that most samples see no interruption.
 _SAMPLE_NS = 300_000
+# A small model's weights, which is more than a processor's caches hold. No model has more layers than this.
+_COLD_BYTES, _MOST_COPIES = 2**28, 512
 
 
 class WallTimer(Timer):
@@ -21,6 +23,9 @@ class WallTimer(Timer):
                     result.sum()
 
         return self.alone_sampler(call_and_read, tensors)
+
+    def cold_copies(self, tensor: Tensor) -> Sequence[Tensor]:
+        return [tensor, *(tensor.clone() for _ in range(min(_COLD_BYTES // tensor.nbytes, _MOST_COPIES) - 1))]
 
     def alone_sampler(self, call: Callable[..., object], tensors: Tensors) -> Sampler:
         def elapsed(calls: int) -> int:

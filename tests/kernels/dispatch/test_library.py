@@ -132,24 +132,3 @@ def test_exported_program_has_dynamic_shapes_and_needs_only_torch(strict):
     program = torch.export.export(block, (torch.randn(4, 6),), dynamic_shapes=rows, strict=strict)
     assert "ops.foretune" not in program.graph_module.code
     torch.testing.assert_close(program.module()(x), block(x))
-
-
-def test_compiled_graph_uses_our_linear_only_where_it_is_ahead(monkeypatch):
-    template = foretune.kernels.backends.backend_named("cpu").templates["matmul"]
-
-    def graph_of(dtype, is_ahead=True, width=256):
-        monkeypatch.setattr(type(template), "trusts_default", lambda *problem: is_ahead)
-        torch.compiler.reset()
-        graphs = []
-        function = compiled(lambda x, weight: foretune.linear(x, weight), graphs, dynamic=True)
-        for rows in (3, 5):
-            # Small whole numbers, whose products are exact in any order.
-            tensors = [torch.randint(-1, 2, (n, width)).to(dtype).requires_grad_() for n in (rows, width)]
-            torch.testing.assert_close(with_gradients(function, *tensors), with_gradients(F.linear, *tensors))
-        (graph,) = graphs
-        return graph
-
-    assert "ops.foretune.linear" in graph_of(torch.bfloat16)
-    assert "ops.foretune" not in graph_of(torch.bfloat16, is_ahead=False)
-    assert "ops.foretune" not in graph_of(torch.bfloat16, width=8)
-    assert "ops.foretune" not in graph_of(torch.float32)

@@ -117,6 +117,37 @@ def test_call_is_ours_where_its_entry_gains_more_than_a_node_costs(config_dir, t
     assert is_ours(foretune.relu(*leaves((64,)))) == expected
 
 
+def put_times(folder, *timed):
+    entries = [
+        Entry(Problem(op, "float32", shape), CONFIG.as_dict(), time_us=ours, torch_us=torchs)
+        for op, shape, ours, torchs in timed
+    ]
+    save_entries(folder, backends.backend_named("cpu").identify(torch.device("cpu")), entries)
+
+
+@pytest.mark.parametrize(("backward_us", "expected"), [(None, False), (20.0, False), (200.0, True)])
+def test_timings_of_both_passes_decide_in_place_of_the_size(config_dir, backward_us, expected):
+    put_times(config_dir, ("silu", (2**19,), 10.0, 20.0))
+    if backward_us:
+        put_times(config_dir, ("silu_backward", (2**19,), 10.0, backward_us))
+    assert is_ours(foretune.silu(*leaves((512, 1024)))) == expected
+
+
+@pytest.mark.parametrize(("add_us", "expected"), [(10.0, True), (80.0, False)])
+def test_second_bias_add_counts_against_the_node(config_dir, add_us, expected):
+    timed = ("bias_add_silu", (4, 8), 10.0, 110.0), ("silu_backward", (32,), 10.0, 10.0)
+    put_times(config_dir, *timed, ("bias_add", (4, 8), add_us, 500.0))
+    assert is_ours(foretune.bias_add(*leaves((4, 8)), torch.ones(8), "silu")) == expected
+
+
+def test_bias_of_channels_gets_its_gradient_without_a_copy_for_our_sum():
+    x, bias = leaves((2, 3, 4, 5), (3, 1, 1))
+    with watching() as seen:
+        got = torch.autograd.grad(explicit("bias_add_relu")(x, bias).square().sum(), bias)
+    torch.testing.assert_close(got, torch.autograd.grad((x + bias).relu().square().sum(), bias))
+    assert [op for op, _ in seen] == ["bias_add_relu", "relu_backward"]
+
+
 def test_small_tanh_gelu_has_no_nan_gradient_where_torchs_overflows():
     x = torch.tensor([1e30, -1e30], requires_grad=True)
     foretune.gelu(x, "tanh").sum().backward()

@@ -48,4 +48,4 @@ def test_backward_problems_are_noted_only_once_the_backward_pass_runs(tmp_path):
         foretune.silu(x)
         foretune.linear(x, weight, quarters(5)).add_(1).sum().backward()
     problems = {(problem.op, problem.shape) for problem in read_workload(tmp_path / "w.json")}
-    assert problems == {("silu", (48,)), ("linear", (6, 8, 5)), ("linear", (6, 5, 8))}
+    assert problems == {("silu", (48,)), ("linear", (6, 8, 5)), ("linear_transposed_no_bias", (6, 5, 8))}

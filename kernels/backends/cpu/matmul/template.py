@@ -8,7 +8,6 @@ import torch
 from foretune.kernels.backends.base import Launch
 from foretune.kernels.backends.cpu import compiler, runtime
 from foretune.kernels.backends.cpu.host import (
-    has_half_matrix_instructions,
     host_model,
     lanes_of,
     usable_cores,
@@ -37,6 +36,9 @@ _USUAL_WHEN_TRANSPOSED = _USUAL_BLOCKS | {"block_k": 128}
 # Multiplications: a few microseconds, which is what waking a thread costs.
 _WORK_PER_THREAD = 200_000
 _LEAST_TRUSTED_WORK = 256
+# The bounds within which float32 was measured to be ahead, on Zen 3 and Zen 4.
+_LEAST_TRUSTED_WIDTH, _LEAST_WEIGHT_OF_A_MODEL = 64, 2**16
+_FEW_ROWS, _MOST_TRUSTED_ROWS, _WEIGHTS_PER_ROW = 16, 512, 2048
 # Reading a weight takes as long as multiplying it by this many rows.
 _ROWS_PER_READ = 4
 # With more rows, copying the weights pays.
@@ -73,11 +75,17 @@ class MatmulTemplate(CpuTemplate[Matmul, Product]):
         return Config("explicit_parallel" if in_place else "register_copy", threads, width)
 
     def trusts_default(self, op: Matmul, dtype: torch.dtype, shape: Shape, model: DeviceModel) -> bool:
-        # Measured with AVX2. With AVX-512, torch hands bfloat16 to oneDNN even where it has to be widened.
-        torch_is_slow = lanes_of(model.arch) == 8 and not has_half_matrix_instructions(model.arch)
+        """Only where ours is known to win. Whatever hasn't been measured is left to tuning."""
+        m, _, n = shape
         # Torch is quicker to start, and quicker at a lone dot product, which leaves most of a tile idle.
-        fills_a_tile = math.prod(shape) >= _LEAST_TRUSTED_WORK and max(shape[0], shape[2]) >= MAX_ROWS
-        return dtype != torch.float32 and torch_is_slow and fills_a_tile
+        if math.prod(shape) < _LEAST_TRUSTED_WORK or max(m, n) < MAX_ROWS or "-avx" not in model.arch:
+            return False
+        if dtype == torch.float32:
+            return "AMD" in model.name and _beats_mkl_on_amd(op, shape, model.arch)
+        if lanes_of(model.arch) == 8:
+            return True
+        # With AVX-512 torch hands bfloat16 to oneDNN, which is up to twice as fast as ours, but not on one row.
+        return dtype == torch.bfloat16 and m == 1 and not op.transposed and not model.arch.endswith("-amx")
 
     def validate(self, op: Matmul, dtype: torch.dtype, config: Config, model: DeviceModel) -> None:
         check_knobs(config, {"elements_per_thread": (1,) if config.strategy == "direct" else _WIDTHS, **_BLOCKS})
@@ -108,6 +116,16 @@ class MatmulTemplate(CpuTemplate[Matmul, Product]):
         work = _work(geometry.m, geometry.k, geometry.n) // _ROWS_PER_READ
         launch = runtime.bind(compiler.load(_source(kernel), "task"), threads, work, blocking)
         return with_scratch(launch, scratch_size(kernel, blocking, threads)) if isinstance(kernel, Packed) else launch
+
+
+def _beats_mkl_on_amd(op: Matmul, shape: Shape, arch: str) -> bool:
+    """MKL copies the weight before it multiplies, which costs it more the fewer rows there are to share that."""
+    m, k, n = shape
+    if min(k, n) < _LEAST_TRUSTED_WIDTH or m > _MOST_TRUSTED_ROWS:
+        return False
+    if lanes_of(arch) == 16 and not op.transposed and k * n >= _LEAST_WEIGHT_OF_A_MODEL:
+        return True
+    return m <= _FEW_ROWS or k * n >= m * _WEIGHTS_PER_ROW * (4 if op.transposed else 1)
 
 
 def _work(m: int, k: int, n: int) -> int:

@@ -1,4 +1,3 @@
-import functools
 import itertools
 import math
 import random
@@ -111,7 +110,7 @@ def test_an_entry_does_not_route_a_transposed_weight(config_dir, use, trusted, c
     save_entries(config_dir, host_model(), [entry])
     for transposed, is_ours in [(False, use == "kernel"), (True, trusted)]:
         tensors = tuple(operands(shape, torch.bfloat16, transposed))
-        plan = make_plan(LINEAR, tensors, (), functools.partial(choose, LINEAR))
+        plan = make_plan(LINEAR, tensors, (), choose)
         assert (plan.launch is not None, plan.choice.config) == (is_ours, CONFIGS[1])
 
 
@@ -208,19 +207,30 @@ def test_the_tiles_of_other_instruction_sets_are_right(arch, width, strategy, mo
 
 
 @pytest.mark.parametrize(
-    ("dtype", "arch", "shape", "trusted"),
+    ("op", "dtype", "processor", "shape", "trusted"),
     [
-        (torch.bfloat16, "x86_64-avx2", (1, 768, 50_257), True),
-        (torch.float16, "x86_64-avx2", (128, 256, 256), True),
-        (torch.float16, "x86_64-avx2", (1, 100_000, 1), False),
-        (torch.float16, "x86_64-avx2", (4, 4, 4), False),
-        (torch.float32, "x86_64-avx2", (128, 256, 256), False),
-        (torch.bfloat16, "x86_64-avx512-amx", (128, 256, 256), False),
-        (torch.bfloat16, "aarch64-neon", (128, 256, 256), False),
+        ("linear", torch.bfloat16, "any x86_64-avx2", (1, 768, 50_257), True),
+        ("linear", torch.float16, "any x86_64-avx2", (128, 256, 256), True),
+        ("linear", torch.float16, "any x86_64-avx2", (1, 100_000, 1), False),
+        ("linear", torch.float16, "any x86_64-avx2", (4, 4, 4), False),
+        ("linear", torch.float32, "Intel x86_64-avx2", (1, 768, 3072), False),
+        ("linear", torch.float32, "AMD x86_64-avx2", (16, 256, 256), True),
+        ("linear", torch.float32, "AMD x86_64-avx2", (128, 256, 256), False),
+        ("linear", torch.float32, "AMD x86_64-avx2", (256, 384, 1536), True),
+        ("linear_transposed", torch.float32, "AMD x86_64-avx2", (256, 384, 1536), False),
+        ("linear_transposed", torch.float32, "AMD x86_64-avx2", (1, 768, 768), True),
+        ("linear", torch.float32, "AMD x86_64-avx512-bf16", (512, 576, 192), True),
+        ("linear", torch.float32, "AMD x86_64-avx512-bf16", (4096, 4096, 4096), False),
+        ("linear", torch.bfloat16, "AMD x86_64-avx512-bf16", (1, 576, 1536), True),
+        ("linear", torch.bfloat16, "AMD x86_64-avx512-bf16", (16, 576, 1536), False),
+        ("linear", torch.bfloat16, "Intel x86_64-avx512-amx", (1, 576, 1536), False),
+        ("linear", torch.bfloat16, "Intel x86_64-avx512-amx", (128, 256, 256), False),
+        ("linear", torch.float32, "AMD x86_64-sse", (1, 576, 1536), False),
+        ("linear", torch.bfloat16, "any aarch64-neon", (128, 256, 256), False),
     ],
 )
-def test_an_untuned_call_is_ours_only_where_that_is_known_to_be_faster(dtype, arch, shape, trusted):
-    assert TEMPLATE.trusts_default(LINEAR, dtype, shape, DeviceModel("cpu", "any", arch, 2)) == trusted
+def test_an_untuned_call_is_ours_only_where_that_is_known_to_be_faster(op, dtype, processor, shape, trusted):
+    assert TEMPLATE.trusts_default(get_op(op), dtype, shape, DeviceModel("cpu", *processor.split(), 2)) == trusted
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,142 @@
+"""Which calls stay in a compiled graph as ops of ours. The rest are traced as torch's, for the compiler to fuse.
+
+The verdict is part of the traced graph, so no cache on disk can confuse two verdicts. It is also a guard of that
+graph, so a change of file or mode that overturns it has the graph compiled again, and any other change doesn't.
+"""
+
+import ast
+import math
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from foretune.kernels import backends, torch_internals
+from foretune.kernels.config import DeviceModel, Shape
+from foretune.kernels.configs.in_force import in_force
+from foretune.kernels.configs.lookup import Choice, choose
+from foretune.kernels.dtypes import DTYPES
+from foretune.kernels.factory.plan import as_laid_out, gain_us
+from foretune.kernels.modes import current_mode
+from foretune.kernels.ops import Op, matmul
+from foretune.kernels.ops.activations import ACTIVATIONS
+from foretune.kernels.ops.geometry import Tensors
+
+# Each is one kernel in torch too. Where eager torch makes several passes, an entry says nothing of the compiler's one.
+CANDIDATES: dict[str, Op] = {
+    "linear": matmul.linear,
+    "linear_in_out": matmul.linear_in_out,
+    **{name: op for name, op in ACTIVATIONS.items() if not op.scalars},
+}
+
+# What the step from a graph to Python and back costs: for one call, and for a product with its two gradients.
+_STEP_US, _TRAINING_STEP_US = 5, 75
+# The compiler packs frozen weights, and saves torch's product about this share of its time.
+_PACKING_GAIN = 0.1
+# With fewer elements in its largest tensor, no call repays that step.
+_LEAST_ELEMENTS = 2**15
+# For a dynamic number of rows, if no entry is near the first call's.
+_OTHER_ROWS = (4, 16, 64, 256, 1024, 4096)
+
+on_new_files: list[Callable[[], None]] = []
+"""Called when a graph finds that the files have changed."""
+
+_verdicts: "weakref.WeakKeyDictionary[object, dict[tuple[str, str], bool]]" = weakref.WeakKeyDictionary()
+
+
+def name_of(op: Op) -> str | None:
+    return next((name for name, candidate in CANDIDATES.items() if candidate is op), None)
+
+
+def keeps(name: str, tensors: Tensors) -> bool:
+    """Whether the call that is being traced should be `node`. It adds no guard on a size."""
+    # An exported program must run where Foretune isn't installed.
+    if torch.compiler.is_exporting() or torch_internals.is_transformed() or torch.is_autocast_enabled("cpu"):
+        return False
+    first = tensors[0]
+    for x in tensors:
+        if type(x) not in torch_internals.PLAIN_TYPES or x.layout != torch.strided or x.is_nested:
+            return False
+        if x.dtype != first.dtype or x.dtype not in DTYPES or x.device.type != "cpu":
+            return False
+    is_training = torch.is_grad_enabled()
+    # Inductor fuses an activation into a convolution or a backward pass, and may lay images out as it likes.
+    if len(tensors) == 1 and (is_training or first.dim() > 3):
+        return False
+    layouts, is_dynamic = torch_internals.traced_layouts(tensors)
+    if math.prod(layouts[min(len(tensors) - 1, 1)][0]) < _LEAST_ELEMENTS:
+        return False
+    return bool(getattr(_guarded, repr((name, DTYPES.index(first.dtype), layouts, is_dynamic, is_training))))
+
+
+def node(name: str, tensors: Tensors) -> Any:
+    """The call as one node of a graph. Its config is looked up when the graph runs."""
+    ops = torch.ops.foretune
+    if torch.is_grad_enabled():
+        return (ops.linear.in_out if name == "linear_in_out" else ops.linear.default)(*tensors)
+    if name == "linear_in_out":
+        return ops.linear.inference(tensors[0], tensors[1].t(), *tensors[2:])
+    return getattr(ops, name).inference(*tensors)
+
+
+def choose_in_graph(op: Op, dtype: torch.dtype, shape: Shape, model: DeviceModel) -> Choice:
+    """Strict mode refuses nothing here, as it doesn't see the calls that the compiler has taken either."""
+    mode = current_mode()
+    return choose(op, dtype, shape, model, "tuned" if mode == "strict" else mode)
+
+
+def _verdict(question: str) -> bool:
+    """Runs before each call of a graph that has asked."""
+    backend = backends.backend_for(_CPU)
+    if backend is None:
+        return False
+    model = backend.identify(_CPU)
+    files = in_force(model, may_lag=bool(_verdicts))
+    known = _verdicts.get(files)
+    if known is None:
+        known = _verdicts[files] = {}
+        for notify in on_new_files:
+            notify()
+    key = question, current_mode()
+    if key not in known:
+        known[key] = _wins(model, *ast.literal_eval(question))
+    return known[key]
+
+
+def _wins(model: DeviceModel, name: str, number: int, layouts: Any, is_dynamic: bool, is_training: bool) -> bool:
+    op, dtype, mode = CANDIDATES[name], DTYPES[number], current_mode()
+    tensors = tuple(torch.empty_strided(*layout, dtype=dtype, device="meta") for layout in layouts)
+    is_product = op.weight is not None
+    if not (all(x.numel() for x in tensors) and (is_product or tensors[0].is_contiguous())):
+        return False
+    if (arrangement := op.arrange(tensors, ())) is None:
+        return False
+    op, shape = op.variant_for(tensors), arrangement.shape
+    # The backward pass's calls are ordinary ones, so an entry for this one mustn't lead strict mode to refuse them.
+    if mode == "strict":
+        mode = "default" if is_training else "tuned"
+    others = sorted(_OTHER_ROWS, key=lambda rows: abs(math.log(rows / shape[0]))) if is_dynamic and is_product else []
+    for each in [shape, *[(rows, *shape[1:]) for rows in others]]:
+        choice = choose(op, dtype, each, model, mode)
+        if choice.entry and op.shares_verdict_with(choice.entry.problem.op):
+            return _repays(choice, each, is_product, is_training)
+    # Only in half types is a default known to be far enough ahead. Its config may come from a stand-in's entry.
+    uses_torch = as_laid_out(choose(op, dtype, shape, model, mode), op, dtype, shape, model).uses_torch
+    return is_product and dtype != torch.float32 and not uses_torch
+
+
+def _repays(choice: Choice, shape: Shape, is_product: bool, is_training: bool) -> bool:
+    gain, entry = gain_us(choice, shape), choice.entry
+    if gain is None or choice.uses_torch:
+        return not choice.uses_torch
+    assert entry is not None
+    assert entry.time_us is not None
+    time_us = entry.time_us * math.prod(shape) / math.prod(entry.problem.shape)
+    # Fused, an activation would have made no pass of its own over memory, which is at most all of our time.
+    lost_us = time_us * _PACKING_GAIN if is_product else time_us
+    return gain > lost_us + (_TRAINING_STEP_US if is_training else _STEP_US)
+
+
+_CPU = torch.device("cpu")
+_guarded = torch_internals.guarded_answers(_verdict)
