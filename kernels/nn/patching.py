@@ -5,7 +5,7 @@ attributes, so whatever refers to it or to them is unaffected.
 """
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from types import MethodType
 
@@ -14,6 +14,7 @@ from torch import nn
 from foretune.kernels.errors import UsageError
 from foretune.kernels.nn.foreign import difference, is_known, replacement_for
 from foretune.kernels.nn.norm_probe import may_be_rms_norm
+from foretune.kernels.nn.outlook import Outlook, outlook_for
 from foretune.kernels.nn.standing_in import MARK
 
 
@@ -25,14 +26,30 @@ class PatchReport:
     """Each swapped module's class name."""
     skipped: dict[str, str] = field(default_factory=dict)
     """Why a module that is like one we know was left as it is."""
+    left: dict[str, str] = field(default_factory=dict)
+    """The class names of the modules that have no equivalent. One that only holds others isn't listed."""
+    _outlooks: dict[str, Outlook] = field(default_factory=dict, repr=False, compare=False)
+
+    @property
+    def kernels(self) -> dict[str, str]:
+        """Whose kernels each swapped module will run with no gradients, by the files and the mode as they are now."""
+        words = {outlook: str(outlook) for outlook in set(self._outlooks.values())}
+        return {name: words[outlook] for name, outlook in self._outlooks.items()}
 
     def __str__(self) -> str:
-        kinds = ", ".join(f"{count} {name}" for name, count in Counter(self.swapped.values()).most_common())
-        lines = [f"swapped {kinds or 'nothing'}"]
+        lines, kernels = [f"swapped {_counted(self.swapped.values()) or 'nothing'}"], self.kernels
+        for words in dict.fromkeys(kernels.values()):
+            lines.append(f"  {_counted(self.swapped[name] for name in kernels if kernels[name] == words)}: {words}")
         for reason, count in Counter(self.skipped.values()).items():
             first = next(name for name, other in self.skipped.items() if other == reason) or "the model"
             lines.append(f"skipped {first}{f' and {count - 1} more' if count > 1 else ''}: {reason}")
+        if self.left:
+            lines.append(f"left to torch: {_counted(self.left.values())}")
         return "\n".join(lines)
+
+
+def _counted(names: Iterable[str]) -> str:
+    return ", ".join(f"{count} {name}" for name, count in Counter(names).most_common())
 
 
 def patch(model: nn.Module) -> PatchReport:
@@ -46,6 +63,8 @@ def patch(model: nn.Module) -> PatchReport:
             known = next(filter(is_known, kind.__mro__), None)
             if known and replacement_for(known) is not kind and MARK not in vars(module):
                 report.skipped[name] = f"{kind.__name__} is an unknown subclass of {known.__name__}"
+            elif not known and (list(module.parameters(recurse=False)) or not list(module.children())):
+                report.left[name] = kind.__name__
         elif "forward" in vars(module) and not _saved_forwards(module):
             report.skipped[name] = "its forward has been replaced"
         elif how := difference(module):
@@ -54,6 +73,7 @@ def patch(model: nn.Module) -> PatchReport:
             _change_class(module, ours)
             vars(module)[MARK] = True
             report.swapped[name] = kind.__name__
+            report._outlooks[name] = outlook_for(module, model)
     return report
 
 

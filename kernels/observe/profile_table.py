@@ -1,5 +1,6 @@
-"""The profiler's rows as a table of plain text."""
+"""The profiler's rows as tables of plain text."""
 
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 from foretune.kernels.observe.profiler import StageRow
@@ -8,7 +9,41 @@ _HEADERS = ("module", "op", "stage", "calls", "total us", "mean us", "bytes", "G
 _FIGURES = range(3, 9)
 
 
-def profile_table(rows: Sequence[StageRow]) -> str:
+def profile_table(rows: Sequence[StageRow], most: int | None = None) -> str:
+    """Totals by op, and then the rows: with `most`, only that many of the first, and their parts."""
+    starts = [index for index, row in enumerate(rows) if "/" not in row["stage"]]
+    shown = rows if most is None or len(starts) <= most else rows[: starts[most]]
+    tables = [_table(each) for each in (_totals([rows[index] for index in starts]), shown) if each]
+    if most is not None and len(starts) > most:
+        tables[-1] += f"\nand {len(starts) - most:,} more; format(collect()) shows them all"
+    return "\n\n".join(tables) or _table([])
+
+
+def _totals(rows: Sequence[StageRow]) -> list[StageRow]:
+    groups = defaultdict(list)
+    for row in rows:
+        groups[row["op"], row["stage"]].append(row)
+    return sorted(map(_total, groups.values()), key=lambda row: -row["total_us"])
+
+
+def _total(rows: Sequence[StageRow]) -> StageRow:
+    calls, total_us = sum(row["calls"] for row in rows), sum(row["total_us"] for row in rows)
+    moved, sources = sum(row["bytes"] for row in rows), sum((Counter(row["sources"]) for row in rows), Counter[str]())
+    return StageRow(
+        module=f"all {len(rows):,}" if rows[1:] else rows[0]["module"],
+        op=rows[0]["op"],
+        stage=rows[0]["stage"],
+        calls=calls,
+        total_us=total_us,
+        mean_us=total_us / calls,
+        bytes=moved,
+        gb_per_s=moved / total_us / 1e3 if moved and total_us else None,
+        share=sum(row["share"] for row in rows),
+        sources=dict(sources.most_common()),
+    )
+
+
+def _table(rows: Sequence[StageRow]) -> str:
     lines = [_HEADERS, *map(_cells, rows)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     return "\n".join(

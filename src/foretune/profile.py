@@ -8,6 +8,8 @@ from foretune.kernels.observe.profiler import PROFILER, StageRow
 
 __all__ = ["collect", "disable", "enable", "format", "reset"]
 
+_MODULES_SHOWN = 10
+
 
 def enable() -> None:
     """Start profiling the calls of every thread. Figures add up until `reset`."""
@@ -30,10 +32,10 @@ def collect(reset: bool = False) -> list[StageRow]:
 
 
 def format(rows: Sequence[StageRow] | None = None) -> str:
-    """A table of the figures so far, or of `rows` from `collect`."""
+    """Totals by op, and then the costliest modules so far, or all of `rows` from `collect`."""
     if rows is not None:
         return profile_table(rows)
-    table = profile_table(rows) if (rows := collect()) else ""
+    table = profile_table(rows, _MODULES_SHOWN) if (rows := collect()) else ""
     if hook.is_attached(PROFILER):
         return table or "The profiler is on, and has seen no calls. Is the model patched, and not compiled?"
     return f"{table}\nThe profiler is off. Call foretune.profile.enable() to turn it on.".lstrip("\n")

@@ -9,6 +9,11 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 import foretune
+from foretune.kernels.backends.cpu.host import host_model
+from foretune.kernels.backends.cpu.matmul.template import MatmulTemplate
+from foretune.kernels.config import Problem
+from foretune.kernels.configs.config_file import save_entries
+from foretune.kernels.configs.entry import Entry
 from foretune.kernels.configs.workload import read_workload
 
 # A module with arguments that aren't the defaults, and the op that it must reach.
@@ -28,7 +33,7 @@ CASES = [
     ("Softmax", (-1,), "softmax"),
     ("LeakyReLU", (0.2,), "leaky_relu"),
     ("Linear", (8, 3), "linear"),
-    ("Linear", (8, 3, False), "linear"),
+    ("Linear", (8, 3, False), "linear_no_bias"),
     ("Mish", (), "mish"),
     ("ReLU", (), "relu"),
     ("ReLU6", (), "hardtanh"),
@@ -91,8 +96,14 @@ def test_report_names_what_was_swapped_and_a_second_patch_swaps_nothing():
     model = mlp()
     report = foretune.patch(model)
     assert report.swapped == {"0": "Linear", "1": "GELU", "2.0": "Linear", "2.1": "ReLU"}
-    assert str(report) == "swapped 2 Linear, 1 GELU, 1 ReLU"
-    assert str(foretune.patch(model)) == "swapped nothing"
+    assert report.left == {"3": "Dropout"}
+    assert str(report).splitlines() == [
+        "swapped 2 Linear, 1 GELU, 1 ReLU",
+        "  2 Linear: torch's kernels, until tuning finds ours faster",
+        "  1 GELU, 1 ReLU: our kernels, except at sizes where tuning has found torch's faster",
+        "left to torch: 1 Dropout",
+    ]
+    assert str(foretune.patch(model)) == "swapped nothing\nleft to torch: 1 Dropout"
 
 
 def test_state_dict_tied_weights_hooks_and_identities_are_unaffected():
@@ -195,3 +206,21 @@ def test_torchs_encoder_layer_keeps_its_values_and_its_fused_path(training, monk
 def test_what_is_not_a_module_is_refused(function, model):
     with pytest.raises(foretune.ForetuneError, match=r"takes a torch\.nn\.Module"):
         function(model)
+
+
+def test_report_says_at_which_sizes_a_linear_layer_is_ours(config_dir, monkeypatch):
+    monkeypatch.setattr(MatmulTemplate, "trusts_default", lambda self, op, dtype, shape, model: shape[0] == 1)
+    model = nn.Sequential(nn.Linear(64, 32, bias=False), nn.Linear(32, 64), nn.Linear(8, 8).double())
+    report, config = foretune.patch(model), foretune.Config("direct", 1).as_dict()
+    save_entries(config_dir, host_model(), [Entry(Problem("linear_no_bias", "float32", (64, 64, 32)), config)])
+    with foretune.mode("strict"):
+        assert report.kernels == {
+            "0": "our kernels at about 1 or 16 to 256 rows; otherwise torch's, until tuning finds ours faster",
+            "1": "our kernels at about 1 row; otherwise torch's, until tuning finds ours faster",
+            "2": "torch's kernels, since we have none for float64",
+        }
+    with foretune.mode("torch"):
+        assert set(report.kernels.values()) == {"torch's kernels, since the mode is torch"}
+    assert foretune.patch(nn.Linear(2, 2, device="meta")).kernels == {
+        "": "torch's kernels, since we have none for meta"
+    }

@@ -197,3 +197,14 @@ def test_call_that_goes_to_torch_for_its_gradient_is_shown_as_torchs():
         foretune.elu(y, inplace=True)
     sources = {op: list(rows()["", op, "forward"]["sources"]) for op in ("relu", "gelu", "silu", "elu")}
     assert sources == {"relu": ["torch"], "gelu": ["torch"], "silu": ["default"], "elu": ["default"]}
+
+
+def test_format_opens_with_totals_by_op_and_lists_only_the_costliest_modules():
+    patched(*[nn.ReLU() for _ in range(12)], nn.Tanh())(X)
+    totals, modules = (table.splitlines()[1:] for table in profile.format().split("\n\n"))
+    (relu,) = (line.split() for line in totals if "relu" in line)
+    total_us = sum(row["total_us"] for key, row in rows().items() if key[1:] == ("relu", "forward"))
+    assert (len(totals), relu[:6]) == (2, ["all", "12", "relu", "forward", "12", f"{total_us:,.1f}"])
+    assert sum("Sequential." in line for line in modules) == 10
+    assert modules[-1].startswith("and 3 more")
+    assert profile.format(profile.collect()).split("\n\n")[1].count("Sequential.") == 13
