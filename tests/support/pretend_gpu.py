@@ -41,7 +41,9 @@ def pretend():
 
     def run(kernel, *args, **kwargs):
         if not kwargs["warmup"]:
-            given = dict(zip(kernel.arg_names, args, strict=False)) | kwargs
+            given = (
+                {p.name: p.default for p in kernel.params} | dict(zip(kernel.arg_names, args, strict=False)) | kwargs
+            )
             names = [p.name for p in kernel.params if p.is_constexpr] + ["num_warps", "num_stages"]
             settings = {name: given[name] for name in names if type(given.get(name)) in (int, bool, str)}
             latest[:] = kernel.__name__, settings
