@@ -13,13 +13,14 @@ from foretune.kernels import backends
 from foretune.kernels.backends.base import Backend
 from foretune.kernels.config import Config, DeviceModel, Shape, extra_axes
 from foretune.kernels.configs.lookup import entries_in_force
+from foretune.kernels.configs.namesakes import op_of
 from foretune.kernels.configs.text import located
-from foretune.kernels.configs.validity import config_of, typo_in
+from foretune.kernels.configs.validity import config_of, typo_of
 from foretune.kernels.dtypes import DTYPES, parse_dtype
 from foretune.kernels.errors import CompileError, FileError, ForetuneWarning, UsageError, quote
 from foretune.kernels.folders import cache_folder
-from foretune.kernels.ops import Op, all_ops, find_op, get_op
-from foretune.kernels.ops.registry import find
+from foretune.kernels.ops import Op, all_ops, get_op
+from foretune.kernels.ops.registry import UserKernel, find
 
 _Wanted = tuple[Op, torch.dtype, Config]
 
@@ -67,12 +68,12 @@ def _tuned(model: DeviceModel, warn_of_unknown: bool) -> Iterator[_Wanted]:
     """The entries whose calls run our kernel. Sizes near an entry's share its config."""
     unknown = []
     for entry, path in entries_in_force(model):
-        op = find_op(entry.problem.op)
+        op = op_of(entry)
         if op is None:
             # A user's Triton kernel needs a launch's arguments to compile, so it has a `warmup` of its own.
-            if typo := typo_in(entry.problem):
+            if typo := typo_of(entry):
                 _warn(located(path, entry.line, f"the entry is ignored: {typo.cause}"))
-            elif find(entry.problem.op) is None and not extra_axes(entry.problem.dtype):
+            elif not isinstance(find(entry.problem.op), UserKernel) and not extra_axes(entry.problem.dtype):
                 unknown.append(quote(entry.problem.op))
         elif entry.use == "kernel":
             try:

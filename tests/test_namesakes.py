@@ -11,17 +11,19 @@ import torch.nn.functional as F
 import foretune
 from foretune import math as fm
 from foretune.autotune.cli import main
+from foretune.kernels import backends, folders
 from foretune.kernels.config import Problem
 from foretune.kernels.dispatch import user_ops
 from foretune.kernels.factory import forget_plans
 from foretune.kernels.ops import registry
-from foretune.kernels.store import read_workload
+from foretune.kernels.store import Entry, read_workload, save_entries
 from support.beside_torch import on_our_kernels, quarters
 from support.tuning import InProcessWorker, saved
 
 pytestmark = pytest.mark.filterwarnings("error::foretune.ForetuneWarning")
 
 X = quarters(6, 8)
+MINE, BUILT_INS = foretune.Config("register_copy", 1, 16), foretune.Config("register_copy", 1, 32)
 NAMES = ("softmax", "rms_norm", "softmax_backward")
 
 
@@ -54,6 +56,13 @@ def define(name):
     return foretune.elementwise(function)
 
 
+def save(folder, op, shape, config):
+    model = backends.backend_named("cpu").identify(torch.device("cpu"))
+    knobs = config if isinstance(config, dict) else config.as_dict()
+    save_entries(folder, model, [Entry(Problem(op, "float32", shape), knobs)])
+    forget_plans()
+
+
 def trained(function):
     result = function(x := X.clone().requires_grad_())
     return result, torch.autograd.grad(result, x, X.flip(0))
@@ -80,6 +89,19 @@ def test_both_run_and_are_recorded_apart(name, launches, tmp_path):
     assert (launches[name], launches[f"foretune.{name}"]) == (1, 3)
     shapes = {problem.op: problem.shape for problem in read_workload(tmp_path / "w.json")}
     assert (shapes[name], shapes[f"foretune.{name}"]) == ((48,), (6, 8))
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_strict_program_passes_with_the_file_that_it_had(name, config_dir):
+    save(config_dir, name, (48,), MINE)
+    with foretune.mode("strict"):
+        trained(foretune.nn.Softmax(-1)), trained(foretune.nn.RMSNorm(8))
+        mine = define(name)
+        trained(foretune.nn.Softmax(-1)), trained(foretune.nn.RMSNorm(8))
+        torch.testing.assert_close(mine(X), X.tanh() * X)
+        assert foretune.get_kernel(name, X.dtype, 48, "cpu").config == MINE
+        with pytest.raises(foretune.NotTunedError, match=rf"--op foretune\.{name} "):
+            foretune.get_kernel(f"foretune.{name}", X.dtype, X.shape, "cpu")
 
 
 def test_pickled_kernel_of_the_built_in_loads_as_that_whoever_has_the_name():
@@ -140,7 +162,7 @@ def module(tmp_path, monkeypatch):
 TUNE = ("tune", "--device", "cpu", "--trials", "1", "--dtype", "float32")
 
 
-def test_both_are_tuned_and_checked_with_import(module, config_dir, capsys):
+def test_both_are_tuned_with_import_and_checked_with_or_without_it(module, config_dir, capsys):
     with own_names():
         assert main([*TUNE, "--import", module, "--op", "softmax,foretune.softmax", "--shape", "6x8"]) == 0
         assert {entry.problem[::2] for entry in saved(config_dir)} == {("softmax", (48,)), ("foretune.softmax", (6, 8))}
@@ -148,3 +170,72 @@ def test_both_are_tuned_and_checked_with_import(module, config_dir, capsys):
         assert "entries checked: 2, faults: 0" in capsys.readouterr().out
         with foretune.mode("strict"):
             sys.modules[module].softmax(X), foretune.softmax(X, -1)
+    assert main(["check"]) == 0
+    said = capsys.readouterr()
+    assert "entries checked: 1, faults: 0" in said.out
+    assert "--import" in said.err
+    with foretune.mode("strict"):
+        assert foretune.get_kernel("softmax", X.dtype, X.shape, "cpu").source == "exact"
+
+
+TRITONS = {"BLOCK": 8, "num_warps": 4, "num_ctas": 1, "num_stages": 3}
+
+
+@pytest.mark.parametrize(("shape", "config"), [((48,), MINE), ((6, 8), TRITONS), ((6, 8, 2), TRITONS)])
+def test_entry_of_a_namesake_that_is_not_imported_is_no_fault_and_no_obstacle(shape, config, config_dir, capsys):
+    save(config_dir, "softmax", shape, config)
+    save(config_dir, "softmax", (6, 16), BUILT_INS)
+    assert foretune.get_kernel("softmax", X.dtype, X.shape, "cpu").config == BUILT_INS
+    foretune.warmup(ops=["softmax"], dtypes=["float32"], device="cpu")
+    main(["check", "--json"])
+    said = capsys.readouterr().out
+    assert "--import" in said
+    assert not [kind for kind in ('"invalid"', '"unusable"') if kind in said]
+    assert main(["show", "--device", "cpu"]) == 0
+
+
+def test_bad_entry_of_the_built_in_is_still_one_and_takes_no_other_with_it(config_dir):
+    save(config_dir, "softmax", (6, 8), BUILT_INS.as_dict() | {"strategy": "regster_copy"})
+    save(config_dir, "softmax", (6, 16), TRITONS)
+    with pytest.warns(foretune.ForetuneWarning, match="regster_copy.*the entry is ignored$"):
+        foretune.softmax(X, -1)
+    assert main(["check"]) == 1
+
+
+def test_built_in_keeps_its_shipped_entries_which_the_users_op_never_meets(config_dir):
+    save(folders.SHIPPED, "softmax", (6, 8), BUILT_INS)
+    save(config_dir, "softmax", (48,), MINE)
+    define("softmax")
+    assert foretune.get_kernel("softmax", X.dtype, 48, "cpu").config == MINE
+    kernel = foretune.get_kernel("foretune.softmax", X.dtype, X.shape, "cpu")
+    assert (kernel.config, kernel.source) == (BUILT_INS, "exact")
+
+
+@pytest.mark.triton
+def test_triton_kernel_never_meets_the_built_ins_entries(user, config_dir):
+    from support.recording_driver import interpreting
+
+    user.save(folders.SHIPPED, {Problem("softmax", "float32", (100, 6)): BUILT_INS.as_dict()})
+    user.save(config_dir, {Problem("softmax", "float32", (128, 6)): user.stored(64)})
+    with interpreting():
+        kernel = user.define(name="softmax", key=["n", "FAULT"])
+        kernel[user.grid](x := torch.ones(100), torch.empty_like(x), 100, FAULT=6)
+    assert kernel.best_config.kwargs["BLOCK"] == 64
+
+
+def test_tuning_the_built_in_never_overwrites_a_namesakes_entry(module, config_dir):
+    save(config_dir, "softmax", (6, 8), TRITONS)
+    assert main([*TUNE, "--op", "softmax", "--shape", "6x8"]) == 0
+    assert {e.problem.op: "BLOCK" in e.config for e in saved(config_dir)} == {
+        "softmax": True,
+        "foretune.softmax": False,
+    }
+
+
+def test_saving_a_namesakes_entry_never_overwrites_the_built_ins(config_dir):
+    save(config_dir, "softmax", (6, 8), BUILT_INS)
+    save(config_dir, "softmax", (6, 8), TRITONS)
+    assert {e.problem.op: e.config for e in saved(config_dir)} == {
+        "softmax": TRITONS,
+        "foretune.softmax": BUILT_INS.as_dict(),
+    }

@@ -10,7 +10,7 @@ from foretune.kernels.config import DeviceModel, Problem
 from foretune.kernels.configs.config_file import ConfigFile, read_config_file
 from foretune.kernels.configs.entry import Entry, Fault
 from foretune.kernels.configs.text import located
-from foretune.kernels.configs.validity import typo_in
+from foretune.kernels.configs.validity import typo_of
 from foretune.kernels.configs.workload import WorkloadFile, read_workload_file
 from foretune.kernels.errors import FileError, UsageError, warn
 
@@ -69,7 +69,7 @@ def warn_of_typos(files: Iterable[ConfigFile]) -> None:
 
 def warn_of_typos_in(entries: Iterable[tuple[Entry, Path]]) -> None:
     for entry, path in entries:
-        if typo := typo_in(entry.problem):
+        if typo := typo_of(entry):
             warn(located(path, entry.line, f"lookup ignores the entry: {typo.cause}"))
 
 

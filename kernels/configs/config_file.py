@@ -20,6 +20,7 @@ from foretune.kernels.configs.entry import (
     sorted_lines,
     take,
 )
+from foretune.kernels.configs.namesakes import side_by_side
 from foretune.kernels.configs.text import located
 from foretune.kernels.errors import FileError, UsageError, quote
 
@@ -105,14 +106,14 @@ def save_entries(folder: str | os.PathLike[str], device: DeviceModel, entries: I
     """Put `entries` in the device's file in `folder`, and return its path.
 
     Each replaces whatever the file has for its problem, faulty lines included, and inherits the old entry's
-    unknown fields. All else is kept. After a `FileError` the file is as it was.
+    unknown fields. All else is kept, a namesake's entry too. After a `FileError` the file is as it was.
     """
     saved = {entry.problem: entry for entry in map(_as_stored, entries)}
 
     def change(old: ConfigFile) -> ConfigFile:
         merged = dict(old.entries)
         for problem, entry in saved.items():
-            merged[problem] = replace(entry, extra=merged.get(problem, entry).extra | entry.extra)
+            merged |= {each.problem: each for each in side_by_side(merged.get(problem, entry), entry)}
         faults = tuple(fault for fault in old.faults if fault.problem not in saved)
         return replace(old, entries=merged, faults=faults)
 

@@ -17,11 +17,13 @@ from foretune.kernels.config import Config, DeviceModel, Problem, Shape
 from foretune.kernels.configs.entry import Entry
 from foretune.kernels.configs.in_force import in_force
 from foretune.kernels.configs.misses import warn_of_pinned_file
+from foretune.kernels.configs.namesakes import is_anothers, other_name
 from foretune.kernels.configs.shape_index import NEAR_RATIO, ShapeIndex
 from foretune.kernels.configs.validity import config_of
 from foretune.kernels.dtypes import dtype_name, parse_dtype
 from foretune.kernels.errors import NotTunedError, UsageError
 from foretune.kernels.ops import Op, find_op
+from foretune.kernels.ops.registry import ASIDE
 
 NOTHING_NEAR = f"no valid entry is within {NEAR_RATIO}x of this size"
 _TIE = 1.01
@@ -65,6 +67,8 @@ class ConfigChooser(ABC, Generic[AConfig]):
 
     elements: Callable[[Shape], int] = math.prod
     """Counts the elements in the largest input of a problem."""
+    op: Op | None = None
+    """None for a Triton kernel."""
 
     def __init__(self, problem: Problem, model: DeviceModel | None) -> None:
         self.problem, self.model = problem, model
@@ -101,7 +105,7 @@ class ConfigChooser(ABC, Generic[AConfig]):
                 entries.misses.warn_of_typos(problem.op)
                 group = entries.groups.get(problem[:2])
                 for entry, path in group.ranked(problem.shape, self.elements) if group else ():
-                    if choice := self.from_entry(entry, path, problem):
+                    if not is_anothers(entry, self.op) and (choice := self.from_entry(entry, path, problem)):
                         yield choice
                 entries.misses.explain(*problem, self.elements)
                 if group and (filed := group.by_shape.get(problem.shape)) and filed.entry is None:
@@ -116,21 +120,26 @@ class ConfigChooser(ABC, Generic[AConfig]):
     ) -> Choice[AConfig]:
         assert self.model is not None
         warn_of_pinned_file(path, self.model)
-        if entry.problem == problem and problem.op == self.problem.op:
+        if entry.problem == problem and problem.op.removeprefix(ASIDE) == self.problem.op.removeprefix(ASIDE):
             return Choice(config, "exact", path, uses_torch, entry, "the entry is for this size")
         return Choice(config, "nearest", path, uses_torch, entry, f"the nearest entry is {entry.problem}")
 
 
 class OpChooser(ConfigChooser[Config]):
     model: DeviceModel
+    op: Op
 
     def __init__(self, op: Op, dtype: torch.dtype, shape: Shape, model: DeviceModel) -> None:
         self.problem, self.model = Problem(op.name, dtype_name(dtype), shape), model
         self.op, self._dtype, self.elements = op, dtype, _elements_of(op)
 
     def problems(self) -> Sequence[Problem]:
-        other = self.op.stand_in(self.problem.shape)
-        return [self.problem, Problem(other[0].name, self.problem.dtype, other[1])] if other else [self.problem]
+        problems = [self.problem]
+        if self.op.yields_name:
+            problems.append(self.problem._replace(op=other_name(self.op)))
+        if other := self.op.stand_in(self.problem.shape):
+            problems.append(Problem(other[0].name, self.problem.dtype, other[1]))
+        return problems
 
     def from_entry(self, entry: Entry, path: Path, problem: Problem) -> Choice | None:
         """All the sizes that an entry serves alike share one `Choice`, so its config is parsed and checked once."""
@@ -143,7 +152,9 @@ class OpChooser(ConfigChooser[Config]):
             try:
                 config = config_of(entry, self.model)
             except UsageError:
-                group.drop_bad(entry.problem.shape, lambda entry: config_of(entry, self.model))
+                group.drop_bad(
+                    entry.problem.shape, lambda entry: is_anothers(entry, self.op) or config_of(entry, self.model)
+                )
                 return None
             group.choices[key] = self.choice_of(config, entry, path, problem, uses_torch)
         choice: Choice = group.choices[key]

@@ -13,9 +13,10 @@ from foretune.kernels import folders
 from foretune.kernels.config import DeviceModel, Shape
 from foretune.kernels.configs.in_force import in_force
 from foretune.kernels.configs.lookup import Choice, choose
+from foretune.kernels.configs.namesakes import op_of
 from foretune.kernels.errors import NotTunedError
 from foretune.kernels.factory import CallSite
-from foretune.kernels.ops import Op, Options, Scalars, find_op
+from foretune.kernels.ops import Op, Options, Scalars
 from foretune.kernels.ops.geometry import Tensors
 from foretune.kernels.ops.rowwise import Rowwise
 
@@ -42,11 +43,5 @@ def row_site(op: Op) -> RowSite:
 
 
 def _has_tuned_rows(model: DeviceModel) -> bool:
-    for (name, _), group in in_force(model, may_lag=True).groups.items():
-        if isinstance(op := find_op(name), Rowwise):
-            for entry, path in group.by_shape.values():
-                # The name may be that of an older op or kernel of the user's, which isn't defined yet.
-                is_ours = entry and len(entry.problem.shape) == len(op.axes) and "strategy" in entry.config
-                if is_ours and path.parent != folders.SHIPPED:
-                    return True
-    return False
+    entries = in_force(model, may_lag=True).entries()
+    return any(isinstance(op_of(entry), Rowwise) and path.parent != folders.SHIPPED for entry, path in entries)

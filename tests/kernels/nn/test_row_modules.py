@@ -1,3 +1,4 @@
+import contextlib
 import copy
 import warnings
 
@@ -96,6 +97,7 @@ def save(folder, op, shape, config=None):
 
 
 @every_row_module
+@pytest.mark.filterwarnings("error::foretune.ForetuneWarning")
 @pytest.mark.parametrize("by_variable", [False, True])
 def test_strict_program_with_no_row_entry_of_its_own_passes(subject, by_variable, launches, config_dir, monkeypatch):
     ours, plain = subject.build()
@@ -104,14 +106,10 @@ def test_strict_program_with_no_row_entry_of_its_own_passes(subject, by_variable
     # Those of a user's op and Triton kernel that aren't defined yet.
     save(config_dir, "rms_norm", (48,), {"strategy": "direct", "threads": 1})
     save(config_dir, "softmax", (512, 512), {"BLOCK": 512, "num_warps": 4})
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", foretune.ForetuneWarning)
-        if by_variable:
-            monkeypatch.setenv("FORETUNE_MODE", "strict")
-            results = trained(ours)
-        else:
-            with foretune.mode("strict"):
-                results = trained(ours)
+    if by_variable:
+        monkeypatch.setenv("FORETUNE_MODE", "strict")
+    with contextlib.nullcontext() if by_variable else foretune.mode("strict"):
+        results = trained(ours)
     torch.testing.assert_close(results, trained(plain))
     assert launches.total() == 2
 
