@@ -61,7 +61,8 @@ def test_half_precision_gradient_is_accurate_on_every_input(op, dtype):
     x = every_value(dtype)
     x = x[x.abs() < 6e4]
     grad, up = ((torch.randn(x.shape, generator=torch.Generator().manual_seed(i)) * 3).to(dtype) for i in range(2))
-    check(op, *(grad, x, up)[: op.tensor_count], config=LARGE_BLOCKS)
+    is_gated = op.tensor_count < op.program.tensors
+    check(op, *((grad, torch.cat([x, up])) if is_gated else (grad, x, up)[: op.tensor_count]), config=LARGE_BLOCKS)
 
 
 @pytest.mark.parametrize(
