@@ -12,6 +12,7 @@ import foretune
 from support.user_kernels import autotuned, blocks, launch
 
 TIMEOUT_S = 2
+os.environ["GLOO_SOCKET_IFNAME"] = "lo"  # Or it would wait for a name server that isn't there.
 rank, waits = int(os.fork() == 0), [TIMEOUT_S + 0.5]
 
 

@@ -199,9 +199,9 @@ def test_review_commands_read_the_entries_and_judge_only_what_they_can(
 
 def test_configs_are_compiled_together_before_any_but_the_default_runs(tuning, config_dir, tmp_path, monkeypatch):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(triton.JITFunction, "run", TRITONS_RUN)
     kernel, compiled_at = autotuned(kernel=triton.jit(user.double.fn)), []
     with recording(run=True) as gpu, tuning(), monkeypatch.context() as patch:
+        patch.setattr(triton.JITFunction, "run", TRITONS_RUN)
         patch.setattr(triton.knobs.runtime, "jit_post_compile_hook", lambda **_: compiled_at.append(len(gpu.launches)))
         assert launch(kernel, 100) == 64
     assert compiled_at == [0, 1, 1]
