@@ -8,7 +8,6 @@ import time
 import torch
 import torch.distributed as dist
 
-import foretune
 from foretune.autotune.run import device_tuner
 from support.user_kernels import autotuned, blocks, launch
 
@@ -30,7 +29,6 @@ block = torch.tensor([launch(kernel, 100)])
 launch(kernel, 10 if rank else 1000)
 dist.all_gather(both := [block.clone(), block.clone()], block)
 assert both[0] == both[1]
-assert foretune.relu(-torch.ones(64)).sum() == 0
 dist.destroy_process_group()
 if rank == 0:
     sys.exit(os.waitstatus_to_exitcode(os.wait()[1]))

@@ -63,17 +63,13 @@ def test_restarts_outlast_a_config_that_stops_the_program(tune, tmp_path, config
 
 
 def test_two_ranks_tune_each_problem_once_and_outwait_each_other(tune, tmp_path, config_dir):
-    status, said = tune("--trials", "3", program=["two_ranks.py", tmp_path / "store"], before=loopback_only())
+    status, said = tune(program=["two_ranks.py", tmp_path / "store"], before=loopback_only())
     assert status == 0, said
-    problems = [(entry.problem.op, entry.problem.shape[0]) for entry in saved(config_dir)]
-    assert problems == [
-        ("relu", 64),
-        *(("support.user_kernels.double-" + problems[1][0][-6:], n) for n in (10, 100, 1000)),
-    ]
+    assert [entry.problem.shape[0] for entry in saved(config_dir)] == [10, 100, 1000]
     timed = [launch["pid"] for launch in take_launches(tmp_path) if launch["timed"]]
     assert len(set(timed)) == 2
     assert len(list(itertools.groupby(timed))) <= 3, "the ranks timed at once"
-    assert said.count("(3 configs in") == 4
+    assert said.count("(3 configs in") == 3
 
 
 @pytest.mark.triton

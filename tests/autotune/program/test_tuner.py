@@ -151,6 +151,15 @@ def test_kernel_that_reaches_tensors_by_their_addresses_is_not_tried_on_them(tun
     assert (out.tolist(), "table seems to hold the address" in tuning.said) == ([1] * 9, True)
 
 
+def test_our_own_op_is_tuned_once_for_near_sizes(tmp_path, config_dir, monkeypatch):
+    monkeypatch.setattr("foretune.autotune.run.device_tuner._LOCK_FOLDER", tmp_path)
+    session = Session(tmp_path.name, str(tmp_path), str(tmp_path), str(config_dir), trials=1)
+    monkeypatch.setattr(lookup, "tuner", ProgramTuner(session))
+    with foretune.mode("strict"):
+        assert [foretune.relu(torch.ones(n)).sum() for n in (64, 70)] == [64, 70]
+    assert [str(entry.problem) for entry in saved(config_dir)] == ["relu float32 64"]
+
+
 def test_op_narrows_the_run_and_reaches_a_plain_kernel(tuning, config_dir):
     with tuning(ops=["accum*", "nothing"]):
         assert launch(autotuned(), 9) == 32
