@@ -14,7 +14,7 @@ from foretune.kernels.config import Shape
 from foretune.kernels.ops.base import Call, Example, Forward, Op, Options, Reference, Scalars
 from foretune.kernels.ops.geometry import Arrangement, Launch, Output, Tensors
 from foretune.kernels.ops.references import torchs
-from foretune.kernels.ops.rowwise import Extent, Form, RowProgram, Rowwise, Spread
+from foretune.kernels.ops.rowwise import Extent, RowForm, RowProgram, Rowwise, Spread
 from foretune.kernels.ops.rowwise_gradients import RowwiseRule
 
 LAST_AXIS = "last axis"
@@ -70,8 +70,8 @@ class _Norm(Rowwise):
             return False
         return [x.shape for x in tensors] == [row if self.extents[i] is Extent.COLUMN else whole for i in given]
 
-    def form(self, count: int, options: Options) -> Form:
-        return Form(1 if _is_last_axis(options[0]) else len(options[0]), options[1])
+    def form(self, count: int, options: Options) -> RowForm:
+        return RowForm(1 if _is_last_axis(options[0]) else len(options[0]), options[1])
 
     def example(self, shape: Shape) -> Example:
         return super().example(shape)._replace(options=(LAST_AXIS, tuple(range(len(self.extents)))))
@@ -195,7 +195,7 @@ class CrossEntropy(Rowwise):
         return is_plain and x.dim() == 2 and target.dtype == torch.int64 and target.shape == x.shape[:1]
 
     def results_of(
-        self, form: Form, options: Options, spreads: Sequence[Spread], shape: Shape
+        self, form: RowForm, options: Options, spreads: Sequence[Spread], shape: Shape
     ) -> tuple[RowProgram, list[Shape]]:
         return self.code_for(form, spreads), [shape[:1]]
 

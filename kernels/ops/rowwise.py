@@ -66,7 +66,7 @@ class Rows:
     code: RowProgram
 
 
-class Form(NamedTuple):
+class RowForm(NamedTuple):
     """What a call's options say about its tensors."""
 
     axes: int
@@ -103,9 +103,9 @@ class Rowwise(ExpressionOp):
     def stored_shape(self, shape: Shape) -> Shape:
         return math.prod(shape[:-1]), shape[-1] if shape else 1
 
-    def form(self, count: int, options: Options) -> Form:
+    def form(self, count: int, options: Options) -> RowForm:
         """Of a call with `count` tensors that is covered."""
-        return Form(1, tuple(range(count)))
+        return RowForm(1, tuple(range(count)))
 
     def arrange(self, tensors: Tensors, options: Options) -> Arrangement | None:
         if not self.covers(tensors, options):
@@ -136,7 +136,7 @@ class Rowwise(ExpressionOp):
         gather = functools.partial(_gather, spreads, copied, order) if any(copied) else None
         return Arrangement(key, Rows(*key, strides, code), outputs, gather)
 
-    def _arrange_usual(self, tensors: Tensors, options: Options, form: Form) -> Arrangement | None:
+    def _arrange_usual(self, tensors: Tensors, options: Options, form: RowForm) -> Arrangement | None:
         """A shortcut for dense tensors that each have the whole shape, or are a weight or an index."""
         shape, spreads, strides = tuple(tensors[0].shape), [], []
         if not shape or shape[-1] > MOST_COLUMNS:
@@ -158,14 +158,14 @@ class Rowwise(ExpressionOp):
         return Arrangement(key, Rows(*key, tuple(strides), code), tuple(outputs))
 
     def results_of(
-        self, form: Form, options: Options, spreads: Sequence[Spread], shape: Shape
+        self, form: RowForm, options: Options, spreads: Sequence[Spread], shape: Shape
     ) -> tuple[RowProgram, list[Shape]]:
         """The code for a call, and the shapes of its outputs."""
         code = self.code_for(form, spreads)
         per_row = (*shape[: -form.axes], *[1] * form.axes * self._keeps_axis) if Extent.ROW in code.results else ()
         return code, [per_row if extent is Extent.ROW else shape for extent in code.results]
 
-    def code_for(self, form: Form, spreads: Sequence[Spread]) -> RowProgram:
+    def code_for(self, form: RowForm, spreads: Sequence[Spread]) -> RowProgram:
         return _specialised(self, form.given, tuple([spread.extent for spread in spreads]))
 
     @functools.cached_property

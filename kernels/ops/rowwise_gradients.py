@@ -26,7 +26,7 @@ from foretune.kernels.ops.expression_op import Accuracy, Definition, backward_si
 from foretune.kernels.ops.geometry import Tensors, as_tuple
 from foretune.kernels.ops.gradients import LEAST_SIZE_ON_GPUS, by_reference, were_swapped, with_second_handles
 from foretune.kernels.ops.reductions import sum_to
-from foretune.kernels.ops.rowwise import Extent, Form, RowProgram, Rowwise, Spread
+from foretune.kernels.ops.rowwise import Extent, RowForm, RowProgram, Rowwise, Spread
 from foretune.kernels.torch_internals import PLAIN_TYPES, constant_when_compiled, is_intercepted, is_plain
 
 _LEAST_SIZE = 2**15
@@ -135,7 +135,7 @@ def _normalised(program: Program, inputs: int) -> Program:
 
 @dataclass(frozen=True, eq=False)
 class RowwiseBackward(Rowwise):
-    """Its options are a `Form` and the tensors whose gradients are `wanted`. Each gradient has its tensor's extent."""
+    """Its options are a `RowForm` and the tensors whose gradients are `wanted`. Each gradient has its tensor's extent."""
 
     derivation: Derivation = field(kw_only=True)
     usual: Options = field(kw_only=True)
@@ -146,11 +146,11 @@ class RowwiseBackward(Rowwise):
     def arguments(self, call: Call) -> tuple[Any, ...]:
         return *call.tensors, *call.scalars
 
-    def form(self, count: int, options: Options) -> Form:
-        return Form(*options[:2])
+    def form(self, count: int, options: Options) -> RowForm:
+        return RowForm(*options[:2])
 
     def results_of(
-        self, form: Form, options: Options, spreads: Sequence[Spread], shape: Shape
+        self, form: RowForm, options: Options, spreads: Sequence[Spread], shape: Shape
     ) -> tuple[RowProgram, list[Shape]]:
         code = _specialised(self.derivation, form.given, options[2], tuple([spread.extent for spread in spreads]))
         return code, [spreads[form.given.index(position)].shape for position in options[2]]

@@ -30,7 +30,7 @@ _ELEMENTS_PER_UNIT = 8192
 """About what a multiprocessor has registers for, in a backward pass."""
 
 
-class Tile(NamedTuple):
+class RowTile(NamedTuple):
     """The elements that a block holds at a time."""
 
     threads: int
@@ -42,10 +42,10 @@ class Tile(NamedTuple):
     """Whether rows begin inside vectors, so that their two ends are read apart."""
 
 
-class Kernel(NamedTuple):
+class RowLaunch(NamedTuple):
     """All of one launch that shapes its code."""
 
-    tile: Tile
+    tile: RowTile
     passes: range
     """Numbered from 1. Each works out some reductions, but for the last of the program's, which writes the results."""
     along_row: bool = False
@@ -73,7 +73,7 @@ def tile_width(columns: int) -> int:
     return 1 << (columns - 1).bit_length()
 
 
-def kernels_of(op: Rowwise, dtype: torch.dtype, config: Config, geometry: Rows, aligned: bool) -> list[Kernel]:
+def kernels_of(op: Rowwise, dtype: torch.dtype, config: Config, geometry: Rows, aligned: bool) -> list[RowLaunch]:
     """The launches of a call, in order."""
     code, tile = geometry.code, _tile(dtype, config, geometry, aligned)
     last, sums_rows = max(passes_before(code.program)) + 1, Extent.COLUMN in code.results
@@ -83,17 +83,17 @@ def kernels_of(op: Rowwise, dtype: torch.dtype, config: Config, geometry: Rows, 
     stages = config.knobs.get("stages", 1) if can_stage else 1
     steps = ceil_div(geometry.columns, tile.columns)
     if steps == 1:
-        return [Kernel(tile, range(1, last + 1), down_rows=sums_rows or stages > 1, stages=stages)]
+        return [RowLaunch(tile, range(1, last + 1), down_rows=sums_rows or stages > 1, stages=stages)]
     is_split = steps > (_FEWEST_STEPS if geometry.rows < FEW_ROWS else _MOST_STEPS)
     if not (is_split or sums_rows):
-        return [Kernel(tile, range(1, last + 1), along_row=True)]
+        return [RowLaunch(tile, range(1, last + 1), along_row=True)]
     runs = [range(number, number + 1) for number in range(1, last)] if is_split else [range(1, last)]
-    kernels = [Kernel(tile, run, along_row=True, in_parts=is_split, folds_parts=is_split) for run in runs if run]
-    final = Kernel(tile, range(last, last + 1), in_parts=set(code.results) != {Extent.ROW}, folds_parts=is_split)
+    kernels = [RowLaunch(tile, run, along_row=True, in_parts=is_split, folds_parts=is_split) for run in runs if run]
+    final = RowLaunch(tile, range(last, last + 1), in_parts=set(code.results) != {Extent.ROW}, folds_parts=is_split)
     return [*kernels, final._replace(down_rows=True, stages=stages) if sums_rows else final._replace(along_row=True)]
 
 
-def grid_of(kernel: Kernel, config: Config, geometry: Rows, units: int) -> Grid:
+def grid_of(kernel: RowLaunch, config: Config, geometry: Rows, units: int) -> Grid:
     """No block of it is idle. All the launches that leave reductions for later ones have the same parts."""
     tile = kernel.tile
     groups, steps = ceil_div(geometry.rows, tile.rows), ceil_div(geometry.columns, tile.columns)
@@ -118,7 +118,7 @@ def row_strides(geometry: Rows) -> list[int]:
     return list(geometry.strides) if geometry.rows > 1 else [geometry.columns] * len(geometry.strides)
 
 
-def _tile(dtype: torch.dtype, config: Config, geometry: Rows, aligned: bool) -> Tile:
+def _tile(dtype: torch.dtype, config: Config, geometry: Rows, aligned: bool) -> RowTile:
     code, size = geometry.code, config.threads * config.elements_per_thread
     columns = min(tile_width(geometry.columns), size)
     strides = [s for s, extent in zip(row_strides(geometry), code.inputs, strict=True) if extent is Extent.ELEMENT]
@@ -127,4 +127,4 @@ def _tile(dtype: torch.dtype, config: Config, geometry: Rows, aligned: bool) -> 
     # In a ragged row a lane's column depends on the row, so it can't add up a column.
     if columns < size or Extent.COLUMN in code.results:
         width = math.gcd(width, geometry.columns)
-    return Tile(config.threads, size // columns, columns, width, geometry.columns % width > 0)
+    return RowTile(config.threads, size // columns, columns, width, geometry.columns % width > 0)

@@ -12,7 +12,7 @@ import torch
 
 from foretune.kernels.backends.gpu.functions import decompose
 from foretune.kernels.backends.gpu.lowering import step_source
-from foretune.kernels.backends.gpu.rowwise.schedule import MOST_PARTS, Kernel, Tile
+from foretune.kernels.backends.gpu.rowwise.schedule import MOST_PARTS, RowLaunch, RowTile
 from foretune.kernels.backends.gpu.variant import Parameter, Variant, jit_function, pointer, sizes
 from foretune.kernels.expression import Program, rows
 from foretune.kernels.expression.value import REDUCTIONS, apply
@@ -23,13 +23,13 @@ _IDENTITY = {"sum": "0.0", "amax": 'float("-inf")', "shift": 'float("-inf")'}
 _COUNTS = ("columns", "vectors", "parts", "span", "saved_parts")
 
 
-def has_vectors(extent: Extent, tile: Tile) -> bool:
+def has_vectors(extent: Extent, tile: RowTile) -> bool:
     """Whether the kernel counts on the alignment of such a tensor."""
     return tile.width > 1 and (extent is Extent.ELEMENT or (extent is Extent.COLUMN and not tile.is_ragged))
 
 
 @functools.lru_cache(maxsize=4096)
-def variant_of(op: Rowwise, dtype: torch.dtype, strategy: str, code: RowProgram, kernel: Kernel) -> Variant:
+def variant_of(op: Rowwise, dtype: torch.dtype, strategy: str, code: RowProgram, kernel: RowLaunch) -> Variant:
     """A result that is per column goes to float32 sums, as [groups, columns]. `saved` is [reductions, rows, parts]."""
     tile = kernel.tile
     results = [
@@ -48,7 +48,7 @@ def variant_of(op: Rowwise, dtype: torch.dtype, strategy: str, code: RowProgram,
     # The mean of a constant row must be that constant, which a product with a reciprocal may miss.
     program = code.program.rewrite({"div": lambda a, b: apply("rounded_div", a, b) if b.kind == "columns" else a / b})
     names = [parameter.name for parameter in parameters]
-    body = jit_function("compute", names, _Writer(code, decompose(op, dtype, program), kernel).lines)
+    body = jit_function("compute", names, _SourceWriter(code, decompose(op, dtype, program), kernel).lines)
     title = f"{op.name} {strategy}" + (f" from pass {kernel.passes[0]}" if kernel.passes[0] > 1 else "")
     return Variant(op.family, title, parameters, f"compute({', '.join(names)})", tile.threads, functions=body)
 
@@ -65,10 +65,10 @@ class _Piece:
     names: dict[int, str] = field(default_factory=dict)
 
 
-class _Writer:
+class _SourceWriter:
     """Every name is assigned in one place, since Triton carries one that a loop assigns again through that loop."""
 
-    def __init__(self, code: RowProgram, program: Program, kernel: Kernel) -> None:
+    def __init__(self, code: RowProgram, program: Program, kernel: RowLaunch) -> None:
         self.lines: list[str] = []
         self._code, self._program, self._kernel, self._tile = code, program, kernel, kernel.tile
         self._varies, self._before = rows.varying_steps(program, code.per_row), rows.passes_before(program)
