@@ -3,6 +3,7 @@
 import functools
 import itertools
 import math
+import os
 import tempfile
 import warnings
 from collections.abc import Iterable, Iterator
@@ -11,15 +12,17 @@ import torch
 
 from foretune.kernels import backends
 from foretune.kernels.backends.base import Backend
-from foretune.kernels.config import Config, DeviceModel, Shape, extra_axes
-from foretune.kernels.configs.lookup import entries_in_force
+from foretune.kernels.config import Config, DeviceModel, Problem, Shape, extra_axes
+from foretune.kernels.configs.lookup import choose, entries_in_force
 from foretune.kernels.configs.namesakes import op_of
 from foretune.kernels.configs.text import located
-from foretune.kernels.configs.validity import config_of, typo_of
-from foretune.kernels.dtypes import DTYPES, parse_dtype
+from foretune.kernels.configs.validity import config_of, typo_in, typo_of
+from foretune.kernels.configs.workload import read_workload
+from foretune.kernels.dtypes import DTYPES, parse_dtype, torch_dtype
 from foretune.kernels.errors import CompileError, FileError, ForetuneWarning, UsageError, quote
+from foretune.kernels.factory.plan import as_laid_out
 from foretune.kernels.folders import cache_folder
-from foretune.kernels.ops import Op, all_ops, get_op
+from foretune.kernels.ops import Op, all_ops, find_op, get_op, matmul
 from foretune.kernels.ops.registry import UserKernel, find
 
 _Wanted = tuple[Op, torch.dtype, Config]
@@ -33,14 +36,15 @@ def warmup(
     *,
     ops: str | Iterable[str] | None = None,
     dtypes: str | torch.dtype | Iterable[str | torch.dtype] | None = None,
+    workload: str | os.PathLike[str] | None = None,
 ) -> int:
     """Compile into the disk cache every tuned kernel, and the defaults that untuned sizes select.
 
-    `device` is by default the current GPU, else the CPU. `ops` and `dtypes` narrow the work. Returns how many
-    configs are ready.
+    `device` is by default the current GPU, else the CPU. `ops` and `dtypes` narrow the work, and a `workload`
+    file limits it to what its problems select. Returns how many configs are ready.
 
     Raises:
-        FileError: The cache can't be written.
+        FileError: The cache can't be written, or the workload can't be read.
         CompileError: Some config doesn't compile. All the others are in the cache.
     """
     target = backends.parse_device(device)
@@ -48,11 +52,14 @@ def warmup(
     model = backend.identify(target)
     chosen = all_ops() if ops is None else [get_op(name) for name in ([ops] if isinstance(ops, str) else ops)]
     spellings = [dtypes] if isinstance(dtypes, str | torch.dtype) else DTYPES if dtypes is None else dtypes
-    pairs = list(itertools.product(chosen, map(parse_dtype, spellings)))
+    pairs = list(itertools.product([op.variant_of or op for op in chosen], map(parse_dtype, spellings)))
     _check_cache()
-    tuned = [wanted for wanted in _tuned(model, warn_of_unknown=ops is None) if wanted[:2] in pairs]
-    defaults = (wanted for op, dtype in pairs for wanted in _defaults(backend, op, dtype, model))
-    everything, failures = dict.fromkeys([*tuned, *defaults]), []
+    if workload is None:
+        defaults = (wanted for op, dtype in pairs for wanted in _defaults(backend, op, dtype, model))
+        found = [*_tuned(model, warn_of_unknown=ops is None), *defaults]
+    else:
+        found = list(_recorded(backend, read_workload(workload), model, warn_of_unknown=ops is None))
+    everything, failures = dict.fromkeys(wanted for wanted in found if wanted[:2] in pairs), []
     for op, dtype, config in everything:
         try:
             backend.template(op).warm(op, dtype, config, target)
@@ -75,14 +82,35 @@ def _tuned(model: DeviceModel, warn_of_unknown: bool) -> Iterator[_Wanted]:
                 _warn(located(path, entry.line, f"the entry is ignored: {typo.cause}"))
             elif not isinstance(find(entry.problem.op), UserKernel) and not extra_axes(entry.problem.dtype):
                 unknown.append(quote(entry.problem.op))
-        elif entry.use == "kernel":
+        # A weight that lies another way may run an entry's config even where the entry says torch.
+        elif entry.use == "kernel" or op is matmul.linear:
             try:
-                yield op, parse_dtype(entry.problem.dtype), config_of(entry, model)
+                yield op.variant_of or op, parse_dtype(entry.problem.dtype), config_of(entry, model)
             except UsageError as error:
                 _warn(f"{located(path, entry.line, str(error))}; the entry is ignored")
     if unknown and warn_of_unknown:
         names = ", ".join(dict.fromkeys(unknown))
         _warn(f"the entries of {names} are not compiled; import the module that defines them (--import)")
+
+
+def _recorded(
+    backend: Backend, problems: Iterable[Problem], model: DeviceModel, warn_of_unknown: bool
+) -> Iterator[_Wanted]:
+    """What each problem selects, where that is our kernel."""
+    unknown = []
+    for problem in problems:
+        op = find_op(problem.op)
+        if typo := typo_in(problem):
+            _warn(f"{quote(str(problem))} is skipped: {typo.cause}")
+        elif op is None:
+            unknown += [] if find(problem.op) or extra_axes(problem.dtype) else [quote(problem.op)]
+        elif op.family in backend.templates and torch_dtype(problem.dtype) in DTYPES and all(problem.shape):
+            call = op, parse_dtype(problem.dtype), problem.shape, model
+            if not (choice := as_laid_out(choose(*call), *call)).uses_torch:
+                yield op.variant_of or op, call[1], choice.config
+    if unknown and warn_of_unknown:
+        names = ", ".join(dict.fromkeys(unknown))
+        _warn(f"the problems of {names} are not compiled; import the module that defines them (--import)")
 
 
 def _defaults(backend: Backend, op: Op, dtype: torch.dtype, model: DeviceModel) -> Iterator[_Wanted]:

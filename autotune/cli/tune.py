@@ -62,7 +62,7 @@ def run(args: argparse.Namespace) -> int:
         # Stdout is for the results, whatever Ray or the user's modules print.
         stack.enter_context(contextlib.redirect_stdout(sys.stderr))
         import_modules(imports)
-        request = _request(args)
+        request, calls = _request(args)
         tuners: Sequence[DeviceTuner]
         errors: list[str] = []
         if args.ray is None:
@@ -76,7 +76,7 @@ def run(args: argparse.Namespace) -> int:
             say(f"resuming an interrupted run: {resumed} done, {tuning.total} to go")
         with progress(tuning.total) as advance:
             tuning.execute(advance)
-    report(tuning, args.json)
+    report(tuning, args.json, calls)
     errors += (file.error for file in tuning.files.values() if file.error)
     for error in errors:
         say(f"error: {error}")
@@ -84,11 +84,13 @@ def run(args: argparse.Namespace) -> int:
     return int(failed or bool(errors))
 
 
-def _request(args: argparse.Namespace) -> TuningRequest:
+def _request(args: argparse.Namespace) -> tuple[TuningRequest, Counter[Problem]]:
+    """What to tune, and the calls of any workload."""
     selection = Selection.parse(args.op, args.dtype, args.shape)
     problems: list[Problem] | None = None
+    calls = _recorded(args.workload or [], selection)
     if args.workload:
-        problems = _recorded(args.workload, selection)
+        problems = list(group_workload(calls))
     elif selection.ops:
         problems = selection.problems()
     elif not args.missing:
@@ -98,9 +100,10 @@ def _request(args: argparse.Namespace) -> TuningRequest:
     if problems == []:
         raise UsageError("there is nothing to tune: no problem that can be tuned matches the options")
     devices = f"{args.device} {args.ray}"
-    return TuningRequest(
+    request = TuningRequest(
         _folder(args), selection, problems, args.missing, bool(args.workload), args.trials, args.seed, devices
     )
+    return request, calls
 
 
 def _tune_program(args: argparse.Namespace) -> int:
@@ -130,9 +133,9 @@ def _folder(args: argparse.Namespace) -> Path:
     return folder
 
 
-def _recorded(paths: list[Path], selection: Selection) -> list[Problem]:
+def _recorded(paths: list[Path], selection: Selection) -> Counter[Problem]:
     calls: Counter[Problem] = Counter()
     for path in paths:
         recorded = read_workload(path)
         calls.update({problem: recorded[problem] for problem in tunable(recorded, path, selection)})
-    return group_workload(calls)
+    return calls

@@ -14,6 +14,7 @@ from foretune.autotune.program.session import Session
 from foretune.kernels.config import DeviceModel, Problem
 from foretune.kernels.configs import lookup
 from foretune.kernels.configs.shape_index import ShapeIndex
+from foretune.kernels.ops.registry import base_name
 from foretune.kernels.triton_kernels.choosing import LaunchChooser
 from foretune.kernels.triton_kernels.patching import patch_triton
 
@@ -54,7 +55,8 @@ class ProgramTuner:
         self._op_shapes: dict[tuple[DeviceModel, str, str], ShapeIndex] = defaultdict(ShapeIndex)
 
     def names(self, op: str) -> bool:
-        return any(matches(pattern, op) for pattern in self._session.ops if pattern != "all")
+        patterns = [pattern for pattern in self._session.ops if pattern != "all"]
+        return any(matches(pattern, name) for pattern in patterns for name in (op, base_name(op)))
 
     def tune(self, chooser: lookup.ConfigChooser[Any]) -> None:
         model, ops = chooser.model, self._session.ops

@@ -18,6 +18,7 @@ from foretune.kernels.configs.validity import typo_in, why_undefined
 from foretune.kernels.dtypes import dtype_name
 from foretune.kernels.errors import ForetuneWarning, UsageError, quote, warn
 from foretune.kernels.ops import find_op
+from foretune.kernels.ops.registry import base_name
 
 NEAR = 1.5
 """Shapes within this ratio of each other share a winner, so a workload tunes only the costliest of them."""
@@ -69,7 +70,7 @@ class Selection:
 
     def admits(self, problem: Problem) -> bool:
         """Whether `problem` passes the options, taken as filters."""
-        if self.ops and not {"all", problem.op}.intersection(self.ops):
+        if self.ops and not {"all", problem.op, base_name(problem.op)}.intersection(self.ops):
             return False
         # After a colon, a user's kernel keeps the parts of its key that aren't sizes.
         if self.dtypes and not {problem.dtype, problem.dtype.partition(":")[0]}.intersection(self.dtypes):
@@ -151,14 +152,14 @@ def near_shape(shape: Shape, shapes: ShapeIndex) -> Shape | None:
     return next((other for gap, other in shapes.closest(shape, 1, NEAR) if gap <= NEAR), None)
 
 
-def group_workload(calls: Mapping[Problem, int]) -> list[Problem]:
-    """One problem for each group of near sizes, starting with the group that costs the most time."""
+def group_workload(calls: Mapping[Problem, int]) -> dict[Problem, list[Problem]]:
+    """Groups of near sizes, each by the problem that is tuned for it. The group that costs the most time is first."""
     costs = {problem: count * get_target(problem.op).cost(problem) for problem, count in calls.items()}
     heads: dict[tuple[str, str], ShapeIndex] = defaultdict(ShapeIndex)
-    totals: dict[Problem, float] = defaultdict(float)
+    groups: dict[Problem, list[Problem]] = defaultdict(list)
     for problem in sorted(costs, key=lambda problem: (-costs[problem], problem)):
         shape = near_shape(problem.shape, heads[problem[:2]])
         if shape is None:
             heads[problem[:2]].add(shape := problem.shape)
-        totals[problem._replace(shape=shape)] += costs[problem]
-    return sorted(totals, key=lambda head: (-totals[head], head))
+        groups[problem._replace(shape=shape)].append(problem)
+    return dict(sorted(groups.items(), key=lambda group: (-sum(map(costs.__getitem__, group[1])), group[0])))

@@ -18,7 +18,9 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from foretune.autotune.review.figures import ENTRY_HEADERS, entry_row, format_config
 from foretune.autotune.run.problem import TuningOutcome
 from foretune.autotune.run.scheduler import TuningRun
+from foretune.autotune.run.workload_report import print_workload, workload_fields
 from foretune.autotune.tables import plain, print_line, print_table
+from foretune.kernels.config import Problem
 from foretune.kernels.configs.config_file import read_config_file
 from foretune.kernels.configs.entry import Entry, entry_fields
 from foretune.kernels.errors import FileError
@@ -49,14 +51,16 @@ def progress(total: int) -> Iterator[Callable[[TuningOutcome], None]]:
         yield lambda outcome: bar.update(task, advance=1, description=plain(outcome.problem), refresh=True)
 
 
-def report(run: TuningRun, as_json: bool) -> None:
-    """Print the results, and then whatever the user should know about them."""
+def report(run: TuningRun, as_json: bool, calls: Mapping[Problem, int] | None = None) -> None:
+    """Print the results, what a workload's `calls` gain by them, and then whatever the user should know."""
+    gains = {model: workload_fields(calls, run.files[model].path) for model in run.outcomes} if calls else {}
     if as_json:
         files = [
             {
                 "device": asdict(model),
                 "path": str(run.files[model].path),
                 "results": [*map(outcome_fields, outcomes)],
+                **({"workload": gains[model]} if gains else {}),
             }
             for model, outcomes in run.outcomes.items()
         ]
@@ -71,6 +75,8 @@ def report(run: TuningRun, as_json: bool) -> None:
                 print_line(f"saved in {path}")
             elif tuned or (not outcomes and path.exists()):
                 print_line(f"{'every entry held its own' if tuned else 'nothing is missing'} in {path}")
+            if gains:
+                print_workload(gains[model])
         sys.stdout.flush()
         for line in advice_on(path, outcomes):
             say(line)

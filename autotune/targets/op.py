@@ -1,10 +1,13 @@
 """Foretune's ops, of any family and on any backend, as things to tune."""
 
-from collections.abc import Sequence
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from foretune.autotune.failures import CandidateError, Failure
 from foretune.autotune.targets.base import DeviceProblem, Knobs, Timed, TuningTarget, knobs_key
@@ -79,6 +82,9 @@ class OpProblem(DeviceProblem):
     def bytes_moved(self) -> int:
         return self.op.traffic(self.problem.shape) * self._dtype.itemsize
 
+    def remark(self) -> str:
+        return "" if self.op.weight is None else "timed with weights that are in no cache, as in a model"
+
     def open(self) -> None:
         needed, free = memory_needed(*self._what), self._backend.free_memory(self.device)
         if needed > free:
@@ -120,10 +126,23 @@ class OpProblem(DeviceProblem):
         return self._through(Kernel(self.op, choice, self.model.backend))
 
     def _through(self, kernel: Kernel, out: object = None) -> Timed:
-        call, (tensors, scalars, options, *_) = kernel.call, self._call
-        return Timed(lambda *tensors: call(tensors, scalars, options, out), tensors)
+        call, (_, scalars, options, *_) = kernel.call, self._call
+        return self._as_in_a_model(lambda *tensors: call(tensors, scalars, options, out))
 
     def baseline(self) -> Timed:
         reference, rest = self.op.reference, (*self._call.scalars, *self._call.options)
         # A function of our own on this side too, so that both sides pay for one.
-        return Timed(lambda *tensors: reference(*tensors, *rest), self._call.tensors)
+        return self._as_in_a_model(lambda *tensors: reference(*tensors, *rest))
+
+    def _as_in_a_model(self, call: Callable[..., object]) -> Timed:
+        """`call`, with another copy of the op's weight each time."""
+        at, tensors = self.op.weight, self._call.tensors
+        if at is None or self._weights is None:
+            return Timed(call, tensors)
+        weights = self._weights
+        return Timed(lambda *tensors: call(*tensors[:at], next(weights), *tensors[at + 1 :]), tensors)
+
+    @functools.cached_property
+    def _weights(self) -> Iterator[Tensor] | None:
+        copies = self.timer().cold_copies(self._call.tensors[self.op.weight or 0])
+        return itertools.cycle(copies) if len(copies) > 1 else None

@@ -10,7 +10,7 @@ from foretune.kernels.triton_kernels.definition import Tunable
 
 def all_targets() -> list[TuningTarget]:
     """What `--op all` means."""
-    return [*map(get_target, registry.all_names())]
+    return [get_target(name) for name in registry.all_names() if registry.base_name(name) == name]
 
 
 def find_target(name: str) -> TuningTarget | None:

@@ -10,6 +10,7 @@ from foretune.kernels.backends import backend_named
 from foretune.kernels.config import Config, Problem
 from foretune.kernels.configs.config_file import save_entries
 from foretune.kernels.configs.entry import Entry
+from foretune.kernels.configs.workload import add_to_workload
 from foretune.kernels.errors import CompileError, FileError, ForetuneWarning
 from foretune.kernels.warmup import warmup
 
@@ -112,3 +113,26 @@ def test_cache_that_cannot_be_written_is_an_error(tmp_path, monkeypatch):
     monkeypatch.setenv("FORETUNE_CACHE_DIR", str(tmp_path / "file" / "cache"))
     with pytest.raises(FileError, match="FORETUNE_CACHE_DIR"):
         warmup("cpu")
+
+
+def test_workload_limits_it_to_what_its_problems_select(template, config_dir, tmp_path, capsys):
+    put_on_file(config_dir, entry(), entry("silu"), entry("relu", use="torch"))
+    problems = [entry(size=5000).problem, entry(size=6000).problem, entry("relu").problem, entry("mish", 8).problem]
+    add_to_workload(path := tmp_path / "w.json", dict.fromkeys(problems, 1))
+    assert main(["warmup", "--device", "cpu", "--workload", str(path), "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["configs"] == {"cpu": 2}
+    assert [config == TUNED for config in template.warmed] == [True, False]
+    assert warmup("cpu", ops="mish", workload=path) == 1
+    add_to_workload(path, {entry("theirs").problem: 1})
+    with pytest.warns(ForetuneWarning, match='"theirs" are not compiled'):
+        assert warmup("cpu", workload=path) == 2
+    with pytest.raises(FileError, match="gone"):
+        warmup("cpu", workload=tmp_path / "gone.json")
+
+
+def test_naming_linear_takes_in_the_entries_of_its_variants(config_dir, monkeypatch):
+    warmed, config = [], Config("register_copy", 1, 24)
+    monkeypatch.setattr(backend_named("cpu").templates["matmul"], "warm", lambda *call: warmed.append(call[2]))
+    put_on_file(config_dir, Entry(Problem("linear_no_bias", "bfloat16", (8, 8, 8)), config.as_dict()))
+    warmup("cpu", ops="linear")
+    assert config in warmed
