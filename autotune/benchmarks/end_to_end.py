@@ -1,17 +1,20 @@
 """Timing whole steps of a model by the wall clock, so that a GPU's figure counts the host's work too."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import torch
 from torch import Tensor
 
-from foretune.autotune.measure.timing import interleave
+from foretune.autotune.measure.timing import Timing, interleave
+from foretune.kernels.backends.base import Sampler
 
 Step = Callable[[], Tensor]
 
 # Quick steps get more rounds, which they need for a gap of a few percent to show.
 _ROUND_US, _MOST_REPEATS = 400_000, 20
+# A longer step hardly feels what ran before it.
+_SETTLED_US = 100_000
 
 
 def timed(step: Step) -> tuple[float, Tensor]:
@@ -23,11 +26,29 @@ def timed(step: Step) -> tuple[float, Tensor]:
     return (time.perf_counter_ns() - started) / 1e3, result
 
 
+def time_steps(steps: Mapping[str, Step], rounds: int) -> dict[str, Timing]:
+    """Steps that have all run before, in at least `rounds` interleaved rounds."""
+    first = {name: timed(step)[0] for name, step in steps.items()}
+
+    def sampler(name: str) -> Sampler:
+        def sample() -> float:
+            # Another runtime's threads may still be spinning, and this one's asleep.
+            if len(steps) > 2 and first[name] < _SETTLED_US:
+                steps[name]()
+            return timed(steps[name])[0]
+
+        return sample
+
+    repeats = int(_ROUND_US / sum(first.values()))
+    return interleave({name: sampler(name) for name in steps}, rounds * min(max(repeats, 1), _MOST_REPEATS))
+
+
 def beside_torch(ours: Step, theirs: Step, rounds: int) -> dict[str, float]:
-    """A row's figures for two steps that have both run before, from at least `rounds` interleaved rounds."""
-    repeats = int(_ROUND_US / (timed(ours)[0] + timed(theirs)[0]))
-    samplers = {"ours": lambda: timed(ours)[0], "torch": lambda: timed(theirs)[0]}
-    timings = interleave(samplers, rounds * min(max(repeats, 1), _MOST_REPEATS))
+    """A row's figures for two steps."""
+    return figures_of(time_steps({"ours": ours, "torch": theirs}, rounds))
+
+
+def figures_of(timings: Mapping[str, Timing]) -> dict[str, float]:
     return {
         "time_us": timings["ours"].median,
         "spread": timings["ours"].spread,

@@ -41,6 +41,8 @@ class Bench:
     warmup: int = WARMUP_ROUNDS
     imports: Sequence[str] = ()
     """What `--import` named, for suites that start processes."""
+    models: Sequence[str] = ()
+    """What `--model` named."""
 
     @property
     def backend(self) -> Backend:

@@ -13,7 +13,7 @@ from foretune.autotune.benchmarks.cases import CaseFilter
 from foretune.autotune.benchmarks.harness import ROUNDS, WARMUP_ROUNDS, Bench
 from foretune.autotune.benchmarks.printing import heading, row_table, suite_json, summary_table
 from foretune.autotune.benchmarks.results import Row
-from foretune.autotune.benchmarks.suites import get_suite, linear, suite_names
+from foretune.autotune.benchmarks.suites import get_suite, linear, models, suite_names
 from foretune.autotune.tables import print_line, print_table
 from foretune.kernels.backends import parse_device, require_backend
 from foretune.kernels.config import Shape
@@ -27,6 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     arguments.add_options(parser, "op", "dtype", "shape", "device", "import", "json")
     parser.add_argument("--plot", metavar="FILE", nargs="?", const="", help="draw a PNG (default: SUITE.png)")
     parser.add_argument("--no-compile", action="store_true", help="leave torch.compile out")
+    parser.add_argument("--model", action="append", help=f"for the models suite: {', '.join(models.NAMES)}")
     for flag, least, default, meaning in (
         ("--iters", 1, ROUNDS, "timed rounds"),
         ("--warmup", 0, WARMUP_ROUNDS, "rounds thrown away first"),
@@ -45,7 +46,9 @@ def run(args: argparse.Namespace) -> int:
     selection = CaseFilter(arguments.parse_ops(args.op), dtypes, _shapes(args))
     device = parse_device(args.device)
     timer = require_backend(device).timer(device)
-    bench = Bench(device, timer, selection, not args.no_compile, args.iters, args.warmup, args.imports or ())
+    if (named := arguments.split_names(args.model, "model")) and args.suite != "models":
+        raise UsageError("--model is an option of the models suite")
+    bench = Bench(device, timer, selection, not args.no_compile, args.iters, args.warmup, args.imports or (), named)
     rows: list[Row] = []
     try:
         for row in suite.measure(bench):

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import foretune
-from foretune.autotune.benchmarks import end_to_end
+from foretune.autotune.benchmarks import end_to_end, model_recipes
 from foretune.autotune.benchmarks.suites import models, training
 from foretune.autotune.cli import main
 
@@ -21,8 +21,8 @@ def rows_of(timer, capsys, monkeypatch):
     monkeypatch.setattr(end_to_end, "_MOST_REPEATS", 1)
     for module in (end_to_end, training):
         monkeypatch.setattr(module, "timed", timed)
-    monkeypatch.setattr(models, "DISTILGPT2", {"n_layer": 1, "n_embd": 24})
-    monkeypatch.setattr(models, "MLP_HIDDEN", 64)
+    monkeypatch.setattr(model_recipes, "DISTILGPT2", {"n_layer": 1, "n_embd": 24})
+    monkeypatch.setattr(model_recipes, "MLP_HIDDEN", 64)
 
     def run(*argv, status=0):
         assert main(["bench", *argv, "--iters", "1", "--json"]) == status
@@ -58,3 +58,52 @@ def test_models_sets_each_patched_model_beside_an_unpatched_one(rows_of):
 def test_models_fails_if_the_patched_output_is_wrong(rows_of, monkeypatch):
     monkeypatch.setattr(foretune.nn.SiLU, "forward", lambda self, x: torch.relu(x))
     assert "away from torch's" in rows_of("models", "--shape", "3", status=1)
+
+
+@pytest.fixture
+def small_pretrained(monkeypatch):
+    """Small random models in place of the Hub's, and a `torch.compile` that changes nothing."""
+    transformers = pytest.importorskip("transformers")
+
+    def tokenize(text, max_length=None, **options):
+        if isinstance(text, str):
+            return transformers.BatchEncoding({"input_ids": [len(word) for word in text.split()]})
+        mask = torch.arange(max_length) < torch.arange(1, len(text) + 1)[:, None]
+        return {"input_ids": mask * 5, "attention_mask": mask.long()}
+
+    def load(kind, name, **options):
+        sizes = {"vocab_size": 64, "hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2}
+        family = "llama" if name == model_recipes.SMOLLM2 else "bert"
+        config = transformers.AutoConfig.for_model(family, num_hidden_layers=1, initializer_range=0.2, **sizes)
+        return tokenize if kind == "AutoTokenizer" else getattr(transformers, kind).from_config(config)
+
+    monkeypatch.setattr(model_recipes, "_load", load)
+    monkeypatch.setattr(models, "GREEDY_TOKENS", 4)
+    monkeypatch.setattr(models.model_rivals, "frozen", lambda model, arguments: model)
+    monkeypatch.setattr(models.model_rivals, "has_onnx_runtime", lambda: False)
+
+
+def test_pretrained_models_are_set_beside_every_alternative(rows_of, small_pretrained):
+    rows = rows_of("models", "--model", "pretrained", "--shape", "3", "--dtype", "float32")
+    assert [row["model"] for row in rows] == ["smollm2-decode", "smollm2-prefill", "minilm"]
+    assert {(row["vs_torch_untuned"], row["vs_compiled"], row["vs_best"]) for row in rows} == {(3, 3, 3)}
+    assert [len(row.get("greedy_tokens", ())) for row in rows] == [4, 4, 0]
+
+
+def test_every_decode_step_starts_from_the_same_cache(small_pretrained):
+    recipe = model_recipes.RECIPES["smollm2-decode"]
+    model = recipe.build().eval()
+    with torch.no_grad():
+        arguments = recipe.arguments(model, 5)
+        assert torch.equal(model(*arguments()), model(*arguments()))
+    assert arguments()[1].get_seq_length() == 5
+
+
+def test_models_fails_if_the_greedy_tokens_differ(rows_of, small_pretrained, monkeypatch):
+    tokens = iter([[1], [2]])
+    monkeypatch.setattr(model_recipes.LanguageModel, "greedy_tokens", lambda *_: next(tokens))
+    assert "greedy tokens are not torch's" in rows_of("models", "--model", "smollm2-decode", "--shape", "3", status=1)
+
+
+def test_unknown_model_is_refused_with_a_suggestion(rows_of):
+    assert 'did you mean "minilm"' in rows_of("models", "--model", "minilmm", status=2)
