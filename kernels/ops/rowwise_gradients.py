@@ -135,7 +135,7 @@ def _normalised(program: Program, inputs: int) -> Program:
 
 @dataclass(frozen=True, eq=False)
 class RowwiseBackward(Rowwise):
-    """Its options are a `RowForm` and the tensors whose gradients are `wanted`. Each gradient has its tensor's extent."""
+    """Its options are a `RowForm` and the tensors whose gradients are `wanted`, each with its tensor's extent."""
 
     derivation: Derivation = field(kw_only=True)
     usual: Options = field(kw_only=True)
