@@ -16,12 +16,15 @@ import torch
 from foretune.autotune.failures import first_line
 from foretune.kernels.backends import parse_device
 from foretune.kernels.config import Shape
+from foretune.kernels.configs.rule import SizeRange
 from foretune.kernels.dtypes import DTYPES, parse_dtype
 from foretune.kernels.errors import UsageError, quote, warn
 from foretune.kernels.ops import Op, all_ops, get_op
 
 _SIZE = re.compile(r"(\d{1,19}(?:\.\d{1,9})?)(?:([kmg])i?|e(\d{1,2})|(?:\^|\*\*)(\d{1,2}))?", re.ASCII)
 _BETWEEN_SIZES = re.compile(r"\s*(?:[x,\N{MULTIPLICATION SIGN}]|(?<!\*)\*(?!\*))\s*|\s+")
+_DURATION = re.compile(r"(\d{1,9}(?:\.\d{1,9})?) *(h|min|m|s) *", re.ASCII)
+_SECONDS = {"h": 3600, "m": 60, "min": 60, "s": 1}
 _GROUPED_DIGITS = re.compile(r"\d{1,3}(?:[,\s]\d{3})+|\d{1,3}\.000")
 
 _OPTIONS: dict[str, dict[str, str]] = {
@@ -66,6 +69,15 @@ def matches(pattern: str, name: str) -> bool:
     return fnmatch.fnmatchcase(f".{name}.", f"*.{pattern}.*")
 
 
+def duration(text: str) -> float:
+    """An argparse `type` for a time such as `90s`, `10m` or `1h30m`, in seconds."""
+    typed = text.strip().lower()
+    seconds = sum(float(number) * _SECONDS[unit] for number, unit in _DURATION.findall(typed))
+    if _DURATION.sub("", typed) or not seconds:
+        raise argparse.ArgumentTypeError(f"give a time with its unit, such as 90s, 10m or 1h30m, not {quote(text)}")
+    return seconds
+
+
 def split_names(values: Iterable[str] | None, kind: str) -> list[str]:
     """The distinct names in a repeated option whose values may hold commas."""
     names = [name for value in values or () for name in value.replace(",", " ").split()]
@@ -93,7 +105,9 @@ def parse_shapes(values: Iterable[str] | None) -> list[Shape]:
 
 def parse_shape(text: str) -> Shape:
     """Read `1024x4096`, `1024,4096`, `(1024, 4096)` or `4M`, where K, M and G are powers of 1024."""
-    inner = text.strip().lower().replace("_", "").removeprefix("torch.size").strip("()[] ").removesuffix(",")
+    if ".." in text:
+        raise UsageError(f"shape {quote(text)} is a range, and this command takes single shapes")
+    inner = _unwrapped(text)
     parts = _BETWEEN_SIZES.split(inner)
     # 1,000,000 has an axis of "000" only as a slip.
     if re.fullmatch(r"\d{1,3}(,\d{3})+", inner) and any(part.startswith("0") for part in parts):
@@ -108,6 +122,29 @@ def parse_shape(text: str) -> Shape:
     if math.prod(shape) >= 2**60:
         raise UsageError(f"shape {quote(text)} has more elements than any device holds")
     return shape
+
+
+def parse_range(text: str) -> SizeRange:
+    """Read a shape in which any axis may be a range, as in `1..512x576x1536`."""
+    parts = _BETWEEN_SIZES.split(re.sub(r"\s*\.\.\s*", "..", _unwrapped(text)))
+    lows, highs = [], []
+    for part in parts:
+        low, dots, high = part.partition("..")
+        if dots and not (low and high):
+            raise UsageError(f"range {quote(text)} lacks an end; give both, as in 1..512")
+        lows.append(_parse_size(low, text))
+        highs.append(_parse_size(high or low, text))
+        if lows[-1] > highs[-1]:
+            raise UsageError(f"range {quote(text)} is reversed, and so holds no size; did you mean {high}..{low}?")
+    if 0 in lows:
+        raise UsageError(f"range {quote(text)} has shapes with no elements; every size must be 1 or more")
+    if math.prod(highs) >= 2**59:
+        raise UsageError(f"range {quote(text)} ends at more elements than any device holds")
+    return SizeRange(tuple(lows), tuple(highs))
+
+
+def _unwrapped(text: str) -> str:
+    return text.strip().lower().replace("_", "").removeprefix("torch.size").strip("()[] ").removesuffix(",")
 
 
 def warn_of_grouped_digits(values: Iterable[str] | None, ops: Iterable[Op]) -> None:

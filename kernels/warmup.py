@@ -1,5 +1,6 @@
 """`warmup`: compiling ahead of time all that calls will select, so that serving compiles nothing."""
 
+import contextlib
 import functools
 import itertools
 import math
@@ -13,6 +14,7 @@ import torch
 from foretune.kernels import backends
 from foretune.kernels.backends.base import Backend
 from foretune.kernels.config import Config, DeviceModel, Problem, Shape, extra_axes
+from foretune.kernels.configs.in_force import in_force
 from foretune.kernels.configs.lookup import choose, entries_in_force
 from foretune.kernels.configs.namesakes import op_of
 from foretune.kernels.configs.text import located
@@ -72,7 +74,7 @@ def warmup(
 
 
 def _tuned(model: DeviceModel, warn_of_unknown: bool) -> Iterator[_Wanted]:
-    """The entries whose calls run our kernel. Sizes near an entry's share its config."""
+    """The entries whose calls run our kernel. Other sizes share their configs, or take one of a rule's."""
     unknown = []
     for entry, path in entries_in_force(model):
         op = op_of(entry)
@@ -88,6 +90,12 @@ def _tuned(model: DeviceModel, warn_of_unknown: bool) -> Iterator[_Wanted]:
                 yield op.variant_of or op, parse_dtype(entry.problem.dtype), config_of(entry, model)
             except UsageError as error:
                 _warn(f"{located(path, entry.line, str(error))}; the entry is ignored")
+    # Between two sizes a config may beat torch, though torch won at its own.
+    for rule in (group.rule for group in in_force(model).groups.values() if group.rule):
+        for entry in (rule.rule.as_entry(column, rule.sizes[0]) for column in range(len(rule.rule.configs))):
+            if op := op_of(entry):
+                with contextlib.suppress(UsageError):  # A call that meets it will warn.
+                    yield op.variant_of or op, parse_dtype(entry.problem.dtype), config_of(entry, model)
     if unknown and warn_of_unknown:
         names = ", ".join(dict.fromkeys(unknown))
         _warn(f"the entries of {names} are not compiled; import the module that defines them (--import)")

@@ -14,9 +14,11 @@ from foretune.autotune.review.figures import format_time, format_winner, problem
 from foretune.autotune.review.files import warn_of
 from foretune.autotune.tables import markdown_table, markdown_text, plain, print_line, print_table, print_text
 from foretune.kernels.configs.entry import entry_fields
+from foretune.kernels.configs.rule import rule_fields
 from foretune.kernels.errors import UsageError, quote
 
 _HEADERS = ("op", "dtype", "shape", "change", "old winner", "new winner", "old us", "new us", "time")
+_RULE_HEADERS = ("op", "dtype", "rule", "what differs")
 _COUNTED = {
     "added": "added",
     "removed": "removed",
@@ -74,8 +76,10 @@ def _failures(diff: DeviceDiff, limit: float) -> list[str]:
 
 def _print_diff(diff: DeviceDiff, as_markdown: bool) -> None:
     counts = Counter[str](change.kind for change in diff.changes)
-    summary = ", ".join(f"{counts[kind]} {words}" for kind, words in _COUNTED.items() if counts[kind])
-    title = f"{diff.device}: {summary or 'no changes'}"
+    parts = [f"{counts[kind]} {words}" for kind, words in _COUNTED.items() if counts[kind]]
+    rules = [[*change.key, change.kind, str(change)] for change in diff.rule_changes]
+    parts += [f"{len(rules)} rule{'s differ' if rules[1:] else ' differs'}"] * bool(rules)
+    title = f"{diff.device}: {', '.join(parts) or 'no changes'}"
     rows = [_row(change) for change in diff.changes if change.kind != "other"]
     if as_markdown:
         print_text(f"### {markdown_text(title)}\n" + (f"\n{markdown_table(_HEADERS, rows)}\n" if rows else ""))
@@ -83,6 +87,10 @@ def _print_diff(diff: DeviceDiff, as_markdown: bool) -> None:
         print_table(_HEADERS, rows, title)
     else:
         print_line(title)
+    if rules and as_markdown:
+        print_text(f"{markdown_table(_RULE_HEADERS, rules)}\n")
+    elif rules:
+        print_table(_RULE_HEADERS, rules)
 
 
 def _row(change: Change) -> list[str]:
@@ -107,4 +115,13 @@ def _as_json(diff: DeviceDiff) -> dict[str, Any]:
         }
         for change in diff.changes
     ]
-    return {"device": asdict(diff.device), "changes": changes}
+    rules = [
+        {
+            **dict(zip(("op", "dtype"), change.key, strict=True)),
+            "change": change.kind,
+            "old": change.old and rule_fields(change.old),
+            "new": change.new and rule_fields(change.new),
+        }
+        for change in diff.rule_changes
+    ]
+    return {"device": asdict(diff.device), "changes": changes, "rules": rules}

@@ -32,7 +32,7 @@ def run(args: argparse.Namespace) -> int:
         raise UsageError("there is no config file among the paths, so there is nothing to merge")
     merged = merge_into(args.out, files)
     warn_of_typos(files)
-    warn_of(merged.file.faults, "this line is kept as it is")
+    warn_of((*merged.file.faults, *merged.file.rule_faults), "this line is kept as it is")
     if args.json:
         conflicts = [
             {"kept": entry_fields(kept), "dropped": list(map(entry_fields, dropped))}

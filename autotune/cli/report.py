@@ -4,17 +4,21 @@ import argparse
 import importlib.util
 import json
 import os
+import re
 import sys
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from foretune.autotune.review.files import entries_by_device, expand, read_configs, warn_of, warn_of_typos
+from foretune.autotune.arguments import matches, split_names
+from foretune.autotune.review.files import entries_by_device, expand, read_configs, rules_of, warn_of, warn_of_typos
 from foretune.autotune.review.report import DeviceReport, render_report, speed_up, winning_strategy
 from foretune.autotune.tables import print_line, print_text
+from foretune.kernels.configs.rule import rule_fields
 from foretune.kernels.configs.text import located
-from foretune.kernels.errors import FileError, UsageError
+from foretune.kernels.errors import FileError, UsageError, quote
 from foretune.kernels.folders import config_folders, warn_of_lost_folders
 
 
@@ -29,6 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--out", metavar="DIR", type=Path, help="write pages and charts here (default: print the pages)"
     )
+    parser.add_argument("--op", action="append", help="only these kernels; patterns such as 'fla.*' work")
     parser.add_argument("--json", action="store_true", help="print JSON")
 
 
@@ -39,8 +44,15 @@ def run(args: argparse.Namespace) -> int:
     warn_of_typos(files)
     if not files:
         raise UsageError("there is no config file to report on; name one, or run `foretune tune` first")
-    warn_of((fault for file in files for fault in file.faults), "this line is left out")
-    reports = [DeviceReport(device, entries) for device, entries in entries_by_device(files).items()]
+    for file in files:
+        warn_of((*file.faults, *file.rule_faults), "this line is left out")
+    reports = [
+        DeviceReport(model, entries, rules_of(model, files)) for model, entries in entries_by_device(files).items()
+    ]
+    if patterns := [name for name in split_names(args.op, "op") if name != "all"]:
+        reports = [narrowed for report in reports if (narrowed := _narrowed(report, patterns)).entries]
+        if not reports:
+            raise UsageError(f"--op {quote(','.join(patterns))} matches no entry in these files")
     pages = _write_reports(reports, args.out) if args.out else []
     if args.json:
         print(json.dumps({"devices": list(map(_as_json, reports)), "pages": list(map(str, pages))}, indent=2))
@@ -50,6 +62,12 @@ def run(args: argparse.Namespace) -> int:
     else:
         print_text("\n".join(render_report(report, {}) for report in reports).rstrip("\n"))
     return 0
+
+
+def _narrowed(report: DeviceReport, patterns: Sequence[str]) -> DeviceReport:
+    ops = {problem.op for problem in report.entries if any(matches(pattern, problem.op) for pattern in patterns)}
+    entries = {problem: entry for problem, entry in report.entries.items() if problem.op in ops}
+    return DeviceReport(report.device, entries, {key: rule for key, rule in report.rules.items() if key[0] in ops})
 
 
 def _write_reports(reports: Sequence[DeviceReport], folder: Path) -> list[Path]:
@@ -76,9 +94,13 @@ def _write_charts(report: DeviceReport, page: Path) -> dict[str, list[str]]:
     from foretune.autotune.review.charts import draw_charts
 
     names: dict[str, list[str]] = {}
+    counts = Counter[str]()
     for topic, images in draw_charts(report).items():
-        for number, image in enumerate(images, 1):
-            path = page.with_suffix(f".{topic}-{number}.png")
+        # A topic may hold a kernel's name, which comes from a file.
+        slug = re.sub(r"[^a-z0-9]+", "-", topic.lower())[:80].strip("-")
+        for image in images:
+            counts[slug] += 1
+            path = page.with_suffix(f".{slug}-{counts[slug]}.png")
             path.write_bytes(image)
             names.setdefault(topic, []).append(path.name)
     return names
@@ -94,4 +116,9 @@ def _as_json(report: DeviceReport) -> dict[str, Any]:
         for op, dtypes in report.coverage().items()
         for dtype, (tuned, total) in dtypes.items()
     ]
-    return {"device": asdict(report.device), "entries": entries, "coverage": coverage}
+    return {
+        "device": asdict(report.device),
+        "entries": entries,
+        "coverage": coverage,
+        "rules": [rule_fields(rule) for _, rule in sorted(report.rules.items())],
+    }

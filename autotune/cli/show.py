@@ -9,8 +9,16 @@ from typing import Any
 import torch
 
 from foretune.autotune.arguments import add_options, import_modules, matches, parse_shapes, split_names
-from foretune.autotune.review.figures import ENTRY_HEADERS, entry_row, format_config, format_time
+from foretune.autotune.review.figures import (
+    ENTRY_HEADERS,
+    RULE_HEADERS,
+    entry_row,
+    format_config,
+    format_time,
+    rule_row,
+)
 from foretune.autotune.review.files import warn_of_typos_in
+from foretune.autotune.review.rules import rule_standing
 from foretune.autotune.run.plan import Selection
 from foretune.autotune.tables import print_line, print_table
 from foretune.autotune.targets.registry import find_target, get_target
@@ -19,6 +27,7 @@ from foretune.kernels.config import DeviceModel, Problem, extra_axes
 from foretune.kernels.configs.entry import Entry, entry_fields
 from foretune.kernels.configs.in_force import in_force
 from foretune.kernels.configs.lookup import Choice, entries_in_force
+from foretune.kernels.configs.rule_in_force import RuleEntry
 from foretune.kernels.configs.validity import standing_of
 from foretune.kernels.errors import NotTunedError
 from foretune.kernels.folders import config_folders
@@ -63,7 +72,7 @@ def _selection(args: argparse.Namespace, model: DeviceModel) -> Selection:
 
 def _state(entry: Entry, model: DeviceModel) -> dict[str, str]:
     register_if_imported(entry.problem.op)
-    kind, cause = standing_of(entry, model)
+    kind, cause = standing_of(entry, model, in_space=not isinstance(entry, RuleEntry))
     return {"state": kind, "cause": cause}
 
 
@@ -77,6 +86,11 @@ def _list_entries(selection: Selection, model: DeviceModel, quiet: bool) -> list
         for path, group in groupby(sorted(found, key=lambda pair: pair[1]), lambda pair: pair[1]):
             rows = [_row(entry, model, states[entry.problem]["state"]) for entry, _ in group]
             print_table((*ENTRY_HEADERS, "state"), rows, title=f"from {path}")
+        keys = {entry.problem[:2] for entry, _ in found}
+        rules = [group.rule.rule for key, group in in_force(model).groups.items() if group.rule and key in keys]
+        if rules:
+            rows = [[*map(str, rule_row(rule)), rule_standing(rule, model).kind] for rule in rules]
+            print_table((*RULE_HEADERS, "state"), sorted(rows), title="rules for other sizes")
         if any(state["state"] not in ("current", "foreign", "unjudged") for state in states.values()):
             print_line("`foretune check` says why entries aren't current; `foretune tune --missing` renews them")
         if not found:
@@ -103,6 +117,7 @@ def _explain(problem: Problem, model: DeviceModel, mode: str, quiet: bool) -> di
         chosen = Choice({}, "none", reason=str(error))
     entry = chosen.entry
     state = _state(entry, model) if entry else {}
+    ruling = _ruling(problem, entry, model) if isinstance(entry, RuleEntry) else {}
     if not quiet:
         print()
         print_line(problem)
@@ -113,6 +128,22 @@ def _explain(problem: Problem, model: DeviceModel, mode: str, quiet: bool) -> di
         if entry:
             times = map(format_time, (entry.time_us, entry.default_us, entry.torch_us))
             print_line(f"  file:   {chosen.path}, line {entry.line}")
-            print_line("  us:     {} (default {}, torch {})".format(*times))
+            if ruling:
+                print_line(f"  order:  {'; '.join(ruling['order'])}")
+                print_line(f"  range:  {ruling['range'] or 'this size is in none that was tuned'}")
+            else:
+                print_line("  us:     {} (default {}, torch {})".format(*times))
             print_line(f"  state:  {state['cause'] or state['state']}")
-    return {**problem._asdict(), **vars(chosen), "entry": entry and entry_fields(entry), **state}
+    return {**problem._asdict(), **vars(chosen), "entry": entry and entry_fields(entry), **state, **ruling}
+
+
+def _ruling(problem: Problem, entry: RuleEntry, model: DeviceModel) -> dict[str, Any]:
+    """How the rule ranks the kept configs and torch at this size, and the tuned range that holds it."""
+    rule = in_force(model).groups[entry.problem[:2]].rule
+    assert rule is not None
+    ranked = list(rule.entries(problem.shape, entry.problem.shape, entry.is_far, True))
+    order = list(map(format_config, ranked))
+    if len(next(iter(rule.table().values()))) > len(rule.rule.configs):
+        order.insert(sum(other.use == "kernel" for other in ranked), "torch")
+    sizes = rule.range_of(problem.shape)
+    return {"order": order, "range": sizes and str(sizes)}

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import math
 import os
 import sys
 from collections import Counter
@@ -11,11 +12,13 @@ from pathlib import Path
 from foretune.autotune.arguments import (
     add_options,
     command_of,
+    duration,
     import_modules,
     parse_devices,
     split_names,
     whole_number,
 )
+from foretune.autotune.run import budget
 from foretune.autotune.run.device_tuner import DeviceTuner, LocalTuner
 from foretune.autotune.run.output_file import TuningRequest
 from foretune.autotune.run.plan import Selection, group_workload, tunable
@@ -32,6 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--workload", metavar="FILE", type=Path, action="append", help="tune what a program recorded")
     add("--missing", action="store_true", help="tune only what is absent from the file, or stale")
+    add("--budget", metavar="TIME", type=duration, help="end within this time, such as 10m; implies --missing")
     add("--device", help="cpu, cuda, cuda:1, several with commas, or all (default: the GPU if there is one)")
     add("--ray", metavar="ADDRESS", help="use a Ray cluster's devices; local starts one")
     add("--trials", type=whole_number(1), help="the most configs to measure for each problem")
@@ -53,8 +57,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    deadline = budget.deadline_of(args.budget) if args.budget else math.inf
     if args.command:
-        return _tune_program(args)
+        return _tune_program(args, deadline)
     if args.restarts is not None or args.exempt:
         raise UsageError("--restarts and --exempt are for tuning a program; give its command after --")
     imports = args.imports or ()
@@ -71,13 +76,14 @@ def run(args: argparse.Namespace) -> int:
             from foretune.autotune.run.cluster import cluster_tuners
 
             tuners, errors = stack.enter_context(cluster_tuners(args.ray, args.device, imports))
-        tuning = TuningRun(request, tuners)
+        tuning = TuningRun(request, tuners, deadline)
         if resumed := sum(map(len, tuning.outcomes.values())):
             say(f"resuming an interrupted run: {resumed} done, {tuning.total} to go")
-        with progress(tuning.total) as advance:
+        with progress(tuning) as advance:
             tuning.execute(advance)
     report(tuning, args.json, calls)
     errors += (file.error for file in tuning.files.values() if file.error)
+    errors += (error for agenda in tuning.agendas.values() for error in agenda.errors)
     for error in errors:
         say(f"error: {error}")
     failed = any(outcome.entry is None for outcomes in tuning.outcomes.values() for outcome in outcomes)
@@ -89,8 +95,9 @@ def _request(args: argparse.Namespace) -> tuple[TuningRequest, Counter[Problem]]
     selection = Selection.parse(args.op, args.dtype, args.shape)
     problems: list[Problem] | None = None
     calls = _recorded(args.workload or [], selection)
+    grouped = {head: sum(calls[each] for each in members) for head, members in group_workload(calls).items()}
     if args.workload:
-        problems = list(group_workload(calls))
+        problems = list(grouped)
     elif selection.ops:
         problems = selection.problems()
     elif not args.missing:
@@ -99,14 +106,24 @@ def _request(args: argparse.Namespace) -> tuple[TuningRequest, Counter[Problem]]
         )
     if problems == []:
         raise UsageError("there is nothing to tune: no problem that can be tuned matches the options")
+    ranges = () if args.workload else selection.stored_ranges()
     devices = f"{args.device} {args.ray}"
     request = TuningRequest(
-        _folder(args), selection, problems, args.missing, bool(args.workload), args.trials, args.seed, devices
+        _folder(args),
+        selection,
+        problems,
+        args.missing or bool(args.budget),
+        bool(args.workload),
+        args.trials,
+        args.seed,
+        devices,
+        ranges=ranges,
+        calls=grouped,
     )
     return request, calls
 
 
-def _tune_program(args: argparse.Namespace) -> int:
+def _tune_program(args: argparse.Namespace, deadline: float) -> int:
     # Here, since these need POSIX.
     from foretune.autotune.program.session import Session
     from foretune.autotune.program.tuning import tune_command
@@ -120,7 +137,8 @@ def _tune_program(args: argparse.Namespace) -> int:
         if value is not None:
             raise UsageError(f"--{name} can't go with a command, which decides what is launched and where")
     ops, exempt = split_names(args.op, "op"), split_names(args.exempt, "exempt")
-    settings = Session("", "", "", str(_folder(args)), ops, exempt, args.missing, args.trials, args.seed)
+    missing = args.missing or bool(args.budget)
+    settings = Session("", "", "", str(_folder(args)), ops, exempt, missing, args.trials, args.seed, deadline)
     return tune_command(command_of(args), settings, args.restarts or 0, args.json)
 
 

@@ -17,7 +17,7 @@ from foretune.autotune.measure.race import (
     race,
     torch_wins,
 )
-from foretune.autotune.measure.timing import Timing, interleave
+from foretune.autotune.measure.timing import Timing, interleave, take_sample
 from foretune.autotune.targets.base import DeviceProblem, Knobs, Timed, knobs_key
 from foretune.autotune.targets.registry import get_target
 from foretune.kernels.backends.base import Sampler
@@ -25,6 +25,7 @@ from foretune.kernels.config import DeviceModel, Problem
 
 _PER_CALL_ROUNDS = 21
 _DISPATCH_MATTERS_US = 500
+_COMPARED_ROUNDS, _LONG_ROUNDS, _LONG_CALL_US = 9, 3, 20_000
 _USED_ROUNDS, _USED_MARGIN = 7, 0.1
 _LEAST_HOST_WAIT_S = 0.005
 """The host's rounds on a GPU take some tens of milliseconds in all."""
@@ -76,15 +77,21 @@ class Measurer:
         return first_look(self._samplers[knobs_key(config)], ahead)
 
     def decide(
-        self, finalists: list[str], default: str, on_file: str | None, use_on_file: str | None, seed: int
+        self,
+        finalists: list[str],
+        default: str,
+        on_file: str | None,
+        use_on_file: str | None,
+        seed: int,
+        is_coarse: bool = False,
     ) -> Verdict:
         """Race the finalists, weigh the winner against torch, and check it in full.
 
         `use_on_file` is where the entry on file sends calls, if that entry is current.
         """
         incumbents = [name for name in (on_file, default) if name]
-        timings = self.finals([*map(json.loads, finalists)], incumbents, seed)
-        winner = choose_winner(timings, default, on_file)
+        timings = self.finals([*map(json.loads, finalists)], incumbents, seed, is_coarse)
+        winner = choose_winner(timings, default, on_file, is_stale=use_on_file is None)
         config, ours = json.loads(winner), timings[winner]
         to_torch = TORCH in timings and torch_wins(
             *self.per_call(config, ours, timings[TORCH]), use_on_file if winner == on_file else None
@@ -97,14 +104,31 @@ class Measurer:
         times = {name: ours.median * timing.over(ours).median for name, timing in timings.items()}
         return Verdict(winner, times, to_torch, doubt(timings, winner), crowding)
 
-    def finals(self, configs: list[Knobs], incumbents: Collection[str], seed: int) -> dict[str, Timing]:
+    def compare(self, winner: Knobs, rivals: list[Knobs], seed: int) -> tuple[dict[str, float], float]:
+        """Verify the configs, and give each one's time over the winner's, by its `knobs_key`, and the `crowding`."""
+        configs = [winner, *rivals]
+        for config in configs:
+            self._mark(knobs_key(config))
+            self._subject.verify(config)
+        sound = self._sound_on_used_memory(configs, seed)
+        self._keep_samplers(configs)
+        is_long = take_sample(self._samplers[knobs_key(winner)]) > _LONG_CALL_US
+        timings = interleave(self._samplers, _LONG_ROUNDS if is_long else _COMPARED_ROUNDS, seed)
+        self._samplers = {}
+        ratios = {name: timing.over(timings[knobs_key(winner)]).median for name, timing in timings.items()}
+        ratios |= {knobs_key(c): max(ratios[knobs_key(c)], 1 + _USED_MARGIN) for c in rivals if c not in sound}
+        return ratios, self.crowding()
+
+    def finals(
+        self, configs: list[Knobs], incumbents: Collection[str], seed: int, is_coarse: bool = False
+    ) -> dict[str, Timing]:
         """Race verified configs, and torch."""
         self._keep_samplers(self._sound_on_used_memory(configs, seed))
         samplers = dict(self._samplers)
         self._mark(TORCH)
         if baseline := self._subject.baseline():
             samplers[TORCH] = self._sampler(TORCH, baseline)
-        return race(samplers, incumbents, seed)
+        return race(samplers, incumbents, seed, is_coarse)
 
     def per_call(self, config: Knobs, ours: Timing, torchs: Timing) -> tuple[Timing, Timing]:
         """What a caller pays with `config`, and with an entry that says torch, given their finals."""

@@ -16,7 +16,7 @@ CLEARLY_SLOWER = 1.3
 
 _MOST_FINALISTS = 10
 _FEWEST_ROUNDS, _FULL_ROUNDS, _MOST_ROUNDS = 3, 7, 41
-_RACE_BUDGET_US = 450_000
+_RACE_BUDGET_US, _COARSE_BUDGET_US = 450_000, 30_000
 # A timer repeats a short call for about this long to make one sample.
 _SHORTEST_SAMPLE_US = 500
 # Differences below these shares come and go between runs. Following them would only churn the file.
@@ -53,7 +53,9 @@ def pick_finalists(times: Mapping[Name, float], incumbents: Collection[Name]) ->
     return close + [name for name in incumbents if name in times and name not in close]
 
 
-def race(samplers: Mapping[str, Sampler], incumbents: Collection[str], seed: int) -> dict[str, Timing]:
+def race(
+    samplers: Mapping[str, Sampler], incumbents: Collection[str], seed: int, is_coarse: bool = False
+) -> dict[str, Timing]:
     """Time the contenders in interleaved rounds. Each drops out once the result no longer depends on it.
 
     `incumbents`, the entry on file and the default, win a tie, so they stay until they are beaten.
@@ -71,6 +73,8 @@ def race(samplers: Mapping[str, Sampler], incumbents: Collection[str], seed: int
             running = _still_running(timings, incumbents, rounds)
             # The fastest of many is partly just lucky, so it takes longer to unseat an incumbent that is close.
             enough = 2 * _FULL_ROUNDS if any(name in incumbents for name in running[1:]) else _FULL_ROUNDS
+            if is_coarse and (rounds >= _FULL_ROUNDS or spent > _COARSE_BUDGET_US):
+                break
             if rounds >= _FULL_ROUNDS and spent > _RACE_BUDGET_US:
                 break
             if rounds >= enough and _is_settled(timings, running):
@@ -106,9 +110,14 @@ def _is_settled(timings: Mapping[str, Timing], running: list[str]) -> bool:
     return all(best.beats(rival) or rival.beats(best) or rival.over(best).noise < _MARGIN for rival in rivals)
 
 
-def choose_winner(timings: Mapping[str, Timing], default: str, on_file: str | None) -> str:
-    """The entry on file keeps its place, and else the default, unless beaten by more than the noise."""
+def choose_winner(timings: Mapping[str, Timing], default: str, on_file: str | None, is_stale: bool = False) -> str:
+    """The entry on file keeps its place, and else the default, unless beaten by more than the noise.
+
+    A stale entry earned its place with other code, so it must first beat the default again.
+    """
     ranked = _ranked(timings)
+    if is_stale and on_file in ranked and default in ranked and not timings[on_file].beats(timings[default], _MARGIN):
+        on_file = None
     winner, *challengers = [name for name in (on_file, default, ranked[0]) if name in ranked and name]
     for challenger in challengers:
         margin = _MARGIN_TO_UNSEAT if winner == on_file else _MARGIN

@@ -13,8 +13,9 @@ from foretune.autotune.arguments import matches
 from foretune.autotune.failures import Failure
 from foretune.autotune.program.session import Session
 from foretune.autotune.review.figures import format_config, ratio
+from foretune.autotune.run.agenda import Left
 from foretune.autotune.run.problem import TuningOutcome
-from foretune.autotune.run.summary import advice_on, outcome_fields, say
+from foretune.autotune.run.summary import advice_on, outcome_fields, say, what_is_left
 from foretune.autotune.tables import print_line, print_table
 from foretune.kernels.config import DeviceModel
 from foretune.kernels.configs.entry import Entry, parse_entry, parse_problem
@@ -60,11 +61,20 @@ class Results:
         self._results |= new
         return list(new.values())
 
-    def report(self, as_json: bool) -> bool:
-        """Print the results and all that the user should know of them, and say whether every problem was tuned."""
+    def by_model(self) -> dict[DeviceModel, list[TuningOutcome]]:
         by_model: dict[DeviceModel, list[TuningOutcome]] = defaultdict(list)
         for model, outcome, _ in sorted(self._results.values(), key=lambda result: result.outcome.problem):
             by_model[model].append(outcome)
+        return by_model
+
+    def left(self) -> Left:
+        outcomes = [result.outcome for result in self._results.values()]
+        untuned = [outcome.problem for outcome in outcomes if outcome.status == "left"]
+        return Left(untuned, [outcome.problem for outcome in outcomes if outcome.entry and outcome.entry.is_coarse])
+
+    def report(self, as_json: bool) -> bool:
+        """Print the results and all that the user should know of them, and say whether no problem failed."""
+        by_model = self.by_model()
         paths = {model: Path(self._session.out, model.file_name) for model in by_model}
         if as_json:
             files = [
@@ -84,9 +94,10 @@ class Results:
             sys.stdout.flush()
             for line in (*map("warning: {}".format, _lost_configs(kernels)), *advice_on(paths[model], outcomes, False)):
                 say(line)
-        for line in self._unused_options():
+        tuned = [result.outcome.problem for result in self._results.values() if result.outcome.entry]
+        for line in (*self._unused_options(), *what_is_left(self.left(), tuned)):
             say(line)
-        return all(result.outcome.entry for result in self._results.values())
+        return all(result.outcome.status != "failed" for result in self._results.values())
 
     def _unused_options(self) -> Iterator[str]:
         names = {result.outcome.problem.op for result in self._results.values()}
@@ -111,6 +122,7 @@ def _parse(fields: dict[str, Any]) -> _Record:
         doubt=fields.get("doubt", 0.0),
         crowding=fields.get("crowding", 0.0),
         remark=fields.get("remark", ""),
+        ratios=fields.get("ratios", {}),
     )
     return _Record(DeviceModel(**fields["device"]), outcome, fields.get("seconds", 0.0))
 

@@ -6,9 +6,10 @@ holds the outcomes, and the steps that ended a process. A step is a config's nam
 
 import contextlib
 import json
+import math
 import os
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -44,6 +45,8 @@ class Session:
     missing: bool = False
     trials: int | None = None
     seed: int = 0
+    # Not in the repr, which names the run. Every process of a machine has the same monotonic clock.
+    deadline: float = field(default=math.inf, repr=False)
 
     def as_variable(self) -> dict[str, str]:
         return {VARIABLE: json.dumps(asdict(self))}

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from foretune.autotune.program.command import Death, RunningCommand, environment_for
 from foretune.autotune.program.report import Results
+from foretune.autotune.program.rules import learn_rules
 from foretune.autotune.program.session import Session
 from foretune.autotune.run.journal import digest, folder_of, forget_old_runs, forget_run
 from foretune.autotune.run.summary import say
@@ -42,6 +43,8 @@ def tune_command(command: Sequence[str], settings: Session, restarts: int, as_js
         if not (program.deaths and restarts_left):
             break
         say(f"starting the command again without it ({restarts_left - 1} more restarts are allowed)")
+    for model, outcomes in results.by_model().items():
+        learn_rules(Path(session.out), model, outcomes, session.deadline)
     is_complete = results.report(as_json)
     if program.deaths:
         say("the same command resumes without it; with --restarts N it is started again by itself")

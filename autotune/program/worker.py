@@ -11,7 +11,7 @@ import signal
 import sys
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, Concatenate, NoReturn
 
@@ -22,6 +22,7 @@ from foretune.autotune.failures import CandidateError, Failure, failure_of, firs
 from foretune.autotune.measure.measurer import Measurer
 from foretune.autotune.processes.supervisor import SETUP_LIMIT_S, RequestError
 from foretune.autotune.program.session import Session, TuningStep
+from foretune.autotune.run import budget
 from foretune.autotune.run.device_tuner import LocalTuner
 from foretune.autotune.run.journal import digest
 from foretune.autotune.run.output_file import OutputFile, TuningRequest
@@ -40,6 +41,8 @@ from foretune.kernels.triton_kernels.choosing import LaunchChooser
 from foretune.kernels.triton_kernels.keys import device_of
 
 _SPOILT_STATUS = 70
+# Nobody knows how many problems are still to come.
+_SHARE_OF_TIME_LEFT = 0.25
 _step_numbers = itertools.count()
 
 
@@ -57,17 +60,21 @@ def tune_here(session: Session, chooser: ConfigChooser[Any], model: DeviceModel)
             file, earlier = OutputFile(request, model), session.outcome(key)
             entry = file.entry_for(subject.problem)
             if (earlier and "cause" in earlier) or (
-                entry and (earlier or session.missing) and subject.is_current(entry)
+                entry and (earlier or (session.missing and not entry.is_coarse)) and subject.is_current(entry)
             ):
                 return
             started = time.monotonic()
-            if obstacle:
+            if (left_s := session.deadline - budget.now()) <= 0:
+                outcome = TuningOutcome(subject.problem, "left", cause="the budget was spent")
+            elif obstacle:
                 outcome = TuningOutcome(subject.problem, "failed", cause=obstacle)
             else:
                 with worker.on(key, subject):
                     tuner = LocalTuner(subject.device, say=_say_once, worker=worker)
-                    outcome = file.write(tuner.tune(file.task(subject.problem), subject))
+                    task = replace(file.task(subject.problem), limit_s=left_s * _SHARE_OF_TIME_LEFT)
+                    outcome = file.write(tuner.tune(task, subject))
             facts = {"device": asdict(model), "remark": outcome.remark, "seconds": time.monotonic() - started}
+            facts["ratios"] = outcome.ratios
             session.record_outcome(
                 key, {**outcome_fields(outcome), **facts, "doubt": outcome.doubt, "crowding": outcome.crowding}
             )

@@ -1,6 +1,7 @@
 """A report's pictures. Importing this needs matplotlib, from the `plot` extra."""
 
 import io
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -8,14 +9,19 @@ from typing import TypeVar
 
 import matplotlib
 from matplotlib.axes import Axes
-from matplotlib.figure import Figure
+from matplotlib.figure import Figure, SubFigure
 from matplotlib.lines import Line2D
-from matplotlib.ticker import EngFormatter, MaxNLocator, NullLocator
+from matplotlib.ticker import EngFormatter, LogLocator, MaxNLocator, NullLocator
 
+from foretune.autotune.review.figures import kept_configs
 from foretune.autotune.review.report import DeviceReport, speed_up
-from foretune.kernels.config import STRATEGIES
+from foretune.autotune.tables import markdown_text
+from foretune.kernels.config import STRATEGIES, Shape
 from foretune.kernels.configs.entry import Entry
+from foretune.kernels.configs.predictor import Times, slowdowns
+from foretune.kernels.configs.rule import Rule
 from foretune.kernels.dtypes import DTYPES, dtype_name
+from foretune.kernels.ops import find_op
 
 T = TypeVar("T")
 
@@ -25,6 +31,9 @@ _BARS_PER_CHART = 48
 # Okabe and Ito's colours, which stay distinct under colour blindness.
 _COLOURS = ("#0072b2", "#e69f00", "#009e73")
 _DTYPE_COLOURS = dict(zip(map(dtype_name, DTYPES), _COLOURS, strict=True))
+_KEPT_COLOURS = (*_COLOURS, "#d55e00", "#cc79a7", "#56b4e9", "#b8a800", "#000000")
+_RULES_PER_CHART = 3
+_MOST_SLOWDOWN_SHOWN = 2.0
 _OTHER_COLOUR = "#cc79a7"
 _WINNER_COLOURS = {**dict(zip(STRATEGIES, _COLOURS, strict=True)), "torch": "#999999", "other": _OTHER_COLOUR}
 
@@ -36,6 +45,10 @@ def draw_charts(report: DeviceReport) -> dict[str, list[bytes]]:
         return {
             "winners": list(map(_png, _winner_charts(report))),
             "speed-up": list(map(_png, _speed_up_charts(report))),
+            **{
+                f"sizes of {markdown_text(op)}": list(map(_png, _kept_charts(report, op)))
+                for op in sorted({op for op, _ in report.rules})
+            },
         }
 
 
@@ -45,9 +58,9 @@ def _png(figure: Figure) -> bytes:
     return buffer.getvalue()
 
 
-def _label(name: str) -> str:
+def _label(name: str, most: int = 40) -> str:
     text = ascii(name)[1:-1]
-    return text if len(text) <= 40 else text[:37] + "..."
+    return text if len(text) <= most else text[: most - 3] + "..."
 
 
 def _pages(items: Sequence[T], size: int) -> Iterator[Sequence[T]]:
@@ -122,3 +135,46 @@ def _draw_panel(axes: Axes, op: str, curves: Mapping[str, Sequence[tuple[int, fl
     # The usual formatter of a log axis writes mathtext.
     axes.xaxis.set_major_formatter(EngFormatter(sep=""))
     axes.xaxis.set_minor_locator(NullLocator())
+
+
+def _kept_charts(report: DeviceReport, op: str) -> Iterator[Figure]:
+    rules = [rule for key, rule in sorted(report.rules.items()) if key[0] == op and len(report.kept_times(rule)) > 1]
+    for page in _pages(rules, _RULES_PER_CHART):
+        figure = Figure(figsize=(9, 3.8 * len(page)), layout="constrained")
+        for part, rule in zip(figure.subfigures(len(page), squeeze=False).flat, page, strict=True):
+            _draw_kept(part, rule, report.kept_times(rule))
+        yield figure
+
+
+def _draw_kept(figure: SubFigure, rule: Rule, table: Mapping[Shape, Sequence[float | None]]) -> None:
+    """Times span orders of magnitude, which hides who wins, so a second panel has each over the best."""
+    op, rank = find_op(rule.key[0]), len(min(table))
+    varying = [axis for axis in range(rank) if len({shape[axis] for shape in table}) > 1]
+    names = [op.axes[axis] if op and len(op.axes) == rank else f"axis {axis + 1}" for axis in varying]
+    sizes = [min(max(math.prod(shape[axis] for axis in varying), 1), 1e30) for shape in table]
+    # Shapes that differ along several axes lie on no one curve.
+    line = "-" if len(varying) == 1 else ""
+    panels = figure.subplots(1, 2)
+    views: tuple[list[Times], ...] = list(table.values()), list(map(slowdowns, table.values()))
+    styles = [
+        *zip(kept_configs(rule), itertools.cycle(_KEPT_COLOURS), itertools.cycle("osD^vP<>")),
+        ("torch", "#999999", "x"),
+    ]
+    for axes, rows in zip(panels, views, strict=True):
+        axes.set(xscale="log", xlabel=" x ".join(names))
+        for (name, colour, marker), column in zip(styles, zip(*rows, strict=True), strict=True):
+            if any(values := [time if time and time < 1e30 else None for time in column]):
+                points = [time or math.nan for time in values]
+                axes.plot(
+                    sizes, points, color=colour, marker=marker, markersize=4, linestyle=line, label=_label(name, 60)
+                )
+    panels[0].set(yscale="log", ylabel="microseconds")
+    panels[1].set(ylabel="time over the best", ylim=(0.98, min(panels[1].get_ylim()[1], _MOST_SLOWDOWN_SHOWN) + 0.02))
+    for axis in (panels[0].xaxis, panels[0].yaxis, panels[1].xaxis):
+        low, high = axis.get_view_interval()
+        # Under a decade, the axis might have no label.
+        axis.set_major_locator(LogLocator(subs=(1,) if high > 100 * low else (1, 2, 5) if high > 4 * low else "all"))
+        axis.set_major_formatter(EngFormatter(sep=""))
+        axis.set_minor_locator(NullLocator())
+    figure.suptitle(_label(" ".join(rule.key), 90))
+    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=2, frameon=False)

@@ -7,10 +7,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from foretune.autotune.review.files import read_either
+from foretune.autotune.review.rules import rule_notes, rule_standing
 from foretune.kernels.config import DeviceModel, Problem, extra_axes
 from foretune.kernels.configs.config_file import ConfigFile
 from foretune.kernels.configs.entry import Fault
 from foretune.kernels.configs.lookup import is_covered
+from foretune.kernels.configs.rule import RuleKey, SizeRange
+from foretune.kernels.configs.rule_in_force import rules_in_force
 from foretune.kernels.configs.shape_index import index_by_op_and_dtype
 from foretune.kernels.configs.text import CONFLICT, located
 from foretune.kernels.configs.validity import advice_on, standing_of, typo_in
@@ -20,6 +23,7 @@ from foretune.kernels.ops.registry import find
 from foretune.kernels.triton_kernels.adopted import register_if_imported
 
 _EDIT_LINE = "correct or delete the line"
+_EDIT_RULE = "correct the rule, or delete it and tune with --missing to learn it again"
 # Only its name tells an unreadable config file from a workload.
 _CONFIG_FILE_STARTS = ("cpu-", "cuda-", "hip-")
 
@@ -44,6 +48,7 @@ class Checker:
     _workloads: set[Path] = field(default_factory=set)
     _folders: dict[DeviceModel, Path] = field(default_factory=dict)
     _tuned: dict[DeviceModel, set[Problem]] = field(default_factory=lambda: defaultdict(set))
+    _ranges: dict[tuple[DeviceModel, RuleKey], list[SizeRange]] = field(default_factory=dict)
 
     def check_file(self, path: Path, *, in_folder: bool) -> None:
         """Check a config file or a workload. Only one that was found in a folder must have lookup's name."""
@@ -65,6 +70,7 @@ class Checker:
         self.findings += (self._of_fault(file, fault) for fault in file.faults)
         try:
             self._check_entries(file)
+            self._check_rules(file)
         except UsageError as error:
             message = located(path, 0, f"the entries can't be checked: {error}")
             self.findings.append(Finding("unchecked", path, message, "correct the device, or install its compiler"))
@@ -85,7 +91,8 @@ class Checker:
             mend = self._tune(device, folder, "--workload", str(workload), "--missing")
             tuned = index_by_op_and_dtype(self._tuned[device])
             for problem in sorted(file.problems):
-                if not is_covered(problem, tuned[problem[:2]]):
+                is_in_range = any(sizes.holds(problem.shape) for sizes in self._ranges.get((device, problem[:2]), ()))
+                if not (is_in_range or is_covered(problem, tuned[problem[:2]])):
                     # `tune` skips a line with a typo, so it would mend nothing.
                     way_out = (
                         _EDIT_LINE if typo_in(problem) else _tune_program(folder) if extra_axes(problem.dtype) else mend
@@ -119,6 +126,22 @@ class Checker:
         for op, count in foreign.items():
             cause = f"op {quote(op)} is not defined, so its entries ({count}) are not checked; {advice_on(op)}"
             self.notes.append(located(file.path, 0, cause))
+
+    def _check_rules(self, file: ConfigFile) -> None:
+        for fault in file.rule_faults:
+            kind, mend = ("duplicate", _merge(file.path)) if fault.duplicate else ("malformed", _EDIT_RULE)
+            self.findings.append(Finding(kind, file.path, fault.message, mend))
+        in_force = rules_in_force(file)
+        for key, rule in file.rules.items():
+            standing, renew = rule_standing(rule, file.device), self._renew(file, Problem(*key, ()))
+            if key in in_force and not standing.is_skipped:
+                self._ranges.setdefault((file.device, key), in_force[key].ranges)
+            if standing.kind in ("stale", "invalid", "unusable"):
+                mend = _EDIT_RULE if standing.is_skipped else renew
+                message = located(file.path, rule.line, f"{rule}: {standing.cause}")
+                self.findings.append(Finding(standing.kind, file.path, message, mend))
+            notes = rule_notes(rule, file.entries)
+            self.notes += (located(file.path, rule.line, f"{rule} {note}; to renew it: {renew}") for note in notes)
 
     def _of_fault(self, file: ConfigFile, fault: Fault) -> Finding:
         if fault.duplicate:

@@ -6,9 +6,11 @@ from typing import Literal
 
 from foretune.autotune.review.figures import ratio, time_in_force
 from foretune.autotune.review.files import files_in, is_folder, read_configs
+from foretune.autotune.review.rules import RuleChange, diff_rules
 from foretune.kernels.config import DeviceModel, Problem
 from foretune.kernels.configs.config_file import ConfigFile, read_config_file
 from foretune.kernels.configs.entry import Entry, Fault
+from foretune.kernels.configs.rule import RuleFault
 from foretune.kernels.errors import UsageError, quote
 
 
@@ -43,8 +45,9 @@ class Change:
 class DeviceDiff:
     device: DeviceModel
     changes: list[Change]
-    old_faults: tuple[Fault, ...]
-    new_faults: tuple[Fault, ...]
+    rule_changes: list[RuleChange]
+    old_faults: tuple[Fault | RuleFault, ...]
+    new_faults: tuple[Fault | RuleFault, ...]
 
 
 def diff_files(old: ConfigFile, new: ConfigFile) -> DeviceDiff:
@@ -56,7 +59,9 @@ def diff_files(old: ConfigFile, new: ConfigFile) -> DeviceDiff:
         for problem in sorted(old.entries.keys() | new.entries.keys())
         if old.entries.get(problem) != new.entries.get(problem)
     ]
-    return DeviceDiff(new.device, changes, old.faults, new.faults)
+    return DeviceDiff(
+        new.device, changes, diff_rules(old, new), old.faults + old.rule_faults, new.faults + new.rule_faults
+    )
 
 
 def diff_paths(old: Path, new: Path) -> list[DeviceDiff]:

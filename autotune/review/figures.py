@@ -4,8 +4,10 @@ import math
 
 from foretune.kernels.config import Problem
 from foretune.kernels.configs.entry import Entry, ordered_config
+from foretune.kernels.configs.rule import Rule
 
 ENTRY_HEADERS = ("op", "dtype", "shape", "config", "us", "GB/s", "vs default", "vs torch", "use")
+RULE_HEADERS = ("op", "dtype", "sizes", "configs kept", "best all-round", "ranges")
 
 
 def time_in_force(entry: Entry) -> float | None:
@@ -58,4 +60,18 @@ def entry_row(entry: Entry, bytes_moved: int | None) -> list[str]:
         f"{bandwidth:.1f}" if bandwidth else "-",
         *(f"{gain:.2f}x" if gain else "-" for gain in gains),
         entry.use,
+    ]
+
+
+def kept_configs(rule: Rule) -> list[str]:
+    return [format_config(rule.as_entry(column, ())) for column in range(len(rule.configs))]
+
+
+def rule_row(rule: Rule) -> list[object]:
+    return [
+        *rule.key,
+        len(rule.times),
+        len(rule.configs),
+        kept_configs(rule)[0],
+        ", ".join(map(str, rule.ranges)) or "-",
     ]

@@ -9,6 +9,7 @@ from pathlib import Path
 from foretune.kernels.config import DeviceModel, Problem
 from foretune.kernels.configs.config_file import ConfigFile, read_config_file
 from foretune.kernels.configs.entry import Entry, Fault
+from foretune.kernels.configs.rule import Rule, RuleFault, RuleKey
 from foretune.kernels.configs.text import located
 from foretune.kernels.configs.validity import typo_of
 from foretune.kernels.configs.workload import WorkloadFile, read_workload_file
@@ -58,7 +59,7 @@ def read_configs(paths: Iterable[Path]) -> list[ConfigFile]:
     return [file for file in map(read_either, paths) if isinstance(file, ConfigFile)]
 
 
-def warn_of(faults: Iterable[Fault], outcome: str) -> None:
+def warn_of(faults: Iterable[Fault | RuleFault], outcome: str) -> None:
     for fault in faults:
         print(f"warning: {fault}; {outcome}", file=sys.stderr)
 
@@ -79,3 +80,8 @@ def entries_by_device(files: Iterable[ConfigFile]) -> dict[DeviceModel, dict[Pro
     for file in files:
         entries[file.device] = file.entries | entries.get(file.device, {})
     return entries
+
+
+def rules_of(device: DeviceModel, files: Iterable[ConfigFile]) -> dict[RuleKey, Rule]:
+    """A model's rules. As in lookup, the earliest file's counts."""
+    return {key: rule for file in reversed(list(files)) if file.device == device for key, rule in file.rules.items()}

@@ -1,6 +1,5 @@
 """Uniting config files of one device model."""
 
-import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -8,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from foretune.autotune.review.figures import time_in_force
+from foretune.autotune.review.rules import unite_rules, version_of
 from foretune.kernels.config import DeviceModel, Problem
 from foretune.kernels.configs.config_file import ConfigFile, update_config_file
 from foretune.kernels.configs.document import dump
@@ -56,10 +56,13 @@ def unite(files: Sequence[ConfigFile]) -> Merged:
             conflicts[problem] = ranked
         entries[problem] = replace(ranked[0], extra=_union(entry.extra for entry in ranked))
     unreadable = {fault.text: fault for file in files for fault in file.faults if not fault.duplicate}
+    bad_rules = {fault.text: fault for file in files for fault in file.rule_faults if not fault.duplicate}
     united = replace(
         files[0],
         entries=entries,
         faults=tuple(unreadable[text] for text in sorted(unreadable)),
+        rules=unite_rules(files, entries),
+        rule_faults=tuple(bad_rules[text] for text in sorted(bad_rules)),
         extra=_union(sorted((file.extra for file in files), key=dump)),
         device_extra=_union(sorted((file.device_extra for file in files), key=dump)),
     )
@@ -74,8 +77,14 @@ def _merit(entry: Entry, device: DeviceModel) -> tuple[Any, ...]:
         # Without the device's compiler, what the files say has to decide.
         standing = Standing("foreign")
     time = time_in_force(entry)
-    version = [int(number) for number in re.findall(r"[0-9]{1,18}", entry.compiler)]
-    return not standing.is_skipped, version, standing.kind == "current", time is not None, -(time or 0)
+    return (
+        not standing.is_skipped,
+        version_of(entry.compiler),
+        standing.kind == "current",
+        not entry.is_coarse,
+        time is not None,
+        -(time or 0),
+    )
 
 
 def _union(mappings: Iterable[dict[str, Any]]) -> dict[str, Any]:

@@ -1,14 +1,17 @@
 """One device's entries as a Markdown page: speed-ups, winning strategies and coverage."""
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from statistics import geometric_mean
 
-from foretune.autotune.review.figures import format_time, format_winner, problem_columns, ratio
+from foretune.autotune.review.figures import format_time, format_winner, kept_configs, problem_columns, ratio
 from foretune.autotune.tables import markdown_table, markdown_text
-from foretune.kernels.config import DeviceModel, Problem
+from foretune.kernels.config import DeviceModel, Problem, Shape
 from foretune.kernels.configs.entry import Entry
+from foretune.kernels.configs.predictor import slowdowns
+from foretune.kernels.configs.rule import Rule, RuleKey, spell
 from foretune.kernels.dtypes import DTYPES, dtype_name
 from foretune.kernels.ops import all_ops
 
@@ -26,6 +29,16 @@ def winning_strategy(entry: Entry) -> str:
 class DeviceReport:
     device: DeviceModel
     entries: dict[Problem, Entry]
+    rules: dict[RuleKey, Rule] = field(default_factory=dict)
+
+    def kept_times(self, rule: Rule) -> dict[Shape, list[float | None]]:
+        """At each size, the microseconds of each kept config and then of torch. See `Times`."""
+        entries = ((self.entries.get(Problem(*rule.key, shape)), row) for shape, row in sorted(rule.times.items()))
+        return {
+            entry.problem.shape: [*(ratio and ratio * entry.time_us for ratio in row), entry.torch_us or None]
+            for entry, row in entries
+            if entry and entry.time_us and 1e-9 < entry.time_us < 1e18
+        }
 
     def groups(self) -> dict[tuple[str, str], list[Entry]]:
         """The entries by op and dtype, in order."""
@@ -52,7 +65,7 @@ class DeviceReport:
 
 
 def render_report(report: DeviceReport, charts: Mapping[str, Sequence[str]]) -> str:
-    """The page. `charts` has the file names of the `speed-up` and `winners` pictures, if there are any."""
+    """The page. `charts` has the file names of the pictures of each topic, if there are any."""
 
     def pictures(topic: str) -> list[str]:
         return [f"![Chart of {topic}]({name})" for name in charts.get(topic, ())]
@@ -79,7 +92,20 @@ def render_report(report: DeviceReport, charts: Mapping[str, Sequence[str]]) -> 
         *pictures("speed-up"),
         markdown_table(("op", "dtype", "shape", "winner", "our us", "torch us", "over torch", "over default"), timings),
     ]
+    if report.rules:
+        blocks += ["## Kept configs by size", "Each time is a multiple of the fastest kept config's at that size."]
+    for op in sorted({op for op, _ in report.rules}):
+        blocks += [f"### {markdown_text(op)}", *pictures(f"sizes of {markdown_text(op)}")]
+        blocks += (_kept_table(rule) for key, rule in sorted(report.rules.items()) if key[0] == op)
     return "\n\n".join(blocks) + "\n"
+
+
+def _kept_table(rule: Rule) -> str:
+    rows = [
+        [spell(shape), *("fails" if slowdown == math.inf else _format_ratio(slowdown) for slowdown in slowdowns(row))]
+        for shape, row in sorted(rule.times.items())
+    ]
+    return markdown_table((rule.key[1], *kept_configs(rule)), rows)
 
 
 def _format_ratio(value: float | None) -> str:

@@ -3,19 +3,21 @@
 import contextlib
 import threading
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from foretune.autotune.run.device_tuner import DeviceTuner
 from foretune.autotune.run.journal import Journal, digest
+from foretune.autotune.run.learning import Learner
 from foretune.autotune.run.plan import Selection, near_shape, tunable, with_filling_shapes
 from foretune.autotune.run.problem import TuningOutcome, TuningTask
 from foretune.autotune.targets.base import Knobs
 from foretune.kernels.config import DeviceModel, Problem
 from foretune.kernels.configs.config_file import ConfigFile, check_can_save, read_config_file, save_entries
 from foretune.kernels.configs.entry import Entry
+from foretune.kernels.configs.rule import RuleKey, SizeRange
 from foretune.kernels.configs.shape_index import ShapeIndex, index_by_op_and_dtype
 from foretune.kernels.errors import FileError
 from foretune.kernels.folders import config_folders
@@ -25,7 +27,10 @@ _NEIGHBOURS, _OTHER_DEVICES = 3, 4
 
 @dataclass(frozen=True)
 class TuningRequest:
-    """What one `tune` command asks for. With no `problems`, it is for whichever are on file already."""
+    """What one `tune` command asks for. With no `problems`, it is for whichever are on file already.
+
+    `calls` are a workload's. With `rules_only` nothing is searched, and the problems' kernels get their rules.
+    """
 
     folder: Path
     selection: Selection
@@ -36,6 +41,9 @@ class TuningRequest:
     seed: int = 0
     devices: str = ""
     name: str = ""
+    ranges: Sequence[tuple[RuleKey, SizeRange]] = ()
+    calls: Mapping[Problem, int] = field(default_factory=dict, repr=False)
+    rules_only: bool = False
 
     @property
     def run(self) -> str:
@@ -91,10 +99,12 @@ class OutputFile:
 
     def _read(self) -> None:
         file = read_config_file(self.path) if self.path.exists() else ConfigFile(self.path, self.model)
-        self._on_file = dict(file.entries)
+        self._on_file, self.learner = dict(file.entries), Learner(file)
+        self.asked: list[Problem] = []
+        self._current: set[Problem] = set()
         self._faulty = {fault.problem for fault in file.faults if fault.problem}
 
-    def plan(self, tuner: DeviceTuner) -> tuple[list[Problem], list[TuningOutcome]]:
+    def plan(self, tuner: DeviceTuner, is_timed: bool = False) -> tuple[list[Problem], list[TuningOutcome]]:
         """The problems to tune, and the outcomes of those that an interrupted run has finished."""
         request = self._request
         asked = request.problems
@@ -105,13 +115,17 @@ class OutputFile:
             asked = tunable(on_file, self.path, request.selection)
         elif not (request.selection.shapes or request.from_workload):
             asked = with_filling_shapes(asked, self.model)
-        ops = {problem.op for problem in asked}
-        wanted = [
-            entry
-            for problem, entry in self._on_file.items()
-            if problem.op in ops and (request.missing or str(problem) in self._saved_before)
-        ]
-        current = tuner.current(wanted) - self._faulty if wanted else set()
+        # The sizes that an earlier run added to a range are part of it.
+        in_ranges = (p for key, sizes in request.ranges for p in self._on_file if p[:2] == key and sizes.holds(p.shape))
+        self.asked = asked = list(dict.fromkeys([*asked, *in_ranges]))
+        keys = {problem[:2] for problem in asked}
+        wanted = [entry for problem, entry in self._on_file.items() if problem[:2] in keys]
+        self._current = tuner.current(wanted) - self._faulty if wanted else set()
+        self.learner.note_current(entry for entry in wanted if entry.problem in self._current)
+        if request.rules_only:
+            return [], []
+        # Under a budget a coarse entry waits for its turn, and otherwise it is as good as missing.
+        current = {problem for problem in self._current if is_timed or not self._on_file[problem].is_coarse}
         finished = [problem for problem in asked if problem in current and str(problem) in self._saved_before]
         resumed = [
             TuningOutcome(problem, "resumed", self._on_file[problem], **self._saved_before[str(problem)])
@@ -124,6 +138,14 @@ class OutputFile:
             todo = [p for p in todo if p in self._on_file or near_shape(p.shape, tuned[p[:2]]) is None]
         return todo, resumed
 
+    def coarse_entries(self) -> list[Entry]:
+        with self._lock:
+            return [e for p in self.asked if p in self._current and (e := self._on_file[p]).is_coarse]
+
+    def note_compared(self, outcome: TuningOutcome) -> None:
+        with self._lock:
+            self.learner.note_compared(outcome)
+
     def task(self, problem: Problem) -> TuningTask:
         request = self._request
         with self._lock:
@@ -131,10 +153,12 @@ class OutputFile:
             return TuningTask(problem, self._run, request.trials, request.seed, on_file, self._starts(problem))
 
     def _starts(self, problem: Problem) -> tuple[Knobs, ...]:
-        """This model's winners for the nearest problems, stale or not, and then other models' winners."""
+        """This model's winners for the nearest problems, stale or not, other models' winners, and the kept configs."""
         own, *others = (by_op[problem.op] for by_op in self._known.values())
         foreign = sorted((best for winners in others for best in winners.nearest(problem, 1)), key=lambda best: best[0])
-        return tuple(entry.config for *_, entry in own.nearest(problem, _NEIGHBOURS) + foreign[:_OTHER_DEVICES])
+        winners = (entry.config for *_, entry in own.nearest(problem, _NEIGHBOURS) + foreign[:_OTHER_DEVICES])
+        rule = self.learner.rules.get(problem[:2])
+        return *winners, *(rule.configs if rule else ())
 
     def entry_for(self, problem: Problem) -> Entry | None:
         return self._on_file.get(problem)
@@ -142,7 +166,7 @@ class OutputFile:
     def save(self, outcome: TuningOutcome) -> TuningOutcome:
         """Write the winner, and note for a resumed run that its problem is done."""
         outcome = self.write(outcome)
-        if outcome.entry:
+        if outcome.entry and not outcome.entry.is_coarse:
             detail = {"trials": outcome.trials, "bytes_moved": outcome.bytes_moved, "remark": outcome.remark}
             with self._lock:
                 self._journal.append_logs([{"problem": str(outcome.problem), "outcome": detail}])
@@ -162,6 +186,8 @@ class OutputFile:
                 save_entries(self._request.folder, self.model, [entry])
             self._on_file[problem] = entry
             self._known[self.model][problem.op].add(entry)
+            self._current.add(problem)
+            self.learner.note_tuned(entry, outcome)
         return outcome
 
 

@@ -2,17 +2,19 @@
 
 import warnings
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import product
 
-from foretune.autotune.arguments import parse_dtypes, parse_shapes, split_names, warn_of_grouped_digits
+from foretune.autotune.arguments import parse_dtypes, parse_range, parse_shapes, split_names, warn_of_grouped_digits
+from foretune.autotune.run.ranges import grid
 from foretune.autotune.targets.base import TuningTarget
 from foretune.autotune.targets.op import OpTarget
 from foretune.autotune.targets.registry import all_targets, find_target, get_target
 from foretune.autotune.targets.triton_kernel import TritonTarget
 from foretune.kernels.backends import backend_named
 from foretune.kernels.config import DeviceModel, Problem, Shape, extra_axes
+from foretune.kernels.configs.rule import RuleKey, SizeRange
 from foretune.kernels.configs.shape_index import ShapeIndex
 from foretune.kernels.configs.validity import typo_in, why_undefined
 from foretune.kernels.dtypes import dtype_name
@@ -27,11 +29,15 @@ _MOST_TYPOS_TOLD = 5
 
 @dataclass(frozen=True)
 class Selection:
-    """What `--op`, `--dtype` and `--shape` say. An empty field means that its option wasn't given."""
+    """What `--op`, `--dtype` and `--shape` say. An empty field means that its option wasn't given.
+
+    The ends of the `ranges` are among the `shapes`.
+    """
 
     ops: Sequence[str] = ()
     dtypes: Sequence[str] = ()
     shapes: Sequence[Shape] = ()
+    ranges: Sequence[SizeRange] = ()
 
     @classmethod
     def parse(cls, ops: list[str] | None, dtypes: list[str] | None, shapes: list[str] | None) -> "Selection":
@@ -40,7 +46,10 @@ class Selection:
         targets = all_targets() if not names or "all" in names else [*map(get_target, names)]
         only_ops = all(isinstance(target, OpTarget) for target in targets)
         stored = [name for typed in split_names(dtypes, "dtype") for name in _dtype_names(typed, only_ops)]
-        selection = cls(names, list(dict.fromkeys(stored)), parse_shapes(shapes))
+        ranges = list(dict.fromkeys(parse_range(text) for text in shapes or () if ".." in text))
+        shapes = [text for text in shapes or () if ".." not in text]
+        ends = dict.fromkeys([*parse_shapes(shapes), *(end for sizes in ranges for end in sizes)])
+        selection = cls(names, list(dict.fromkeys(stored)), list(ends), ranges)
         warn_of_grouped_digits(shapes, [target.op for target in targets if isinstance(target, OpTarget)])
         return selection
 
@@ -52,7 +61,25 @@ class Selection:
                 problems += (problem for target in all_targets() for problem in self._under_all(target))
             else:
                 problems += get_target(name).problems(self.dtypes, self.shapes)
-        return list(dict.fromkeys(problems))
+        inside = [Problem(*key, shape) for key, sizes in self.stored_ranges() for shape in grid(sizes)]
+        return list(dict.fromkeys([*inside, *problems]))
+
+    def stored_ranges(self) -> list[tuple[RuleKey, SizeRange]]:
+        """The ranges of each op and dtype that they fit, in the form of its entries' shapes."""
+        names = self.ops if self.ranges else ()
+        targets = [target for name in names for target in (all_targets() if name == "all" else [get_target(name)])]
+        return list(dict.fromkeys(pair for target in targets for pair in self._ranges_of(target)))
+
+    def _ranges_of(self, target: TuningTarget) -> Iterator[tuple[RuleKey, SizeRange]]:
+        for sizes, dtypes in product(self.ranges, [[name] for name in self.dtypes] or [[]]):
+            for low, high in zip(*(_problems_or_none(target, dtypes, [end]) for end in sizes), strict=False):
+                stored = SizeRange(low.shape, high.shape)
+                if low.dtype != high.dtype or len(low.shape) != len(high.shape) or not stored.holds(low.shape):
+                    raise UsageError(
+                        f"range {quote(str(sizes))} runs from {low} to {high}, which differ in kind; split it"
+                    )
+                if low != high:
+                    yield low[:2], stored
 
     def _under_all(self, target: TuningTarget) -> list[Problem]:
         problems = self._fitting(target)
@@ -77,7 +104,9 @@ class Selection:
             return False
         target = find_target(problem.op)
         if self.shapes and target:
-            return problem.shape in {other.shape for other in replace(self, dtypes=[problem.dtype])._fitting(target)}
+            own = replace(self, dtypes=[problem.dtype])
+            is_in_range = any(sizes.holds(problem.shape) for _, sizes in own._ranges_of(target))
+            return is_in_range or problem.shape in {other.shape for other in own._fitting(target)}
         return not self.shapes or problem.shape in self.shapes
 
 

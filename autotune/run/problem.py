@@ -3,13 +3,14 @@
 import json
 import math
 from collections import Counter
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from foretune.autotune.failures import Failure
 from foretune.autotune.measure.measurer import Measurer, Verdict
 from foretune.autotune.measure.race import TORCH, pick_finalists
 from foretune.autotune.processes.supervisor import RequestError
+from foretune.autotune.run import budget
 from foretune.autotune.run.journal import stored_study
 from foretune.autotune.run.worker import ProblemError, Worker
 from foretune.autotune.sampler.space import OneOf, Point, Space
@@ -18,7 +19,7 @@ from foretune.autotune.targets.base import DeviceProblem, Knobs, KnobSpace, knob
 from foretune.kernels.config import Problem
 from foretune.kernels.configs.entry import Entry
 
-Status = Literal["new", "changed", "kept", "resumed", "failed"]
+Status = Literal["new", "changed", "kept", "resumed", "compared", "left", "failed"]
 
 _CAUSES_SHOWN = 3
 
@@ -27,7 +28,9 @@ _CAUSES_SHOWN = 3
 class TuningTask:
     """A problem to tune. `starts` are configs to try early.
 
-    Tasks with the same `run` and problem share a study, so a later one with more `trials` adds to it.
+    Tasks with the same `run` and problem share a study, so a later one with more `trials` adds to it. A search
+    that `is_coarse`, or that is ended by `limit_s`, gives a coarse entry. With `rivals` there is no search: they are
+    timed beside the entry on file.
     """
 
     problem: Problem
@@ -36,6 +39,9 @@ class TuningTask:
     seed: int = 0
     on_file: Entry | None = None
     starts: tuple[Knobs, ...] = ()
+    is_coarse: bool = False
+    limit_s: float = math.inf
+    rivals: tuple[Knobs, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -43,6 +49,7 @@ class TuningOutcome:
     """How a problem ended: with an `entry` that holds today's times, or with the `cause` of its failure.
 
     `kept` means that the entry on file held its own. `resumed` means that an interrupted run had finished it.
+    `left` means that the budget had run out. `ratios` are configs' times over the winner's, by their `knobs_key`.
     """
 
     problem: Problem
@@ -55,12 +62,15 @@ class TuningOutcome:
     crowding: float = 0.0
     bytes_moved: int | None = None
     remark: str = ""
+    ratios: dict[str, float] = field(default_factory=dict)
 
 
 def tune_problem(task: TuningTask, subject: DeviceProblem, worker: Worker) -> TuningOutcome:
     """Search, race the finalists, and check the winner in full. Nothing is saved here."""
     tuning = _Tuning(task, subject, worker)
     try:
+        if task.rivals:
+            return tuning.compare()
         tuning.search()
         outcome = tuning.decide()
     except ProblemError as error:
@@ -93,6 +103,7 @@ class _Tuning:
         on_file = task.on_file
         self._on_file = self._space.point(on_file.config) if on_file and subject.allows(on_file.config) else None
         self._incumbents = [point for point in dict.fromkeys((self._on_file, self._default)) if point is not None]
+        self._is_coarse, self._until = task.is_coarse, budget.now() + task.limit_s
         self._provenance = subject.kernel_hash(), subject.compiler()
         self.study = stored_study(task.run, (subject.model, task.problem, self._provenance), self._space)
 
@@ -107,16 +118,41 @@ class _Tuning:
         return {point: r for point, r in self.study.results().items() if not isinstance(r, Failure)}
 
     def search(self) -> None:
-        self._screen()
+        if not self._is_coarse:  # Screening may compile the whole space.
+            self._screen()
         for point in self._incumbents:
             if point not in self.study.results():
                 self.study.add(point, self._measure(point))
         trials = self._task.trials or self._subject.trials
+        trials = min(trials, budget.COARSE_TRIALS) if self._is_coarse else trials
         starts = [*map(self._space.config, self._incumbents), *self._task.starts]
         dropped = sum(failure.kind == "dropped" for failure in self.failures().values())
         if len(self._names) - dropped <= trials:  # All will be measured, so there is nothing to choose.
             starts += [dict.fromkeys(knob.name for knob in self._space.knobs) | config for config in self._listed]
-        self.study.extend(self._measure, trials, self._task.seed, self._valid, starts)
+        is_late = lambda: budget.now() > self._until  # noqa: E731
+        self._is_coarse |= not self.study.extend(self._measure, trials, self._task.seed, self._valid, starts, is_late)
+
+    def compare(self) -> TuningOutcome:
+        task, known = self._task, self.failures()
+        assert task.on_file is not None
+        rivals = {knobs_key(config): config for config in task.rivals}
+        failures = {name: known[name] for name in rivals if name in known}
+        unfit = (name for name, config in rivals.items() if not self._subject.can_run(config))
+        failures |= dict.fromkeys(unfit, Failure("dropped", "the kernel's rules exclude it at this size"))
+        ratios, crowding = {knobs_key(task.on_file.config): 1.0}, 0.0
+        while left := [config for name, config in rivals.items() if name not in failures | ratios]:
+            try:
+                ratios, crowding = self._worker.call(
+                    self._subject, Measurer.compare, task.on_file.config, left, task.seed
+                )
+            except RequestError as error:
+                if error.step not in rivals:
+                    raise ProblemError(f"timing {error.step or 'the other winners'} failed: {error}") from None
+                failures[error.step] = error.failure
+                if (point := self._space.point(rivals[error.step])) is not None:
+                    self.study.add(point, error.failure)
+        failed = tuple((rivals[name], failure) for name, failure in failures.items())
+        return TuningOutcome(task.problem, "compared", failures=failed, crowding=crowding, ratios=ratios)
 
     def _screen(self) -> None:
         try:
@@ -144,12 +180,19 @@ class _Tuning:
     def decide(self) -> TuningOutcome:
         default, on_file = self._name(self._default), None if self._on_file is None else self._name(self._on_file)
         entry = self._task.on_file
-        use_on_file = entry.use if entry and self._subject.is_current(entry) else None
+        use_on_file = entry.use if entry and not entry.is_coarse and self._subject.is_current(entry) else None
         while times := self._times():
             finalists = {self._name(point): point for point in pick_finalists(times, self._incumbents)}
             try:
                 verdict = self._worker.call(
-                    self._subject, Measurer.decide, [*finalists], default, on_file, use_on_file, self._task.seed
+                    self._subject,
+                    Measurer.decide,
+                    [*finalists],
+                    default,
+                    on_file,
+                    use_on_file,
+                    self._task.seed,
+                    self._task.is_coarse,
                 )
             except RequestError as error:
                 if error.step not in finalists:
@@ -173,9 +216,15 @@ class _Tuning:
             torch_us=times.get(TORCH),
             kernel_hash=self._provenance[0],
             compiler=self._provenance[1],
+            is_coarse=self._is_coarse,
         )
         status: Status = "kept" if entry.use == use_to_keep else "changed" if self._task.on_file else "new"
-        return TuningOutcome(entry.problem, status, entry, doubt=verdict.doubt, crowding=verdict.crowding)
+        looks = {self._name(point): time for point, time in self._times().items()}
+        ratios = {name: max(time / looks[verdict.winner], 1.0) for name, time in looks.items()}
+        ratios |= {name: time / times[verdict.winner] for name, time in times.items() if name != TORCH}
+        # A short race leaves doubt by design, and the entry says so.
+        doubt = 0.0 if self._task.is_coarse else verdict.doubt
+        return TuningOutcome(entry.problem, status, entry, doubt=doubt, crowding=verdict.crowding, ratios=ratios)
 
 
 def _rounded(time: float) -> float:

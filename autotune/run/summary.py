@@ -2,12 +2,13 @@
 
 import contextlib
 import json
+import math
 import os
 import re
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,9 @@ from typing import Any
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
-from foretune.autotune.review.figures import ENTRY_HEADERS, entry_row, format_config
+from foretune.autotune.review.figures import ENTRY_HEADERS, RULE_HEADERS, entry_row, format_config, rule_row
+from foretune.autotune.run import budget
+from foretune.autotune.run.agenda import Left
 from foretune.autotune.run.problem import TuningOutcome
 from foretune.autotune.run.scheduler import TuningRun
 from foretune.autotune.run.workload_report import print_workload, workload_fields
@@ -23,6 +26,7 @@ from foretune.autotune.tables import plain, print_line, print_table
 from foretune.kernels.config import Problem
 from foretune.kernels.configs.config_file import read_config_file
 from foretune.kernels.configs.entry import Entry, entry_fields
+from foretune.kernels.configs.rule import rule_fields
 from foretune.kernels.errors import FileError
 from foretune.kernels.folders import config_folders
 
@@ -37,18 +41,26 @@ def say(text: object) -> None:
 
 
 @contextlib.contextmanager
-def progress(total: int) -> Iterator[Callable[[TuningOutcome], None]]:
-    """A bar on a terminal, and a line for each problem in a log."""
+def progress(run: TuningRun) -> Iterator[Callable[[TuningOutcome], None]]:
+    """A bar on a terminal, and a line for each job in a log. The total grows as the run finds more to do."""
+
+    def describe(outcome: TuningOutcome) -> str:
+        coarse = ", coarse" if outcome.entry and outcome.entry.is_coarse else ""
+        left = f" ({max(run.deadline - budget.now(), 0):.0f} s left)" if run.deadline < math.inf else ""
+        return f"{outcome.problem}: {outcome.status}{coarse}{left}"
+
     if not sys.stderr.isatty():
         done = count(1)
-        yield lambda outcome: say(f"[{next(done)}/{total}] {outcome.problem}: {outcome.status}")
+        yield lambda outcome: say(f"[{next(done)}/{run.total}] {describe(outcome)}")
         return
     label = TextColumn("{task.description}", markup=False)
     columns = BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), label
     # A thread that redraws the bar would compete with the kernels being timed.
     with Progress(*columns, console=Console(stderr=True), auto_refresh=False, transient=True) as bar:
-        task = bar.add_task("", total=total)
-        yield lambda outcome: bar.update(task, advance=1, description=plain(outcome.problem), refresh=True)
+        task = bar.add_task("", total=run.total)
+        yield lambda outcome: bar.update(
+            task, advance=1, total=run.total, description=plain(describe(outcome)), refresh=True
+        )
 
 
 def report(run: TuningRun, as_json: bool, calls: Mapping[Problem, int] | None = None) -> None:
@@ -61,25 +73,72 @@ def report(run: TuningRun, as_json: bool, calls: Mapping[Problem, int] | None = 
                 "path": str(run.files[model].path),
                 "results": [*map(outcome_fields, outcomes)],
                 **({"workload": gains[model]} if gains else {}),
+                "rules": [*map(rule_fields, run.files[model].learner.learned.values())],
+                "left": _left_fields(run.agendas[model].left()),
             }
             for model, outcomes in run.outcomes.items()
         ]
         print(json.dumps({"files": files}, indent=2))
     for model, outcomes in run.outcomes.items():
         path, tuned = run.files[model].path, [outcome for outcome in outcomes if outcome.entry]
+        left, rules = run.agendas[model].left(), run.files[model].learner.learned.values()
         if not as_json:
             if tuned:
-                rows = [[*entry_row(o.entry, o.bytes_moved), o.status] for o in tuned if o.entry]
+                rows = [
+                    [*entry_row(o.entry, o.bytes_moved), o.status + ", coarse" * o.entry.is_coarse]
+                    for o in tuned
+                    if o.entry
+                ]
                 print_table((*ENTRY_HEADERS, "entry"), rows, title=str(model))
-            if any(outcome.status != "kept" for outcome in tuned):
+            if rules:
+                print_table(RULE_HEADERS, list(map(rule_row, rules)), title="rules for other sizes")
+            if rules or any(outcome.status != "kept" for outcome in tuned):
                 print_line(f"saved in {path}")
-            elif tuned or (not outcomes and path.exists()):
+            elif tuned or (not outcomes and not left and path.exists()):
                 print_line(f"{'every entry held its own' if tuned else 'nothing is missing'} in {path}")
             if gains:
                 print_workload(gains[model])
         sys.stdout.flush()
-        for line in advice_on(path, outcomes):
+        for line in (
+            *advice_on(path, outcomes),
+            *_comparison_warnings(run.agendas[model].comparisons, outcomes),
+            *what_is_left(left, [outcome.problem for outcome in tuned]),
+        ):
             say(line)
+
+
+def _comparison_warnings(compared: Sequence[TuningOutcome], searched: Sequence[TuningOutcome]) -> Iterator[str]:
+    told = {outcome.problem: outcome.failures for outcome in searched}
+    news = [replace(o, failures=tuple(f for f in o.failures if f not in told.get(o.problem, ()))) for o in compared]
+    yield from (f"warning: among other sizes' winners, {line}" for line in (*_rejections(news), *_noise(news)))
+    if failed := [outcome for outcome in compared if outcome.cause]:
+        more = f" and {len(failed) - 1} more are" if failed[1:] else " is"
+        yield f"warning: {failed[0].problem}{more} left out of the rule for other sizes: {failed[0].cause}"
+
+
+def what_is_left(left: Left, tuned: Sequence[Problem]) -> Iterator[str]:
+    if not left:
+        return
+    yield "the budget is spent, and the same command goes on from here"
+    untouched = {problem.op for problem in left.untuned} - {problem.op for problem in (*tuned, *left.coarse)}
+    parts = {
+        "not tuned": Counter(problem.op for problem in left.untuned),
+        "tuned only coarsely": Counter(problem.op for problem in left.coarse),
+        "rules not learned": Counter(op for op, _ in left.rules),
+    }
+    for title, ops in parts.items():
+        if ops:
+            yield f"  {title} ({ops.total()}): {', '.join(f'{op} ({number})' for op, number in ops.items())}"
+    if untouched:
+        yield f"  ops that this run didn't reach: {', '.join(sorted(untouched))}"
+
+
+def _left_fields(left: Left) -> Mapping[str, Any]:
+    return {
+        "untuned": [problem._asdict() for problem in left.untuned],
+        "coarse": [problem._asdict() for problem in left.coarse],
+        "rules": [{"op": op, "dtype": dtype} for op, dtype in left.rules],
+    }
 
 
 def advice_on(path: Path, outcomes: Sequence[TuningOutcome], with_rejections: bool = True) -> Iterator[str]:

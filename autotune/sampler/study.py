@@ -53,8 +53,12 @@ class Study:
         seed: int,
         valid: Callable[[dict[str, Any]], object] | None,
         start: Sequence[Mapping[str, Any]],
-    ) -> None:
-        """Measure untried valid configs, those of `start` first, until the study has `trials` or none is left."""
+        is_late: Callable[[], bool] = lambda: False,
+    ) -> bool:
+        """Measure untried valid configs, those of `start` first, until the study has `trials` or none is left.
+
+        Returns False if it stopped sooner, because it `is_late`.
+        """
         rng = np.random.default_rng(seed)
         pool = Pool(self._space, valid, rng)
         known = self.results()
@@ -66,6 +70,8 @@ class Study:
         for _ in range(trials - len(measured)):
             if not pool.replenish():
                 break
+            if is_late():
+                return False
             trial = self._study.ask(self._distributions)
             point = self._space.point_of_params(trial.params)
             pool.take([point])
@@ -73,6 +79,7 @@ class Study:
             for name, text in attributes.items():
                 trial.set_user_attr(name, text)
             self._study.tell(trial, value, state)
+        return True
 
 
 def times_of(results: Mapping[Point, Result]) -> dict[Point, float]:

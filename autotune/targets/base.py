@@ -96,6 +96,10 @@ class DeviceProblem(ABC):
         fits = config.keys() == values.keys() and all(config[name] in values[name] for name in values)
         return fits and (valid is None or bool(valid(dict(config))))
 
+    def can_run(self, config: Knobs) -> bool:
+        """Whether a call of this size may get `config`, which has won at another."""
+        return self.allows(config)
+
     def is_current(self, entry: Entry) -> bool:
         """Whether `entry` was tuned with today's kernel, compiler and space."""
         same_code = (entry.kernel_hash, entry.compiler) == (self.kernel_hash(), self.compiler())

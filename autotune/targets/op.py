@@ -76,6 +76,13 @@ class OpProblem(DeviceProblem):
     def default(self) -> Knobs:
         return self._template.default(*self._what, self.model).as_dict()
 
+    def can_run(self, config: Knobs) -> bool:
+        try:
+            self._template.validate(self.op, self._dtype, parse_config(config), self.model)
+        except UsageError:
+            return False
+        return True
+
     def kernel_hash(self) -> str:
         return self._template.kernel_hash(self.op, self._dtype, self.model)
 

@@ -21,6 +21,7 @@ from foretune.kernels.configs.entry import (
     take,
 )
 from foretune.kernels.configs.namesakes import side_by_side
+from foretune.kernels.configs.rule import RULES, Rule, RuleFault, RuleKey, parse_rules, rule_texts
 from foretune.kernels.configs.text import located
 from foretune.kernels.errors import FileError, UsageError, quote
 
@@ -35,12 +36,14 @@ class ConfigFile:
     faults: tuple[Fault, ...] = ()
     extra: dict[str, Any] = field(default_factory=dict)
     device_extra: dict[str, Any] = field(default_factory=dict)
+    rules: dict[RuleKey, Rule] = field(default_factory=dict)
+    rule_faults: tuple[RuleFault, ...] = ()
 
 
 def read_config_file(path: str | os.PathLike[str]) -> ConfigFile:
     """Read a file, or raise a `FileError`. A bad entry is a fault, and so is a problem's second entry."""
     path = Path(path)
-    document = read_document(path, "config file", "entries")
+    document = read_document(path, "config file", "entries", RULES)
     extra = {name: item.value for name, item in document.header.items() if name != "device"}
     device, device_extra = _parse_device(path, document.header.get("device"))
     entries: dict[Problem, Entry] = {}
@@ -57,7 +60,9 @@ def read_config_file(path: str | os.PathLike[str]) -> ConfigFile:
         if first is not entry:
             cause = f"duplicate entry for {quote(str(entry.problem))}; the one on line {first.line} is used"
             faults.append(fault_in(path, item, cause, duplicate=entry))
-    return ConfigFile(path, device, entries, tuple(faults), extra, device_extra)
+    return ConfigFile(
+        path, device, entries, tuple(faults), extra, device_extra, *parse_rules(path, document.other_items)
+    )
 
 
 def _parse_device(path: Path, item: Item | None) -> tuple[DeviceModel, dict[str, Any]]:
@@ -81,7 +86,10 @@ def render_config_file(file: ConfigFile) -> bytes:
         **dict(sorted(file.extra.items())),
     }
     objects = {problem: entry_fields(entry) for problem, entry in file.entries.items()}
-    return render_document(file.path, header, "entries", sorted_lines(objects, file.faults))
+    lists = {"entries": sorted_lines(objects, file.faults)}
+    if rules := list(rule_texts(file.rules.values(), file.rule_faults)):
+        lists[RULES] = rules
+    return render_document(file.path, header, lists)
 
 
 def update_config_file(
@@ -106,18 +114,35 @@ def save_entries(folder: str | os.PathLike[str], device: DeviceModel, entries: I
     """Put `entries` in the device's file in `folder`, and return its path.
 
     Each replaces whatever the file has for its problem, faulty lines included, and inherits the old entry's
-    unknown fields. All else is kept, a namesake's entry too. After a `FileError` the file is as it was.
+    unknown fields. A size with a new winner becomes outdated in its rule. All else is kept, a namesake's entry too.
+    After a `FileError` the file is as it was.
     """
     saved = {entry.problem: entry for entry in map(_as_stored, entries)}
 
     def change(old: ConfigFile) -> ConfigFile:
-        merged = dict(old.entries)
+        merged, rules = dict(old.entries), dict(old.rules)
         for problem, entry in saved.items():
+            rule, is_new = rules.get(problem[:2]), problem not in merged or merged[problem].config != entry.config
+            if rule and is_new and problem.shape in rule.times:
+                rules[rule.key] = replace(rule, outdated=rule.outdated | {problem.shape})
             merged |= {each.problem: each for each in side_by_side(merged.get(problem, entry), entry)}
         faults = tuple(fault for fault in old.faults if fault.problem not in saved)
-        return replace(old, entries=merged, faults=faults)
+        return replace(old, entries=merged, faults=faults, rules=rules)
 
     return update_config_file(folder, device, change)
+
+
+def save_rule(folder: str | os.PathLike[str], device: DeviceModel, key: RuleKey, rule: Rule | None) -> None:
+    """Replace the file's rule for `key`, as `save_entries` does an entry. None removes it."""
+
+    def change(old: ConfigFile) -> ConfigFile:
+        rules = dict(old.rules)
+        before = rules.pop(key, None)
+        if rule:
+            rules[key] = replace(rule, extra=before.extra if before else {})
+        return replace(old, rules=rules, rule_faults=tuple(fault for fault in old.rule_faults if fault.key != key))
+
+    update_config_file(folder, device, change)
 
 
 def check_can_save(folder: str | os.PathLike[str], device: DeviceModel) -> Path:

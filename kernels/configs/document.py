@@ -31,6 +31,7 @@ class Item(NamedTuple):
 class Document:
     header: dict[str, Item]
     items: list[Item]
+    other_items: list[Item]
 
 
 class _Scanner:
@@ -98,33 +99,35 @@ def _repeated(name: str) -> str:
     return f"duplicate key {quote(name)}; keep one"
 
 
-def read_document(path: Path, kind: str, list_name: str) -> Document:
-    """Read a `kind` of file whose items are under `list_name`. Only the items may have flaws."""
+def read_document(path: Path, kind: str, list_name: str, other_name: str | None = None) -> Document:
+    """Read a `kind` of file whose items are under `list_name`, and perhaps `other_name`. Only items may have flaws."""
     scanner = _Scanner(read_json_text(path))
     if scanner.peek() != "{":
         line = line_at(scanner.text, scanner.offset)
         raise FileError(located(path, line, f"this is not a {kind}: it must be a JSON object"))
     header: dict[str, Item] = {}
-    items: list[Item] | None = None
+    lists: dict[str | None, list[Item]] = {}
     for _ in scanner.members():
         key = scanner.item()
-        if key.value in header or (key.value == list_name and items is not None):
+        if key.value in header or key.value in lists:
             raise FileError(located(path, key.line, _repeated(key.value)))
-        if key.value == list_name and scanner.peek() == "[":
-            items = []
+        if key.value in (list_name, other_name) and scanner.peek() == "[":
+            items = lists[key.value] = []
             for _ in scanner.members():
                 items.append(scanner.item())
                 _check_count(path, len(items))
+        elif key.value == other_name:
+            lists[other_name] = [scanner.item()]
         else:
             header[key.value] = scanner.item()
             _check_count(path, len(header))
     _check_format(path, kind, header.pop("format", None))
-    if items is None:
+    if list_name not in lists:
         raise FileError(located(path, 0, f"this is not a {kind}: it has no list of {quote(list_name)}"))
     for item in header.values():
         if item.flaw:
             raise FileError(located(path, item.line, item.flaw))
-    return Document(header, items)
+    return Document(header, lists[list_name], lists.get(other_name, []))
 
 
 def _check_count(path: Path, count: int) -> None:
@@ -170,12 +173,14 @@ def one_line(text: str) -> str:
     return " ".join(part.strip() for part in text.split("\n"))
 
 
-def render_document(path: Path, header: Mapping[str, Any], list_name: str, lines: Iterable[str]) -> bytes:
-    """The bytes of a file with one item a line. Refuses to make one that couldn't be read back."""
-    items = [f"\n    {line}" for line in lines]
-    _check_count(path, len(items))
-    fields = [f"  {dump(name)}: {dump(value)},\n" for name, value in {"format": FORMAT, **header}.items()]
-    data = f"{{\n{''.join(fields)}  {dump(list_name)}: [{','.join(items)}\n  ]\n}}\n".encode()
+def render_document(path: Path, header: Mapping[str, Any], lists: Mapping[str, Iterable[str]]) -> bytes:
+    """The bytes of a file whose items each start a line. Refuses to make one that couldn't be read back."""
+    fields = [f"\n  {dump(name)}: {dump(value)}" for name, value in {"format": FORMAT, **header}.items()]
+    for name, texts in lists.items():
+        items = [f"\n    {text}" for text in texts]
+        _check_count(path, len(items))
+        fields.append(f"\n  {dump(name)}: [{','.join(items)}\n  ]")
+    data = f"{{{','.join(fields)}\n}}\n".encode()
     if len(data) > MAX_BYTES:
         raise FileError(located(path, 0, f"saving would pass the limit of {MAX_BYTES >> 20} MiB"))
     return data

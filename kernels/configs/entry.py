@@ -14,7 +14,7 @@ from foretune.kernels.errors import UsageError, misspelt, quote
 
 TIMES = ("time_us", "default_us", "torch_us")
 _PROVENANCE = ("kernel_hash", "compiler")
-_KNOWN_FIELDS = frozenset((*Problem._fields, "config", "use", *TIMES, *_PROVENANCE))
+_KNOWN_FIELDS = frozenset((*Problem._fields, "config", "use", "coarse", *TIMES, *_PROVENANCE))
 _LEADING_KNOBS = ("strategy", "threads", "elements_per_thread")
 
 
@@ -23,7 +23,8 @@ class Entry:
     """The winner for one problem.
 
     `config` is unchecked: whoever runs the kernel knows which knobs it has. `extra` holds the fields that
-    this version doesn't know, and `line` is 0 unless the entry was read from a file.
+    this version doesn't know, and `line` is 0 unless the entry was read from a file. `is_coarse` marks
+    the winner of a search that a time budget kept short.
     """
 
     problem: Problem
@@ -36,6 +37,7 @@ class Entry:
     compiler: str = ""
     extra: dict[str, Any] = field(default_factory=dict)
     line: int = field(default=0, compare=False)
+    is_coarse: bool = False
 
 
 @dataclass(frozen=True)
@@ -89,7 +91,7 @@ def _is_shape(value: object) -> bool:
     return isinstance(value, list | tuple) and all(map(is_count, value))
 
 
-def _is_config(value: object) -> bool:
+def is_config(value: object) -> bool:
     return isinstance(value, dict) and all(isinstance(knob, Knob) for knob in value.values())
 
 
@@ -116,7 +118,7 @@ def parse_problem(fields: object) -> Problem:
 def parse_entry(fields: Any, line: int = 0) -> Entry:
     """The entry that a JSON object describes, or a `UsageError`."""
     problem = parse_problem(fields)
-    config = take(fields, "config", "an object of numbers, strings and booleans", _is_config)
+    config = take(fields, "config", "an object of numbers, strings and booleans", is_config)
     use = take(fields, "use", '"kernel" or "torch"', lambda use: use in ("kernel", "torch"), "kernel")
     times = [take(fields, name, "a number of 0 or more", _is_time, None) for name in TIMES]
     time_us, default_us, torch_us = (None if time is None else float(time) for time in times)
@@ -124,7 +126,8 @@ def parse_entry(fields: Any, line: int = 0) -> Entry:
         take(fields, name, "a string", lambda text: isinstance(text, str), "") for name in _PROVENANCE
     )
     extra = {name: value for name, value in fields.items() if name not in _KNOWN_FIELDS}
-    return Entry(problem, config, use, time_us, default_us, torch_us, kernel_hash, compiler, extra, line)
+    is_coarse = take(fields, "coarse", "true or false", lambda value: isinstance(value, bool), False)
+    return Entry(problem, config, use, time_us, default_us, torch_us, kernel_hash, compiler, extra, line, is_coarse)
 
 
 def ordered_config(config: Mapping[str, Knob]) -> dict[str, Knob]:
@@ -139,6 +142,7 @@ def entry_fields(entry: Entry) -> dict[str, Any]:
         **entry.problem._asdict(),
         "config": ordered_config(entry.config),
         "use": entry.use,
+        **({"coarse": True} if entry.is_coarse else {}),
         **{name: value for name, value in optional.items() if value not in (None, "")},
         **{name: entry.extra[name] for name in sorted(entry.extra) if name not in _KNOWN_FIELDS},
     }

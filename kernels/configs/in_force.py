@@ -13,6 +13,8 @@ from foretune.kernels.config import DeviceModel, Problem, Shape, extra_axes
 from foretune.kernels.configs.config_file import read_config_file
 from foretune.kernels.configs.entry import Entry
 from foretune.kernels.configs.misses import MissExplainer, pinned_model
+from foretune.kernels.configs.rule import RuleKey
+from foretune.kernels.configs.rule_in_force import RuleInForce, rules_in_force
 from foretune.kernels.configs.shape_index import NEAR_RATIO, ShapeIndex, distance, index_of
 from foretune.kernels.configs.text import located
 from foretune.kernels.errors import FileError, UsageError, quote, warn, warn_once
@@ -36,24 +38,60 @@ class Group:
     extra_axes: int = 0
     by_shape: dict[Shape, Filed] = field(default_factory=dict)
     choices: dict[Hashable, Any] = field(default_factory=dict)
+    rule: RuleInForce | None = None
+    _last_miss: tuple[Shape, object] | None = None
 
     def best(self, shape: Shape, elements: Callable[[Shape], int] = math.prod) -> Shape | None:
         """The shape of the entry that applies to `shape`, if one does."""
         if filed := self.by_shape.get(shape):
             return shape if filed.entry else None
-        return self._index.stand_in(shape, elements) if self.by_shape else None
+        # Lookup asks again after a miss, before it goes beyond the tuned sizes.
+        if not self.by_shape or self._last_miss == (shape, elements):
+            return None
+        if (found := self._index.stand_in(shape, elements)) is None:
+            self._last_miss = shape, elements
+        return found
 
-    def ranked(self, shape: Shape, elements: Callable[[Shape], int]) -> Iterator[tuple[Entry, Path]]:
-        """The entry that applies to `shape`, and then the best of each other config. The caller may drop entries."""
-        first = None
+    def ranked(
+        self, shape: Shape, elements: Callable[[Shape], int], knows_alignment: bool = True
+    ) -> Iterator[tuple[Entry, Path]]:
+        """What applies to `shape`, if it counts as tuned. The caller may drop entries.
+
+        First comes its own entry, or the nearest if the rule wasn't learned with that. Then come the rule's configs,
+        and the best entry of each other config.
+        """
+        first, rule = None, self.rule
         while (best := self.best(shape, elements)) not in (None, first):
-            entry, path = self.by_shape[first := best or ()]
+            entry, path = self.by_shape[best or ()]
+            if entry and best != shape and rule and rule.knows(entry):
+                break
+            first = best
             if entry:  # Unless another thread has just dropped it.
                 yield entry, path
+        if rule and (best is not None or rule.range_of(shape)):
+            yield from self._by_rule(shape, None if best == shape else best, False, knows_alignment)
         for other in self._best_of_each_config(shape) if best is not None else ():
             entry, path = self.by_shape[other]
             if entry and other != first:
                 yield entry, path
+
+    def beyond(
+        self, shape: Shape, elements: Callable[[Shape], int], knows_alignment: bool = True
+    ) -> Iterator[tuple[Entry, Path]]:
+        """The rule's configs, if `shape` doesn't count as tuned."""
+        if (rule := self.rule) and not rule.range_of(shape) and self.best(shape, elements) is None:
+            yield from self._by_rule(shape, None, rule.is_far(shape), knows_alignment)
+
+    def _by_rule(
+        self, shape: Shape, nearest: Shape | None, is_far: bool, knows_alignment: bool
+    ) -> Iterator[tuple[Entry, Path]]:
+        assert self.rule is not None
+        if (filed := self.by_shape.get(shape)) and filed.entry is None:  # So that `strict` notices a bad entry.
+            return
+        if nearest is None:
+            nearest = next((other for _, other in self._index.closest(shape, 1 + bool(filed)) if other != shape), None)
+        for entry in () if nearest is None else self.rule.entries(shape, nearest, is_far, knows_alignment):
+            yield entry, self.rule.path
 
     def _best_of_each_config(self, shape: Shape) -> list[Shape]:
         """For each config, the shape of its entry that applies best to `shape`. The best of them comes first."""
@@ -76,6 +114,7 @@ class Group:
                     faults.append(f"{located(path, entry.line, str(error))}; the entry is ignored")
         for cached in ("_index", "_index_by_config"):
             vars(self).pop(cached, None)
+        self._last_miss = None
         _warn_of(faults)
 
     @functools.cached_property
@@ -96,6 +135,7 @@ class _File(NamedTuple):
     stamp: _Stamp
     entries: dict[Problem, Entry | None] | None
     """None if the file can't be read."""
+    rules: dict[RuleKey, RuleInForce]
 
 
 class InForce:
@@ -124,6 +164,8 @@ class InForce:
                 if problem[:2] not in self.groups:
                     self.groups[problem[:2]] = Group(extra_axes(problem.dtype))
                 self.groups[problem[:2]].by_shape.setdefault(problem.shape, Filed(entry, path))
+            for key in file.rules.keys() & self.groups.keys():
+                self.groups[key].rule = self.groups[key].rule or file.rules[key]
         self.faults = faults
         self.misses = MissExplainer(model, self.entries(), {owner.file_name for owner in models})
 
@@ -183,9 +225,11 @@ def _read(path: Path, stamp: _Stamp, model: DeviceModel) -> tuple[_File, list[st
         if content.device != model:
             raise FileError(f"{path}: it is for {quote(str(content.device))}, and this device is {model}")
     except FileError as error:
-        return _File(stamp, None), [f"{error}; defaults are used"]
+        return _File(stamp, None, {}), [f"{error}; defaults are used"]
     bad = {fault.problem: None for fault in content.faults if fault.problem}
-    return _File(stamp, {**bad, **content.entries}), [f"{fault}; the entry is ignored" for fault in content.faults]
+    faults = [f"{fault}; the entry is ignored" for fault in content.faults]
+    faults += [f"{fault}; the rule is ignored" for fault in content.rule_faults]
+    return _File(stamp, {**bad, **content.entries}, rules_in_force(content)), faults
 
 
 def _warn_of(faults: list[str]) -> None:

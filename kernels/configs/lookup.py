@@ -1,11 +1,12 @@
-"""Which config a problem gets: an exact entry, else the nearest, else a default."""
+"""Which config a problem gets: an exact entry, else the kernel's rule or the nearest entry, else a default."""
 
 import functools
 import math
 import shlex
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Generic, Literal, Protocol
 
@@ -15,19 +16,20 @@ from typing_extensions import TypeVar
 from foretune.kernels import backends
 from foretune.kernels.config import Config, DeviceModel, Problem, Shape
 from foretune.kernels.configs.entry import Entry
-from foretune.kernels.configs.in_force import in_force
+from foretune.kernels.configs.in_force import Group, in_force
 from foretune.kernels.configs.misses import warn_of_pinned_file
 from foretune.kernels.configs.namesakes import is_anothers, other_name
+from foretune.kernels.configs.predictor import Times, all_round_order
+from foretune.kernels.configs.rule_in_force import TIE, RuleEntry
 from foretune.kernels.configs.shape_index import NEAR_RATIO, ShapeIndex
+from foretune.kernels.configs.text import located
 from foretune.kernels.configs.validity import config_of
 from foretune.kernels.dtypes import dtype_name, parse_dtype
-from foretune.kernels.errors import NotTunedError, UsageError
+from foretune.kernels.errors import NotTunedError, UsageError, warn_once
 from foretune.kernels.ops import Op, find_op
 from foretune.kernels.ops.registry import ASIDE
 
 NOTHING_NEAR = f"no valid entry is within {NEAR_RATIO}x of this size"
-_TIE = 1.01
-"""Torch must be this many times faster to take a call, as in tuning."""
 
 Source = Literal["exact", "nearest", "default", "explicit", "none"]
 AConfig = TypeVar("AConfig", default=Config)
@@ -69,6 +71,7 @@ class ConfigChooser(ABC, Generic[AConfig]):
     """Counts the elements in the largest input of a problem."""
     op: Op | None = None
     """None for a Triton kernel."""
+    knows_alignment = True
 
     def __init__(self, problem: Problem, model: DeviceModel | None) -> None:
         self.problem, self.model = problem, model
@@ -90,7 +93,9 @@ class ConfigChooser(ABC, Generic[AConfig]):
         """The command that would give this call an entry."""
 
     def choices(self, mode: str, may_lag: bool = False) -> Iterator[Choice[AConfig]]:
-        """Best first: the exact entry, the nearest entry of each config, and then the defaults or an error.
+        """Best first: the exact entry, the rule's configs, the nearest entry of each config, and then the defaults.
+
+        In mode `strict` the rule serves only sizes near a tuned one or in a tuned range, and an error follows.
 
         Seeing whether a file has changed costs more than the search. `may_lag` is for callers that ignore edits.
         """
@@ -104,7 +109,7 @@ class ConfigChooser(ABC, Generic[AConfig]):
                 self.in_force = entries = in_force(self.model, may_lag)
                 entries.misses.warn_of_typos(problem.op)
                 group = entries.groups.get(problem[:2])
-                for entry, path in group.ranked(problem.shape, self.elements) if group else ():
+                for entry, path in group.ranked(problem.shape, self.elements, self.knows_alignment) if group else ():
                     if not is_anothers(entry, self.op) and (choice := self.from_entry(entry, path, problem)):
                         yield choice
                 entries.misses.explain(*problem, self.elements)
@@ -113,13 +118,28 @@ class ConfigChooser(ABC, Generic[AConfig]):
             if mode == "strict":
                 where = f"{self.problem} on {self.model or 'this device'}"
                 raise NotTunedError(f"no valid entry for {where}, and the mode is strict; run `{self.tune_command()}`")
+            yield from self._beyond_tuned_sizes()
         yield from self.defaults(mode, reason)
+
+    def _beyond_tuned_sizes(self) -> Iterator[Choice[AConfig]]:
+        for problem in self.problems() if self.model else ():
+            group = self.in_force.groups.get(problem[:2])
+            for entry, path in group.beyond(problem.shape, self.elements, self.knows_alignment) if group else ():
+                if not is_anothers(entry, self.op) and (choice := self.from_entry(entry, path, problem)):
+                    yield choice
 
     def choice_of(
         self, config: AConfig, entry: Entry, path: Path, problem: Problem, uses_torch: bool = False
     ) -> Choice[AConfig]:
         assert self.model is not None
         warn_of_pinned_file(path, self.model)
+        if isinstance(entry, RuleEntry):
+            reason = (
+                "this size is far from every tuned one, so it gets the best all-round config"
+                if entry.is_far
+                else f"it should be the fastest of the kept configs here; the nearest entry is {entry.problem}"
+            )
+            return Choice(config, "nearest", path, uses_torch, entry, reason)
         if entry.problem == problem and problem.op.removeprefix(ASIDE) == self.problem.op.removeprefix(ASIDE):
             return Choice(config, "exact", path, uses_torch, entry, "the entry is for this size")
         return Choice(config, "nearest", path, uses_torch, entry, f"the nearest entry is {entry.problem}")
@@ -147,18 +167,48 @@ class OpChooser(ConfigChooser[Config]):
             self.in_force.groups[problem[:2]],
             _goes_to_torch(self.op, entry, problem.shape, self.model),
         )
-        key = self.op, entry.problem.shape, entry.problem == problem, uses_torch
+        key: tuple[Hashable, ...] = self.op, entry.problem.shape, entry.problem == problem, uses_torch
+        if isinstance(entry, RuleEntry):
+            if entry.is_far:
+                column, to_torch = self._all_round_where_alike(group, problem)
+                if entry.column != column:
+                    return None
+                uses_torch = _goes_to_torch(
+                    self.op, replace(entry, use="torch" if to_torch else "kernel"), problem.shape, self.model
+                )
+            key += entry.column, entry.is_far, uses_torch
         if key not in group.choices:
             try:
                 config = config_of(entry, self.model)
-            except UsageError:
-                group.drop_bad(
-                    entry.problem.shape, lambda entry: is_anothers(entry, self.op) or config_of(entry, self.model)
-                )
+            except UsageError as error:
+                if isinstance(entry, RuleEntry):
+                    warn_once(located(path, entry.line, f"{error}; this config of the rule is ignored"))
+                else:
+                    group.drop_bad(
+                        entry.problem.shape, lambda entry: is_anothers(entry, self.op) or config_of(entry, self.model)
+                    )
                 return None
             group.choices[key] = self.choice_of(config, entry, path, problem, uses_torch)
         choice: Choice = group.choices[key]
         return choice
+
+    def _all_round_where_alike(self, group: Group, problem: Problem) -> tuple[int | None, bool]:
+        """The best kept config over the tuned sizes that have this size's default, and whether torch beats it there.
+
+        Where the default differs, the op knows that a size calls for other threads or another strategy.
+        """
+        op, rule = self.op if problem == self.problem else find_op(problem.op), group.rule
+        assert op is not None
+        assert rule is not None
+        default = functools.partial(backends.backend_named(self.model.backend).template(op).default, op, self._dtype)
+        if op not in group.choices:
+            tables: dict[Config, dict[Shape, Times]] = defaultdict(dict)
+            for shape, times in rule.table().items():
+                tables[default(shape, self.model)][shape] = times
+            group.choices[op] = {config: all_round_order(table) for config, table in tables.items()}
+        order = group.choices[op].get(default(problem.shape, self.model), [None])
+        to_torch = order[0] == len(rule.rule.configs)
+        return order[to_torch], to_torch
 
     def defaults(self, mode: str, reason: str) -> Iterator[Choice]:
         template = backends.backend_named(self.model.backend).template(self.op)
@@ -193,8 +243,8 @@ def _goes_to_torch(op: Op, entry: Entry, shape: Shape, model: DeviceModel) -> bo
     if not template.is_alike(parse_dtype(entry.problem.dtype), shape, entry.problem.shape):
         return True
     is_larger = math.prod(shape) > math.prod(entry.problem.shape)
-    if model.backend != "cpu" and is_larger and entry.time_us and entry.torch_us:
-        return entry.time_us > entry.torch_us * _TIE
+    if model.backend != "cpu" and is_larger and not isinstance(entry, RuleEntry) and entry.time_us and entry.torch_us:
+        return entry.time_us > entry.torch_us * TIE
     return entry.use == "torch"
 
 

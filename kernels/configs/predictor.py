@@ -85,9 +85,12 @@ class Predictor:
         bounds = zip(shape, self._whole.lows, self._whole.highs, strict=True)
         return any(size * FAR_RATIO < low or size > high * FAR_RATIO for size, low, high in bounds)
 
-    def order(self, shape: Shape) -> list[int]:
-        """The columns, fastest first. A tie goes to the better all-round."""
-        expected = self._losses.get(shape) or self._whole.around(shape).process.predict(shape)
+    def order(self, shape: Shape, knows_alignment: bool = True) -> list[int]:
+        """The columns, fastest first. A tie goes to the better all-round.
+
+        Without the alignment, the order changes only a few times along an axis.
+        """
+        expected = self._losses.get(shape) or self._whole.around(shape).process.predict(shape, knows_alignment)
         return sorted(self.all_round, key=lambda column: round(expected[column], _DIGITS))
 
 
@@ -123,7 +126,7 @@ class GaussianProcess:
     """
 
     def __init__(self, rows: Mapping[Shape, Sequence[float]], weights: Weights) -> None:
-        self._lows, self._highs = _bounds(rows)
+        self._shapes, (self._lows, self._highs) = list(rows), _bounds(rows)
         self._weights = [(index, weight) for index, weight in enumerate(weights.features) if weight]
         total = math.fsum(weight**2 for _, weight in self._weights)
         self._shares = [weight**2 / total / 2 for _, weight in self._weights]
@@ -153,8 +156,8 @@ class GaussianProcess:
         volume = math.fsum(math.log(row[-1]) for row in self._factor)
         return len(self._points) / 2 * math.log(squares + 1e-12) + volume
 
-    def predict(self, shape: Shape) -> list[float]:
-        point, exponentials = self._place(shape)
+    def predict(self, shape: Shape, knows_alignment: bool = True) -> list[float]:
+        point, exponentials = self._place(shape, knows_alignment)
         factors, terms = [1.0], [self._means]
         for a, (values, below, above) in zip(exponentials, self._running_sums, strict=True):
             place = bisect.bisect(values, a)
@@ -185,8 +188,15 @@ class GaussianProcess:
             sums.append((sorted(values), below, above[::-1]))
         return sums
 
-    def _place(self, shape: Shape) -> tuple[tuple[float, ...], list[float]]:
+    @functools.cached_property
+    def _usual_alignments(self) -> list[float]:
+        columns = list(zip(*map(features, self._shapes), strict=True))[-len(self._lows) :]
+        return [math.fsum(column) / len(column) for column in columns]
+
+    def _place(self, shape: Shape, knows_alignment: bool = True) -> tuple[tuple[float, ...], list[float]]:
         values = features(shape, self._lows, self._highs)
+        if not knows_alignment:
+            values[-len(shape) :] = self._usual_alignments
         point = tuple([values[index] * weight / _JOINT_REACH for index, weight in self._weights])
         return point, [math.exp(values[index] / _OWN_REACH) for index, _ in self._weights]
 

@@ -113,8 +113,11 @@ def staleness(entry: Entry, model: DeviceModel) -> str | None:
     return _compiler_change(entry, model)
 
 
-def standing_of(entry: Entry, model: DeviceModel) -> Standing:
-    """Judge `entry`. A `UsageError` means that the device's backend isn't available to ask."""
+def standing_of(entry: Entry, model: DeviceModel, in_space: bool = True) -> Standing:
+    """Judge `entry`. A `UsageError` means that the device's backend isn't available to ask.
+
+    Without `in_space`, an op's config needn't be among those that are searched at the entry's size.
+    """
     if kernel := _kernel(entry):
         standing = _fault_for(kernel, entry, model) or _freshness(entry, model)
         if kernel.is_adopted and standing.kind != "current" and not _is_present(model):
@@ -134,7 +137,7 @@ def standing_of(entry: Entry, model: DeviceModel) -> Standing:
     except UsageError as error:
         return Standing("invalid", str(error))
     template = backends.backend_named(model.backend).template(op)
-    if config not in template.space(op, parse_dtype(entry.problem.dtype), entry.problem.shape, model):
+    if in_space and config not in template.space(op, parse_dtype(entry.problem.dtype), entry.problem.shape, model):
         return Standing("outside", f"{config} is outside the device's search space")
     return _freshness(entry, model)
 

@@ -72,6 +72,6 @@ def add_to_workload(
             return None
         for problem, calls in counts.items():
             workload.add({**problem._asdict(), "calls": calls})
-        return render_document(file, workload.extra, "problems", sorted_lines(workload.problems, workload.faults))
+        return render_document(file, workload.extra, {"problems": sorted_lines(workload.problems, workload.faults)})
 
     update_file(file, new_content, saved)

@@ -45,6 +45,8 @@ class LaunchChooser(ConfigChooser[TritonConfig]):
     ) -> None:
         self.tunable, self.arguments, self._pinned = tunable, arguments, pinned
         self.is_real = concrete is None and not arguments.get("warmup")
+        # A graph must hold for a whole range of sizes.
+        self.knows_alignment = concrete is None
         self._by_key = tunable.layout.problems_of(concrete or arguments)
         self.sized_problem = tunable.layout.with_extra_sizes(self._by_key[0], concrete or arguments, tunable.bounds)
         super().__init__(self.sized_problem if tunable.is_adopted else self._by_key[0], model)
@@ -67,7 +69,10 @@ class LaunchChooser(ConfigChooser[TritonConfig]):
     def configs_on_file(self) -> object:
         """The config of the entry that lookup would try first. The kernel's rules are not asked."""
         ranked = (
-            found for problem in self.problems() for found in self._group(problem).ranked(problem.shape, math.prod)
+            found
+            for listing in (Group.ranked, Group.beyond)
+            for problem in self.problems()
+            for found in listing(self._group(problem), problem.shape, math.prod, self.knows_alignment)
         )
         return next((entry.config for entry, _ in ranked), None)
 

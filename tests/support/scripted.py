@@ -28,7 +28,8 @@ if VARIABLE in os.environ:  # A tuner that a test started takes its locks in tha
 class Script:
     """`times` maps a block, "torch" or "fallback" to a time, or to a list of readings whose last repeats.
 
-    `faults` maps "step block" or "shape step block" to what happens then. `host` is like `times`.
+    `faults` maps "step block" or "shape step block" to what happens then. `host` is like `times`. `slopes` maps a
+    block to the time that it adds for each unit of size.
     """
 
     def __init__(self, folder):
@@ -129,7 +130,8 @@ class ScriptedProblem(DeviceProblem, Timer):
 
         def sample():
             self._step("race" if hasattr(self, "_in_finals") else "sample", block)
-            return next(readings) * self._noise.lognormvariate(0, self._fields.get("noise", 0))
+            growth = self._fields.get("slopes", {}).get(block, 0) * self.problem.shape[0]
+            return (next(readings) + growth) * self._noise.lognormvariate(0, self._fields.get("noise", 0))
 
         return sample
 

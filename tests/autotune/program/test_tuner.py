@@ -15,6 +15,7 @@ import triton.language as tl  # noqa: E402
 import foretune  # noqa: E402
 from foretune.autotune.cli import main  # noqa: E402
 from foretune.autotune.program.report import Results  # noqa: E402
+from foretune.autotune.program.rules import learn_rules  # noqa: E402
 from foretune.autotune.program.session import Session  # noqa: E402
 from foretune.autotune.program.tuner import ProgramTuner  # noqa: E402
 from foretune.autotune.targets.base import DeviceProblem  # noqa: E402
@@ -42,7 +43,7 @@ def tuning(tmp_path_factory, config_dir, monkeypatch, capsys):
     monkeypatch.setattr(DeviceProblem, "timer", lambda subject: user.ScriptedTimer(cost))
 
     @contextlib.contextmanager
-    def tuning(**options):
+    def tuning(learns=False, **options):
         folder = tmp_path_factory.mktemp("session")
         session = Session(folder.name, str(folder), str(folder), str(config_dir), **options)
         with monkeypatch.context() as patch:
@@ -50,7 +51,10 @@ def tuning(tmp_path_factory, config_dir, monkeypatch, capsys):
             forget_plans()
             yield
         forget_plans()
-        Results(session).report(as_json=False)
+        results = Results(session)
+        for model, outcomes in results.by_model().items() if learns else ():
+            learn_rules(config_dir, model, outcomes, session.deadline)
+        results.report(as_json=False)
         tuning.said = " ".join("".join(capsys.readouterr()).split())
 
     with user.patched():
@@ -214,3 +218,23 @@ def test_configs_are_compiled_together_before_any_but_the_default_runs(tuning, c
         patch.setattr(triton.knobs.runtime, "jit_post_compile_hook", lambda **_: compiled_at.append(len(gpu.launches)))
         assert launch(kernel, 100) == 64
     assert compiled_at == [0, 1, 1]
+
+
+@pytest.mark.parametrize("make", [autotuned, user.define])
+def test_sizes_that_the_program_never_launched_follow_its_rule(tuning, config_dir, monkeypatch, make):
+    times = {100: {32: 30, 64: 10.5, 128: 10}, 4000: {32: 10, 64: 10.5, 128: 30}}
+    timer = lambda subject: user.ScriptedTimer(lambda knobs: times[subject.problem.shape[0]][knobs["BLOCK"]])  # noqa: E731
+    monkeypatch.setattr(DeviceProblem, "timer", timer)
+    kernel = make()
+    with tuning(learns=True):
+        assert [launch(kernel, n) for n in times] == [128, 32]
+    assert [launch(kernel, n) for n in (30, 450, 900)] == [128, 128, 32]
+    with foretune.mode("strict"), pytest.raises(foretune.NotTunedError):
+        launch(kernel, 450)
+
+
+def test_after_the_deadline_the_program_runs_on_untuned_and_is_told_what_was_left(tuning, config_dir):
+    kernel = autotuned()
+    with tuning(deadline=0.0):
+        assert launch(kernel, 100) == 32
+    assert (winners(config_dir), "the budget is spent" in tuning.said) == ([], True)

@@ -48,7 +48,8 @@ def test_killed_tuner_takes_its_worker_along_and_resumes_without_the_crasher(scr
     script.log.unlink()
     script.write(times)
     assert tune(*shapes).status == 0
-    assert [step[:2] for step in script.steps("verify")] == [(2, "3")]
+    # One trial is left, and then the winners are compared, but not the crasher where it crashed.
+    assert [step[:2] for step in script.steps("verify")] == [(2, "3"), (1, "2"), (1, "3")]
     assert [entry.config["block"] for entry in saved(config_dir)] == [2, 3]
 
 

@@ -12,7 +12,8 @@ from foretune.kernels.errors import DefinitionError, UsageError  # noqa: E402
 from foretune.kernels.store import read_workload  # noqa: E402
 from foretune.kernels.triton_kernels.choosing import LaunchChooser  # noqa: E402
 from support import user_kernels as user  # noqa: E402
-from support.recording_driver import A100, interpreting, recording  # noqa: E402
+from support.recording_driver import A100, H100, interpreting, recording  # noqa: E402
+from support.rules import save_tuned  # noqa: E402
 from support.user_kernels import blocks, define, grid, launch, save, stored  # noqa: E402
 
 pytestmark = [pytest.mark.triton, pytest.mark.filterwarnings("error::foretune.ForetuneWarning")]
@@ -41,6 +42,12 @@ class TestLookup:
         kernel = define()
         assert [launch(kernel, n) for n in (100, 200, 120, 700, 900, 20)] == [64, 128, 64, 128, 32, 32]
         assert launch(kernel, 100, torch.float16) == 32
+
+    def test_far_size_gets_the_best_all_round_config_that_the_kernel_allows(self, config_dir):
+        times = {(128,): [1.0, 1.5], (256,): [1.1, 1.0]}
+        save_tuned(config_dir, H100, ("double", "float32"), [stored(128), stored(64)], times)
+        kernel = define(valid=lambda meta: meta["n"] % meta["BLOCK"] == 0)
+        assert [launch(kernel, n) for n in (256, 2048, 2048 + 64, 2048 + 32)] == [64, 128, 64, 32]
 
     def test_another_models_file_is_not_used(self, config_dir):
         save(config_dir, {at(100): stored(64)}, A100)

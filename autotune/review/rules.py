@@ -1,0 +1,148 @@
+"""Uniting, comparing and checking the rules of config files."""
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+from foretune.autotune.sampler.rules import Ratios, make_rule, ratios_in, widest
+from foretune.autotune.targets.base import knobs_key
+from foretune.kernels.config import DeviceModel, Problem, Shape, extra_axes
+from foretune.kernels.configs.config_file import ConfigFile
+from foretune.kernels.configs.document import dump
+from foretune.kernels.configs.entry import Entry
+from foretune.kernels.configs.rule import Rule, RuleKey, rule_fields, spell
+from foretune.kernels.configs.validity import Standing, standing_of
+from foretune.kernels.errors import UsageError
+
+_Entries = Mapping[Problem, Entry]
+
+
+def rule_standing(rule: Rule, device: DeviceModel) -> Standing:
+    """The worst standing of any config. One that is outside some size's space may still be the best there."""
+    shape = min(rule.times)
+    standings = [
+        standing_of(rule.as_entry(column, shape), device, in_space=False) for column in range(len(rule.configs))
+    ]
+    return min(standings, key=lambda standing: (not standing.is_skipped, standing.kind == "current"))
+
+
+def rule_notes(rule: Rule, entries: _Entries) -> Iterator[str]:
+    """What makes a valid rule weaker than it could be."""
+    tuned = [problem.shape for problem in entries if problem[:2] == rule.key]
+    if lost := sorted(rule.times.keys() - tuned):
+        yield f"has times for {_some(lost)} with no entry, which are ignored"
+    for sizes in rule.ranges:
+        if sizes.lows not in tuned or sizes.highs not in tuned:
+            yield f"has the range {sizes}, which is ignored, as one of its ends has no entry"
+    # A program's kernel is timed only at a launch, and so never with the configs that it prunes there.
+    if not extra_axes(rule.key[1]) and (gaps := rule.gaps(tuned)):
+        yield f"lacks times for {_some(gaps)}"
+
+
+def _some(shapes: Sequence[Shape]) -> str:
+    return spell(shapes[0]) + (f" and {len(shapes) - 1} more" if shapes[1:] else "")
+
+
+def unite_rules(files: Sequence[ConfigFile], entries: _Entries) -> dict[RuleKey, Rule]:
+    """The rules for the united `entries` of `files`. The order of the files makes no difference."""
+    rivals: dict[RuleKey, list[tuple[Rule, _Entries]]] = defaultdict(list)
+    for file in files:
+        for rule in (*file.rules.values(), *(fault.duplicate for fault in file.rule_faults if fault.duplicate)):
+            rivals[rule.key].append((rule, file.entries))
+    united = {key: _unite(alike, entries, files[0].device) for key, alike in rivals.items()}
+    return {key: rule for key, rule in united.items() if rule}
+
+
+def _unite(rivals: list[tuple[Rule, _Entries]], entries: _Entries, device: DeviceModel) -> Rule | None:
+    rivals.sort(key=lambda rival: (_merit(rival[0], device), dump(rule_fields(rival[0]))), reverse=True)
+    best = rivals[0][0]
+    alike = [(rule, own) for rule, own in rivals if _comparable(rule, device) == _comparable(best, device)]
+    # A row is relative to its file's entry, so it is outdated where another config's entry has won.
+    rows: dict[bool, dict[Shape, Ratios]] = {True: defaultdict(dict), False: defaultdict(dict)}
+    for rule, own in alike:
+        for shape, ratios in ratios_in(rule).items():
+            if entry := entries.get(problem := Problem(*rule.key, shape)):
+                holds = shape not in rule.outdated and problem in own and own[problem].config == entry.config
+                row = rows[holds][shape]
+                row |= {name: _either(ratio, row.get(name, ratio)) for name, ratio in ratios.items()}
+    known = rows[False] | rows[True]
+    names = (knobs_key(config) for rule, _ in alike for config in rule.configs)
+    united = best if known == ratios_in(best) else make_rule(best.key, known, names)
+    if united is None:
+        return None
+    ranges = (sizes for rule, _ in rivals for sizes in rule.ranges if len(sizes.lows) == len(min(united.times)))
+    return replace(
+        united,
+        ranges=widest(s for s in ranges if s.lows in united.times and s.highs in united.times),
+        outdated=frozenset(united.times.keys() - rows[True].keys()),
+        kernel_hash=best.kernel_hash,
+        compiler=best.compiler,
+        extra={name: value for rule, _ in reversed(rivals) for name, value in rule.extra.items()},
+    )
+
+
+def _either(a: float, b: float) -> float:
+    return math.inf if math.inf in (a, b) else min(a, b)
+
+
+def _standing_if_known(rule: Rule, device: DeviceModel) -> Standing:
+    try:
+        return rule_standing(rule, device)
+    except UsageError:  # The device's compiler isn't installed.
+        return Standing("foreign")
+
+
+def _merit(rule: Rule, device: DeviceModel) -> tuple[Any, ...]:
+    standing = _standing_if_known(rule, device)
+    return not standing.is_skipped, version_of(rule.compiler), standing.kind == "current", len(rule.times)
+
+
+def _comparable(rule: Rule, device: DeviceModel) -> tuple[Any, ...]:
+    return rule.kernel_hash, rule.compiler, len(min(rule.times)), _standing_if_known(rule, device).is_skipped
+
+
+def version_of(compiler: str) -> list[int]:
+    return [int(number) for number in re.findall(r"[0-9]{1,18}", compiler)]
+
+
+@dataclass(frozen=True)
+class RuleChange:
+    key: RuleKey
+    old: Rule | None
+    new: Rule | None
+
+    @property
+    def kind(self) -> Literal["added", "removed", "changed"]:
+        return "added" if self.old is None else "removed" if self.new is None else "changed"
+
+    def __str__(self) -> str:
+        old, new = map(_parts, (self.old, self.new))
+        words = [
+            f"{len(found)} {noun}{'s' * (len(found) > 1)} {verb}"
+            + (f" ({', '.join(sorted(found))})" * (noun == "range"))
+            for noun in new
+            for verb, found in (("added", new[noun] - old[noun]), ("removed", old[noun] - new[noun]))
+            if found
+        ]
+        before, after = map(_winners, (self.old, self.new))
+        if moved := sorted(shape for shape in before.keys() & after.keys() if before[shape] != after[shape]):
+            words.append(f"another kept config is fastest at {_some(moved)}")
+        return ", ".join(words) or "new times or other fields"
+
+
+def _parts(rule: Rule | None) -> dict[str, set[str]]:
+    configs, sizes, ranges = (rule.configs, rule.times, rule.ranges) if rule else ((), (), ())
+    return {"config": {*map(knobs_key, configs)}, "size": {*map(spell, sizes)}, "range": {*map(str, ranges)}}
+
+
+def _winners(rule: Rule | None) -> dict[Shape, str]:
+    return {shape: min(row, key=row.__getitem__) for shape, row in ratios_in(rule).items()} if rule else {}
+
+
+def diff_rules(old: ConfigFile, new: ConfigFile) -> list[RuleChange]:
+    keys = sorted(old.rules.keys() | new.rules.keys())
+    changes = (RuleChange(key, old.rules.get(key), new.rules.get(key)) for key in keys)
+    return [change for change in changes if change.old != change.new]

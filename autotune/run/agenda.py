@@ -1,0 +1,169 @@
+"""The order of one device model's work: tune the problems, then compare each kernel's winners across its sizes.
+
+A range gets more sizes where its winner changes. Under a budget all problems are first tuned coarsely.
+"""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from foretune.autotune.run import budget
+from foretune.autotune.run.device_tuner import DeviceTuner
+from foretune.autotune.run.output_file import OutputFile, TuningRequest
+from foretune.autotune.run.problem import TuningOutcome, TuningTask
+from foretune.autotune.run.ranges import grid, refuse_if_too_slow, sizes_to_add
+from foretune.autotune.targets.base import Knobs
+from foretune.kernels.config import DeviceModel, Problem
+from foretune.kernels.configs.rule import RuleKey, SizeRange
+
+# The rest of the time that is left goes to comparing the new winners.
+_SEARCH_SHARE = 0.75
+
+
+class Job(NamedTuple):
+    """A problem to tune, or with `rivals` to time those beside its winner."""
+
+    problem: Problem
+    is_coarse: bool = False
+    rivals: tuple[Knobs, ...] = ()
+
+
+Jobs = Iterator[Job | None]
+"""None stands for waiting until every job so far is done."""
+
+
+@dataclass(frozen=True)
+class Left:
+    """What the budget didn't reach."""
+
+    untuned: Sequence[Problem] = ()
+    coarse: Sequence[Problem] = ()
+    rules: Sequence[RuleKey] = ()
+
+    def __bool__(self) -> bool:
+        return bool(self.untuned or self.coarse or self.rules)
+
+
+class Agenda:
+    """`total` counts the jobs that are known so far, and `errors` say which ranges couldn't be covered."""
+
+    def __init__(self, request: TuningRequest, model: DeviceModel, tuner: DeviceTuner, deadline: float) -> None:
+        self._request, self._deadline, self._is_timed = request, deadline, deadline < math.inf
+        for key, sizes in request.ranges:
+            refuse_if_too_slow(key, sizes, model)
+        self.file = OutputFile(request, model)
+        self._todo, resumed = self.file.plan(tuner, self._is_timed)
+        self.outcomes = {outcome.problem: outcome for outcome in resumed}
+        self.total, self.errors = len(self._todo), list[str]()
+        self.comparisons: list[TuningOutcome] = []
+        self._ranges, self._searched = list(request.ranges), set[Problem]()
+        self._keys = list(dict.fromkeys(problem[:2] for problem in self.file.asked))
+        self._unrefined = {key for key, _ in request.ranges}
+
+    def jobs(self) -> Jobs:
+        for job in self._all_jobs():
+            if job and budget.now() >= self._deadline:
+                return
+            yield job
+
+    def task(self, job: Job) -> TuningTask:
+        task = replace(self.file.task(job.problem), is_coarse=job.is_coarse, rivals=job.rivals)
+        # Half, so that the finals of a search that is cut short still fit.
+        return replace(task, limit_s=(self._deadline - budget.now()) / 2) if self._is_timed else task
+
+    def record(self, job: Job, outcome: TuningOutcome) -> TuningOutcome:
+        if job.rivals:
+            self.file.note_compared(outcome)
+            self.comparisons.append(outcome)
+            return outcome
+        outcome = self.file.save(outcome)
+        if (earlier := self.outcomes.get(job.problem)) and earlier.entry:  # This run's own coarse entry.
+            outcome = replace(outcome, status=earlier.status) if outcome.entry else earlier
+        self.outcomes[job.problem] = outcome
+        return outcome
+
+    def untuned(self) -> list[Problem]:
+        return [problem for problem in self._todo if problem not in self.outcomes]
+
+    def left(self) -> Left:
+        if not self._is_timed:
+            return Left()
+        due = [key for key in self._keys if self._is_due(key)]
+        return Left(self.untuned(), [entry.problem for entry in self.file.coarse_entries()], due)
+
+    def _all_jobs(self) -> Jobs:
+        yield from self._try_largest_sizes()
+        todo = self.untuned()
+        is_ordered = self._request.from_workload or not self._is_timed
+        yield from self._tune(todo if is_ordered else budget.breadth_first(todo))
+        for key in dict.fromkeys(key for key, _ in self._ranges):
+            yield from self._learn(key)
+        while True:
+            yield from self._search_further()
+            for key in self._keys:
+                yield from self._learn(key)
+            if not self._worth_searching():
+                return
+
+    def _tune(self, problems: Iterable[Problem]) -> Jobs:
+        yield from (Job(problem, self._is_timed) for problem in problems)
+        yield None
+
+    def _try_largest_sizes(self) -> Jobs:
+        """If a range doesn't fit the device, that shows at its largest size, before time goes to the others."""
+        largest = {Problem(*key, sizes.highs) for key, sizes in self._ranges}
+        yield from self._tune([problem for problem in self._todo if problem in largest])
+        for key, sizes in list(self._ranges):
+            if (outcome := self.outcomes.get(Problem(*key, sizes.highs))) and not outcome.entry:
+                self.errors.append(f"range {sizes} of {' '.join(key)} was given up, as its largest size failed")
+                self._ranges.remove((key, sizes))
+                given_up = {p for p in self.untuned() if p[:2] == key and sizes.holds(p.shape)}
+                given_up -= {Problem(*key, shape) for other in self._ranges_of(key) for shape in grid(other)}
+                self._todo = [problem for problem in self._todo if problem not in given_up]
+                self.total -= len(given_up)
+
+    def _worth_searching(self) -> list[Problem]:
+        entries = [entry for entry in self.file.coarse_entries() if entry.problem not in self._searched]
+        is_wanted = self._is_timed and not self._request.rules_only
+        return budget.by_possible_gain(entries, self._request.calls) if is_wanted else []
+
+    def _search_further(self) -> Jobs:
+        until = budget.now() + _SEARCH_SHARE * (self._deadline - budget.now())
+        for problem in self._worth_searching():
+            self._searched.add(problem)
+            self.total += 1
+            yield Job(problem)
+            if budget.now() >= until:
+                break
+        yield None
+
+    def _ranges_of(self, key: RuleKey) -> list[SizeRange]:
+        return [sizes for own, sizes in self._ranges if own == key]
+
+    def _covered(self, key: RuleKey) -> list[SizeRange]:
+        has_entry = self.file.entry_for
+        return [sizes for sizes in self._ranges_of(key) if all(has_entry(Problem(*key, s)) for s in grid(sizes))]
+
+    def _is_due(self, key: RuleKey) -> bool:
+        return key in self._unrefined or self.file.learner.is_due(key, self._covered(key))
+
+    def _learn(self, key: RuleKey) -> Jobs:
+        learner = self.file.learner
+        while True:
+            if learner.is_due(key, self._covered(key)):
+                comparisons = learner.comparisons(key)
+                self.total += len(comparisons)
+                yield from (Job(problem, rivals=rivals) for problem, rivals in comparisons.items())
+                yield None
+                learner.save(key, self._covered(key))
+            table = learner.table(key)
+            shapes = (shape for sizes in self._covered(key) if table for shape in sizes_to_add(sizes, table))
+            added = [p for shape in dict.fromkeys(shapes) if (p := Problem(*key, shape)) not in self.outcomes]
+            if not added:
+                self._unrefined.discard(key)
+                return
+            self._todo += added
+            self.file.asked += added
+            self.total += len(added)
+            yield from self._tune(added)

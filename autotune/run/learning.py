@@ -1,0 +1,153 @@
+"""One device model's rules during a run: which winners still have to be timed at which sizes, and saving the result."""
+
+import json
+import math
+from collections import defaultdict
+from collections.abc import Collection, Iterable
+from dataclasses import replace
+from pathlib import Path
+
+from foretune.autotune.run.problem import TuningOutcome
+from foretune.autotune.sampler.rules import Ratios, make_rule, ratios_in, widest
+from foretune.autotune.sampler.shapes import shortlist
+from foretune.autotune.targets.base import Knobs, knobs_key
+from foretune.kernels.config import Problem, Shape
+from foretune.kernels.configs.config_file import ConfigFile, save_rule
+from foretune.kernels.configs.entry import Entry
+from foretune.kernels.configs.predictor import Times
+from foretune.kernels.configs.rule import Rule, RuleKey, SizeRange
+from foretune.kernels.configs.rule_in_force import RuleInForce
+
+_MOST_COMPARED = 12
+_NOISE = 0.1
+# These say only that a config doesn't suit a size. After any other failure it is trusted at none but its own.
+_HARMLESS = ("dropped", "compile", "out of memory")
+
+
+class Learner:
+    """`rules` are those in the file, and `learned` those that this run has saved. One thread at a time may call it."""
+
+    def __init__(self, file: ConfigFile) -> None:
+        self._path, self._model = file.path, file.device
+        self.rules, self.learned = dict(file.rules), dict[RuleKey, Rule]()
+        self._faulty = {fault.key for fault in file.rule_faults}
+        self._entries: dict[RuleKey, dict[Shape, Entry]] = defaultdict(dict)
+        for problem, entry in file.entries.items():
+            self._entries[problem[:2]][problem.shape] = entry
+        self._current: dict[RuleKey, dict[Shape, Entry]] = defaultdict(dict)
+        self._ratios: dict[Problem, Ratios] = {}
+        self._changed: set[RuleKey] = set()
+        self._tuned: set[Problem] = set()
+        self._unsaved: set[RuleKey] = set()
+        self._barred: dict[RuleKey, set[str]] = defaultdict(set)
+        self._unmeasurable: set[Problem] = set()
+
+    def note_current(self, entries: Iterable[Entry]) -> None:
+        """These were tuned with today's kernel and compiler."""
+        for entry in entries:
+            key, shape = entry.problem[:2], entry.problem.shape
+            self._entries[key][shape] = self._current[key][shape] = entry
+
+    def note_tuned(self, entry: Entry, outcome: TuningOutcome) -> None:
+        problem = entry.problem
+        old = self._entries[problem[:2]].get(problem.shape)
+        self.note_current([entry])
+        self._bar(outcome)
+        # Even if the entry held its own, so that tuning again mends times that were taken on a busy machine.
+        self._ratios.pop(problem, None)
+        self._tuned.add(problem)
+        self._unsaved.add(problem[:2])
+        if old is None or old.config != entry.config:
+            self._changed.add(problem[:2])
+
+    def note_compared(self, outcome: TuningOutcome) -> None:
+        self._bar(outcome)
+        self._unsaved.add(outcome.problem[:2])
+        failed = {knobs_key(config): math.inf for config, _ in outcome.failures}
+        self._ratios.setdefault(outcome.problem, {}).update(outcome.ratios | failed)
+        if not outcome.ratios:
+            self._unmeasurable.add(outcome.problem)
+
+    def _bar(self, outcome: TuningOutcome) -> None:
+        unsafe = (knobs_key(config) for config, failure in outcome.failures if failure.kind not in _HARMLESS)
+        self._barred[outcome.problem[:2]].update(unsafe)
+
+    def is_due(self, key: RuleKey, ranges: Collection[SizeRange] = ()) -> bool:
+        """Whether the file lacks a complete rule for today's kernel that has these ranges."""
+        rule, entries = self.rules.get(key), self._sizes(key)
+        if not self._current[key] or (len(entries) < 2 and not rule and key not in self._faulty):
+            return False
+        if rule is None or key in self._unsaved or key in self._faulty or not self._is_current(rule):
+            return True
+        is_whole = rule.times.keys() <= entries.keys() and not rule.gaps(entries)
+        return not is_whole or widest([*rule.ranges, *ranges]) != widest(rule.ranges)
+
+    def comparisons(self, key: RuleKey) -> dict[Problem, tuple[Knobs, ...]]:
+        """For each size, the other sizes' winners that have no time there yet."""
+        candidates = self._candidates(key)
+        lacking = {shape: [name for name in candidates if name not in row] for shape, row in self._known(key).items()}
+        return {Problem(*key, shape): tuple(map(json.loads, names)) for shape, names in lacking.items() if names}
+
+    def save(self, key: RuleKey, ranges: Iterable[SizeRange] = ()) -> None:
+        """Save the rule that the times so far give. `ranges` have been covered."""
+        old, entries = self.rules.get(key), self._entries[key]
+        rule = make_rule(key, self._known(key), self._candidates(key))
+        if rule:
+            kept = (s for s in (*(old.ranges if old else ()), *ranges) if s.lows in entries and s.highs in entries)
+            kernel_hash, compiler = self._provenance(key)
+            rule = replace(rule, ranges=widest(kept), kernel_hash=kernel_hash, compiler=compiler)
+            # A config that wasn't kept may be a candidate again, once there are more sizes.
+            self._ratios |= {Problem(*key, shape): row for shape, row in self._known(key).items()}
+        if not (old and rule and self._holds(old, rule)):
+            save_rule(self._path.parent, self._model, key, rule)
+            for rules in (self.rules, self.learned):
+                rules.pop(key, None)
+                rules |= {key: rule} if rule else {}
+        for keys in (self._unsaved, self._changed, self._faulty):
+            keys.discard(key)
+
+    def _holds(self, old: Rule, new: Rule) -> bool:
+        """Whether today's times differ from the file's by no more than noise, which would only churn the file."""
+        key, known = old.key, self._known(old.key)
+        if key in self._changed or key in self._faulty or old.gaps(known) or not self._is_current(old):
+            return False
+        if old.ranges != new.ranges or old.times.keys() != new.times.keys():
+            return False
+        rows = ratios_in(old)
+        cells = ((name, time, known[shape].get(name, 0)) for shape in rows for name, time in rows[shape].items())
+        return all(math.isclose(a, b, rel_tol=_NOISE) and name not in self._barred[key] for name, a, b in cells)
+
+    def table(self, key: RuleKey) -> dict[Shape, Times]:
+        """The times by which lookup will choose."""
+        return RuleInForce(self.rules[key], Path(), self._entries[key]).table() if key in self.rules else {}
+
+    def _provenance(self, key: RuleKey) -> tuple[str, str]:
+        entry = next(iter(self._current[key].values()))
+        return entry.kernel_hash, entry.compiler
+
+    def _is_current(self, rule: Rule) -> bool:
+        return (rule.kernel_hash, rule.compiler) == self._provenance(rule.key)
+
+    def _sizes(self, key: RuleKey) -> dict[Shape, Entry]:
+        """The current entries, and the stale ones that the rule has, lest tuning one size undo the rest."""
+        current, ruled = self._current[key], self.rules[key].times if key in self.rules else {}
+        rank = len(next(iter(current), ()))
+        return {
+            shape: entry
+            for shape, entry in sorted(self._entries[key].items())
+            if (shape in current or shape in ruled) and len(shape) == rank and entry.problem not in self._unmeasurable
+        }
+
+    def _candidates(self, key: RuleKey) -> list[str]:
+        winners = {shape: knobs_key(entry.config) for shape, entry in self._sizes(key).items()}
+        return shortlist({s: name for s, name in winners.items() if name not in self._barred[key]}, _MOST_COMPARED)
+
+    def _known(self, key: RuleKey) -> dict[Shape, Ratios]:
+        rule = self.rules.get(key)
+        on_file = ratios_in(rule) if rule and self._is_current(rule) else {}
+        known = {}
+        for shape, entry in self._sizes(key).items():
+            holds = rule and shape not in rule.outdated and entry.problem not in self._tuned
+            earlier = on_file.get(shape, {}) if holds else {}
+            known[shape] = earlier | self._ratios.get(entry.problem, {}) | {knobs_key(entry.config): 1.0}
+        return known
