@@ -68,6 +68,9 @@ class _Norm(Rowwise):
         row = whole[-1:] if _is_last_axis(shape) else shape
         if not (isinstance(row, tuple) and set(map(type, row)) == {int} and whole[-len(row) :] == row):
             return False
+        # Where the axes lie in another order, torch's `rms_norm` and transformers' lay their results out differently.
+        if self.keeps_order and not (tensors[0].is_contiguous() or all(map(_is_row_major, tensors))):
+            return False
         return [x.shape for x in tensors] == [row if self.extents[i] is Extent.COLUMN else whole for i in given]
 
     def form(self, count: int, options: Options) -> RowForm:
@@ -117,6 +120,12 @@ class AddRmsNorm(_Norm):
 
     def schema(self) -> str:
         return "(Tensor input, Tensor residual, Tensor? weight=None, float? eps=None) -> (Tensor, Tensor)"
+
+
+def _is_row_major(x: Tensor) -> bool:
+    """Gaps and repeats aside."""
+    steps = [step for size, step in zip(x.shape, x.stride(), strict=True) if size > 1 and step]
+    return steps == sorted(steps, reverse=True)
 
 
 def _is_last_axis(shape: Any) -> bool:

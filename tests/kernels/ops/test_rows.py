@@ -1,5 +1,6 @@
 """The row-wise ops on the CPU, against torch in float64."""
 
+import itertools
 import math
 import pickle
 import random
@@ -341,3 +342,11 @@ def test_registered_op_has_torchs_gradient_for_options_that_the_kernels_do_not_c
 
 def test_quick_check_keeps_the_length_of_a_row():
     assert all(columns >= 32000 for _, columns in Verifier(get_op("softmax"), torch.float16, (2112, 32000), CPU).shapes)
+
+
+@pytest.mark.parametrize("name", ["softmax", "layer_norm", "rms_norm", "add_rms_norm"])
+def test_results_have_torchs_strides_for_any_order_of_the_axes(name):
+    for order in itertools.permutations(range(4)):
+        x = torch.randn(2, 3, 4, 5).permute(order)
+        rest = {"softmax": -1, "add_rms_norm": torch.randn(x.shape)}.get(name, x.shape[-1:])
+        torch.testing.assert_close(getattr(foretune, name)(x, rest), torchs(name)(x, rest), check_stride=True)
