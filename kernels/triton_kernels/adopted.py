@@ -29,6 +29,9 @@ _USUAL_WARPS = 4
 class AutotunersLauncher(Launcher):
     """Launches for one of Triton's autotuners."""
 
+    _forgotten: frozenset[object] = frozenset()
+    """Keys that we took out of `cache`. Triton would still hold them, and so would not reset their tensors again."""
+
     def __init__(self, autotuner: Any) -> None:
         if hasattr(autotuner, "configs_timings"):  # What Triton timed before the patch differs from rank to rank.
             autotuner.cache.clear()
@@ -46,9 +49,17 @@ class AutotunersLauncher(Launcher):
     def follow_edits(self) -> None:
         self.define(define_autotuned(self.kernel, self.tunable.name))
 
+    def forget_plans(self) -> None:
+        self._forgotten = self._forgotten.union(self._cached_by_us)
+        super().forget_plans()
+
     def _before_first_launch(self, plan: LaunchPlan, args: Args, kwargs: Kwargs) -> None:
         super()._before_first_launch(plan, args, kwargs)
-        if not kwargs.get("warmup") and plan.cache_key not in self.kernel.cache:
+        if (
+            not kwargs.get("warmup")
+            and plan.cache_key not in self.kernel.cache
+            and plan.cache_key not in self._forgotten
+        ):
             # Triton does this after it has timed a key, and a program that launches only once may rely on it.
             self.kernel.pre_hook({**self.tunable.named(args, kwargs), **plan.settings}, reset_only=True)
 

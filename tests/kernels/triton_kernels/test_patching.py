@@ -85,6 +85,9 @@ def test_argument_is_zeroed_at_the_first_launch_of_a_key_as_in_triton(config_dir
     for _ in range(2):
         kernel[grid](torch.ones(9), out, 9)
     assert out.tolist() == [2] * 9
+    kernel.configs = list(reversed(kernel.configs))  # Launches choose afresh, but the key isn't new.
+    kernel[grid](torch.ones(9), out, 9)
+    assert out.tolist() == [3] * 9
 
 
 def test_unpatching_restores_triton_and_patching_forgets_what_triton_timed(config_dir):
