@@ -24,11 +24,15 @@ def _ours_on_any_processor(monkeypatch):
         monkeypatch.setitem(vars(template), "trusts_default", lambda *problem: True)
 
 
-def call(op, size):
+def arguments(op, size):
     example = op.example((*[40] * (len(op.axes) - 1), size))
     dtypes = op.input_dtypes(torch.float32, len(example.shapes))
     tensors = tuple([torch.zeros(shape, dtype=dtype) for shape, dtype in zip(example.shapes, dtypes, strict=True)])
-    site_of(op).call(tensors, example.scalars, example.options)
+    return tensors, example.scalars, example.options
+
+
+def call(op, size):
+    site_of(op).call(*arguments(op, size))
 
 
 @pytest.fixture
@@ -95,10 +99,10 @@ def test_late_shape_takes_no_more_python_calls_than_an_early_one(op, monkeypatch
     def calls_for(sizes):
         counts = []
         for size in sizes:
-            events = []
+            events, site, given = [], site_of(op), arguments(op, size)
             sys.setprofile(lambda frame, event, argument, events=events: events.append(event))
             try:
-                call(op, size)
+                site.call(*given)
             finally:
                 sys.setprofile(None)
             counts.append(events.count("call"))
@@ -109,7 +113,7 @@ def test_late_shape_takes_no_more_python_calls_than_an_early_one(op, monkeypatch
     early = calls_for(range(600, 610))
     for size in range(610, 900):
         call(op, size)
-    assert calls_for(range(900, 910)) <= min(early, 130)
+    assert calls_for(range(900, 910)) <= min(early, 124)
 
 
 def test_first_plan_after_forgetting_looks_at_the_files_and_later_ones_need_not(monkeypatch):
