@@ -5,6 +5,8 @@ OLDEST_TRITON := .venv/triton-oldest
 LIBRARIES := .venv/triton-libraries
 # Test processes share the cores, so OpenMP's idle threads must not spin.
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n 2 --dist loadfile
+# Slow tests of how processes are supervised, which no version of Triton changes. They run on the newest alone.
+OF_PROCESSES := restarts or crash_is_recorded or two_ranks or sitecustomize or kills_its_worker or runs_as_a_script
 
 .PHONY: install tune test test-avx2 lint
 
@@ -15,7 +17,7 @@ tune: install
 
 test: lint
 	PYTHONPATH=$(abspath $(LIBRARIES)) $(PYTEST)
-	if [ -d $(OLDEST_TRITON) ]; then PYTHONPATH=$(abspath $(OLDEST_TRITON)):$(abspath $(LIBRARIES)) $(PYTEST) -m "triton and not gpu"; fi
+	if [ -d $(OLDEST_TRITON) ]; then PYTHONPATH=$(abspath $(OLDEST_TRITON)):$(abspath $(LIBRARIES)) $(PYTEST) -m "triton and not gpu" -k "not ($(OF_PROCESSES))"; fi
 
 # The same with AVX-512 and AMX hidden from torch and its libraries. The tests then hide them from LLVM too.
 test-avx2:
