@@ -24,6 +24,7 @@ _TILE_SIZES = [2**power for power in range(MAX_TILE.bit_length())]
 _BYTES_WORTH_STREAMING = 2**22
 # Elements times instructions: a few microseconds, which is what waking a thread costs.
 _WORK_PER_THREAD = 150_000
+_COST_OF_A_MOVE, _ELEMENTS_PAST_THE_CACHES = 9, 3 * 2**20
 
 
 class ElementwiseTemplate(CpuTemplate[Elementwise, Walk]):
@@ -40,6 +41,10 @@ class ElementwiseTemplate(CpuTemplate[Elementwise, Walk]):
 
     def default(self, op: Elementwise, dtype: torch.dtype, shape: Shape, model: DeviceModel) -> Config:
         threads = threads_for(math.prod(shape) * _cost(op, dtype), _WORK_PER_THREAD, model)
+        is_only_moving = _cost(op, dtype) <= _COST_OF_A_MOVE and math.prod(shape) >= _ELEMENTS_PAST_THE_CACHES
+        if is_only_moving and dtype == torch.float32 and model.arch == "x86_64-avx2":
+            # Measured on a Zen 3, where longer steps take a fifth longer once memory sets the pace.
+            return Config("register_copy", threads, lanes_of(model.arch))
         # Never streaming: only a measurement can tell whether the next op would have found the output in a cache.
         return Config("register_copy", threads, max(4 * lanes_of(model.arch), CACHE_LINE // dtype.itemsize))
 
