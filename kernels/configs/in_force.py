@@ -39,18 +39,12 @@ class Group:
     by_shape: dict[Shape, Filed] = field(default_factory=dict)
     choices: dict[Hashable, Any] = field(default_factory=dict)
     rule: RuleInForce | None = None
-    _last_miss: tuple[Shape, object] | None = None
 
     def best(self, shape: Shape, elements: Callable[[Shape], int] = math.prod) -> Shape | None:
         """The shape of the entry that applies to `shape`, if one does."""
         if filed := self.by_shape.get(shape):
             return shape if filed.entry else None
-        # Lookup asks again after a miss, before it goes beyond the tuned sizes.
-        if not self.by_shape or self._last_miss == (shape, elements):
-            return None
-        if (found := self._index.stand_in(shape, elements)) is None:
-            self._last_miss = shape, elements
-        return found
+        return self._index.stand_in(shape, elements) if self.by_shape else None
 
     def ranked(
         self, shape: Shape, elements: Callable[[Shape], int], knows_alignment: bool = True
@@ -114,7 +108,6 @@ class Group:
                     faults.append(f"{located(path, entry.line, str(error))}; the entry is ignored")
         for cached in ("_index", "_index_by_config"):
             vars(self).pop(cached, None)
-        self._last_miss = None
         _warn_of(faults)
 
     @functools.cached_property
