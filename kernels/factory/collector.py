@@ -23,8 +23,10 @@ def hide_callables(*callables: object) -> None:
     """Hide what may be hidden of these and their bound state. A Python function and its cells may not be."""
     for each in callables:
         if type(each) is functools.partial:
-            hide(each, each.args)
-            hide_callables(*each.args)
+            _untrack(each)
+            _untrack(each.args)
+            if inner := [*filter(callable, each.args)]:
+                hide_callables(*inner)
         elif type(each) is BuiltinFunctionType:
             _untrack(each)
             if type(state := each.__self__) is tuple:

@@ -24,7 +24,7 @@ def pieces_in(length: Count, piece: Count | int) -> Count:
 
 
 def round_up(length: Count, piece: Count | int) -> Count:
-    return pieces_in(length, piece) * piece
+    return (length + piece - 1) // piece * piece
 
 
 def halves(values: Reg) -> tuple[Reg, Reg]:

@@ -49,12 +49,12 @@ def _hash_of_code(template: CpuTemplate[AnOp, AGeometry], op: AnOp, dtype: torch
 
 def thread_counts(model: DeviceModel) -> list[int]:
     """Powers of two, half the cores (which may be the physical ones), and all of them."""
-    return sorted({*(2**power for power in range(model.units.bit_length())), max(model.units // 2, 1), model.units})
+    return sorted({*[2**power for power in range(model.units.bit_length())], max(model.units // 2, 1), model.units})
 
 
 def threads_for(work: float, grain: float, model: DeviceModel) -> int:
     """The most threads that each get `grain` of `work`."""
-    return max(count for count in thread_counts(model) if count == 1 or count * grain <= work)
+    return max([count for count in thread_counts(model) if count == 1 or count * grain <= work])
 
 
 def check_knobs(config: Config, allowed: Mapping[str, Collection[Knob]]) -> None:
