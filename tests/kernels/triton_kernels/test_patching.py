@@ -5,7 +5,7 @@ import torch
 
 triton = pytest.importorskip("triton")
 import triton.language as tl  # noqa: E402
-from triton.runtime.autotuner import Autotuner  # noqa: E402
+from triton.runtime.autotuner import Autotuner, Heuristics  # noqa: E402
 
 import foretune  # noqa: E402
 from foretune.kernels.config import Problem  # noqa: E402
@@ -91,17 +91,34 @@ def test_argument_is_zeroed_at_the_first_launch_of_a_key_as_in_triton(config_dir
 
 
 def test_unpatching_restores_triton_and_patching_forgets_what_triton_timed(config_dir):
+    def methods():
+        return [dict(vars(kind)) for kind in (Autotuner, Heuristics, triton.JITFunction)]
+
     kernel = autotuned(do_bench=lambda call, quantiles: [1, 1, 1])
     save(config_dir, {sized(kernel, 100): stored(64)})
-    assert launch(kernel, 100) == 64
     foretune.unpatch_triton()
-    assert (Autotuner.run.__code__.co_filename, triton.JITFunction.__getitem__.__module__) == (
-        triton.runtime.autotuner.__file__,
-        "triton.runtime.jit",
-    )
-    assert launch(kernel, 100) == 32
+    # They needn't be Triton's own: flash-linear-attention wraps `run` when it is imported.
+    before = methods()
+    foretune.patch_triton()
+    assert (launch(kernel, 100), methods() == before) == (64, False)
+    foretune.unpatch_triton()
+    assert (launch(kernel, 100), methods()) == (32, before)
     foretune.patch_triton()
     assert launch(kernel, 100) == 64
+
+
+def test_wrapper_that_a_library_adds_after_the_patch_outlives_it(config_dir):
+    kernel, calls = autotuned(do_bench=lambda call, quantiles: [1, 1, 1]), []
+    save(config_dir, {sized(kernel, 100): stored(64)})
+    foretune.unpatch_triton()
+    with pytest.MonkeyPatch.context() as restoring:
+        restoring.setattr(Autotuner, "run", Autotuner.run)
+        foretune.patch_triton()
+        ours = Autotuner.run
+        Autotuner.run = lambda *args, **kwargs: calls.append(1) or ours(*args, **kwargs)
+        assert launch(kernel, 100) == 64
+        foretune.unpatch_triton()
+        assert (launch(kernel, 100), len(calls)) == (32, 2)
 
 
 def test_triton_that_we_do_not_understand_gets_one_warning_and_is_left_alone(monkeypatch):
