@@ -59,7 +59,7 @@ _dispatch_mode_at = _need("torch._C:_get_dispatch_stack_at")
 _is_zero_tensor = _need("torch:Tensor._is_zerotensor")
 _is_functional = _need("torch:_is_functional_tensor")
 _is_wrapped = _need("torch._C:_functorch.is_functorch_wrapped_tensor")
-_is_batched = _need("torch._C:_functorch.is_legacy_batchedtensor")
+_is_legacy_batched = _need("torch._C:_functorch.is_legacy_batchedtensor")
 _is_tracing = _need("torch._C:_is_tracing")
 _are_transforms_on = _need("torch._C:_are_functorch_transforms_active")
 _is_key_on = _need("torch._C:_dispatch_tls_is_dispatch_key_included")
@@ -117,7 +117,12 @@ def is_plain(x: Tensor) -> bool:
     """Whether a tensor of a plain type is just the numbers that its address and strides lead to."""
     if x.layout != torch.strided or x.is_nested or x.is_neg() or _is_zero_tensor(x):
         return False
-    return not (_is_functional(x) or _is_wrapped(x) or _is_batched(x) or any(getattr(x, "names", ())))
+    return not (_is_functional(x) or _is_wrapped(x) or _is_legacy_batched(x) or any(getattr(x, "names", ())))
+
+
+def is_batched(grad: Tensor) -> bool:
+    """Whether this is a batch of gradients, as `is_grads_batched=True` and a vectorized jacobian make."""
+    return not is_dynamo_compiling() and bool(_is_legacy_batched(grad))
 
 
 def is_intercepted() -> bool:

@@ -148,10 +148,10 @@ def second_derivative(module):
     return outcome(lambda: gradients(module, x, total + y.sum()))
 
 
-@condition(launches="forward", subjects=[s for s in SUBJECTS if not s.has_products])
-def batch_of_gradients(module):
+@condition((6,), (2, 3), launches="forward")
+def batch_of_gradients(module, how):
     """As `jacobian(..., vectorize=True)` asks for."""
-    y = module(x := leaf())
+    y = module(x := leaf(*how))
     grads = quarters(2, *y.shape, seed=9)
     found = torch.autograd.grad(y, [x, *module.parameters()], grads, allow_unused=True, is_grads_batched=True)
     return [grad if grad is None else grad.contiguous() for grad in found]

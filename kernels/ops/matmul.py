@@ -16,6 +16,7 @@ from foretune.kernels.ops.geometry import Arrangement, Output, Product, Tensors,
 from foretune.kernels.ops.reductions import sum_to, sums_to
 from foretune.kernels.ops.references import torchs
 from foretune.kernels.ops.registry import register
+from foretune.kernels.torch_internals import is_batched
 
 # A narrower transposed weight fills no vectors as it lies, and is cheap to copy.
 _LEAST_COLUMNS_IN_PLACE = 64
@@ -146,15 +147,17 @@ class _MatmulRule(Rule):
 
     def gradients(self, forward: Forward, saved: Tensors, *grads: Any) -> Gradients:
         needs, run = forward.needs, forward.run
+        # For a batch of gradients, `F.linear` would take one product for each.
+        multiply = _by_mm if is_batched(grads[0]) else lambda *tensors: run(linear, tensors, (), ())
         left, right = saved if len(needs) == 3 else saved[::-1]
         grad = as_rows(grads[0])
         gradients: list[Tensor | None] = [None] * len(needs)
         if needs[0]:
             # Making a view checks the storage, and so gives torch's error for a weight that is still released.
-            gradients[0] = _lay_out(run(linear, (grad, right.t().t()), (), ()), forward.layouts[0][1])
+            gradients[0] = _lay_out(multiply(grad, right.t().t()), forward.layouts[0][1])
         if needs[1]:
             # Always as [n, k], whichever way the weight lies, since that is the problem that files have entries for.
-            product = run(linear, (grad.t(), left.t()), (), ())
+            product = multiply(grad.t(), left.t())
             gradients[1] = product.contiguous().t() if forward.layouts[1][1] else product.t().contiguous()
         if len(needs) == 3 and needs[2]:
             gradients[2] = sum_to(grads[0], forward.layouts[2][0], run)
@@ -171,7 +174,14 @@ class _MatmulRule(Rule):
 
 def as_rows(x: Tensor) -> Tensor:
     """`x` with all but its last axis merged. A matrix is returned itself."""
-    return x.unsqueeze(0) if x.dim() == 1 else x.flatten(0, -2)
+    if x.dim() <= 2:
+        return x if x.dim() == 2 else x.unsqueeze(0)
+    # Not `flatten`, which fails on a batch of gradients.
+    return x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+
+
+def _by_mm(x: Tensor, weight: Tensor) -> Tensor:
+    return x.mm(weight.t())
 
 
 def _is_column_major(x: Tensor) -> bool:
