@@ -62,7 +62,7 @@ class ProgramTuner:
         model, ops = chooser.model, self._session.ops
         if model is None or (ops and "all" not in ops and not self.names(chooser.problem.op)):
             return
-        if isinstance(chooser, LaunchChooser) and not chooser.is_real:
+        if not chooser.is_real:
             return
         with self._lock:
             if self._is_busy:  # The call is the tuner's own.

@@ -72,6 +72,8 @@ class ConfigChooser(ABC, Generic[AConfig]):
     op: Op | None = None
     """None for a Triton kernel."""
     knows_alignment = True
+    is_real = True
+    """False for a question about a call that isn't being made, which must not be tuned."""
 
     def __init__(self, problem: Problem, model: DeviceModel | None) -> None:
         self.problem, self.model = problem, model
@@ -167,7 +169,7 @@ class OpChooser(ConfigChooser[Config]):
             self.in_force.groups[problem[:2]],
             _goes_to_torch(self.op, entry, problem.shape, self.model),
         )
-        key: tuple[Hashable, ...] = self.op, entry.problem.shape, entry.problem == problem, uses_torch
+        key: tuple[Hashable, ...] = self.op, entry.problem.shape, entry.problem == problem
         if isinstance(entry, RuleEntry):
             if entry.is_far:
                 column, to_torch = self._all_round_where_alike(group, problem)
@@ -176,7 +178,11 @@ class OpChooser(ConfigChooser[Config]):
                 uses_torch = _goes_to_torch(
                     self.op, replace(entry, use="torch" if to_torch else "kernel"), problem.shape, self.model
                 )
-            key += entry.column, entry.is_far, uses_torch
+            key += entry.column, entry.is_far
+        if self.op.weight is not None and not has_verdict(entry, self.op):
+            # Which side wins a product turns on its proportions and its layout, so only the config carries over.
+            uses_torch = next(self.defaults("tuned", "")).uses_torch
+        key += (uses_torch,)
         if key not in group.choices:
             try:
                 config = config_of(entry, self.model)
@@ -225,6 +231,13 @@ def choose(
 ) -> Choice:
     """The choice for a problem of `op` whose `shape` is in the stored form."""
     return next(OpChooser(op, dtype, shape, model).choices(mode, may_lag))
+
+
+def has_verdict(entry: Entry | None, op: Op) -> bool:
+    """Whether the entry that a call of `op` got was timed on a problem like it, and lends more than its config."""
+    if entry is None or (isinstance(entry, RuleEntry) and entry.is_far):
+        return False
+    return op.shares_verdict_with(entry.problem.op)
 
 
 def selecting_words(problem: Problem) -> list[str]:

@@ -15,9 +15,9 @@ import torch
 from foretune.kernels import backends, torch_internals
 from foretune.kernels.config import DeviceModel, Shape
 from foretune.kernels.configs.in_force import in_force
-from foretune.kernels.configs.lookup import Choice, choose
+from foretune.kernels.configs.lookup import Choice, choose, has_verdict
 from foretune.kernels.dtypes import DTYPES
-from foretune.kernels.factory.plan import as_laid_out, gain_us
+from foretune.kernels.factory.plan import gain_us
 from foretune.kernels.modes import current_mode
 from foretune.kernels.ops import Op, matmul
 from foretune.kernels.ops.activations import ACTIVATIONS
@@ -119,11 +119,10 @@ def _wins(model: DeviceModel, name: str, number: int, layouts: Any, is_dynamic: 
     others = sorted(_OTHER_ROWS, key=lambda rows: abs(math.log(rows / shape[0]))) if is_dynamic and is_product else []
     for each in [shape, *[(rows, *shape[1:]) for rows in others]]:
         choice = choose(op, dtype, each, model, mode)
-        if choice.entry and op.shares_verdict_with(choice.entry.problem.op):
+        if has_verdict(choice.entry, op):
             return _repays(choice, each, is_product, is_training)
     # Only in half types is a default known to be far enough ahead. Its config may come from a stand-in's entry.
-    uses_torch = as_laid_out(choose(op, dtype, shape, model, mode), op, dtype, shape, model).uses_torch
-    return is_product and dtype != torch.float32 and not uses_torch
+    return is_product and dtype != torch.float32 and not choose(op, dtype, shape, model, mode).uses_torch
 
 
 def _repays(choice: Choice, shape: Shape, is_product: bool, is_training: bool) -> bool:

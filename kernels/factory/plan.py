@@ -98,8 +98,6 @@ def make_plan(op: Op, tensors: Tensors, options: Options, choose: Chooser) -> Pl
     choice = choose(variant, dtype, arrangement.shape, model)
     if choice is None:
         return None
-    if choice.entry:
-        choice = as_laid_out(choice, variant, dtype, arrangement.shape, model)
     problem = Problem(variant.name, dtype_name(dtype), arrangement.shape)
     launch = None
     try:
@@ -157,7 +155,7 @@ def _backend_covering(op: Op, tensors: Tensors) -> Backend | None:
         if not (x.dtype == wanted and x.device == device and torch_internals.is_plain(x) and x.numel()):
             return None
     backend = backends.backend_for(device)
-    if backend is None or op.family not in backend.templates:
+    if backend is None:
         return None
     return None if op.autocasts and torch.is_autocast_enabled(device.type) else backend
 

@@ -46,10 +46,14 @@ def _conv1d(self: Any, x: Tensor) -> Any:
     """
     weight, bias = self.weight, self.bias
     tensors = (x, weight) if bias is None else (x, weight, bias)
-    # Only the CPU's kernels read that layout in place. A GPU's would copy it at each call.
-    if type(x) in PLAIN_TYPES and not (x.is_cpu or weight.t().is_contiguous()):
+    if type(x) in PLAIN_TYPES and not x.is_cpu and not reads_in_place(weight):
         return matmul.linear_in_out.reference(*tensors)
     return _linear_in_out.call(tensors)
+
+
+def reads_in_place(weight: Tensor) -> bool:
+    """Whether our kernels take an [in, out] weight as it lies. A GPU's would copy a row-major one at each call."""
+    return weight.is_cpu or weight.t().is_contiguous()
 
 
 # What TorchScript compiles. It can't compile all of the originals.

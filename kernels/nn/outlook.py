@@ -8,9 +8,10 @@ from torch import nn
 
 from foretune.kernels import backends
 from foretune.kernels.config import DeviceModel, Shape
-from foretune.kernels.configs.in_force import in_force
+from foretune.kernels.configs.lookup import OpChooser, has_verdict
 from foretune.kernels.dtypes import DTYPES, dtype_name
 from foretune.kernels.modes import current_mode
+from foretune.kernels.nn.foreign import reads_in_place
 from foretune.kernels.ops import Op, get_op, matmul
 from foretune.kernels.torch_internals import PLAIN_TYPES
 
@@ -23,6 +24,7 @@ class Outlook(NamedTuple):
     dtype: torch.dtype
     device: torch.device
     product: tuple[str, int, int] | None = None
+    needs_copy: bool = False
 
     def __str__(self) -> str:
         """By the files and the mode as they are now."""
@@ -32,6 +34,8 @@ class Outlook(NamedTuple):
         if backend is None or self.dtype not in DTYPES:
             lacking = dtype_name(self.dtype) if backend else self.device.type
             return f"torch's kernels, since we have none for {lacking}"
+        if self.needs_copy:
+            return "torch's kernels, since ours would copy the transposed weight at each call"
         if self.product is None:
             return "our kernels, except at sizes where tuning has found torch's faster"
         (name, k, n), model = self.product, backend.identify(self.device)
@@ -63,14 +67,12 @@ def outlook_for(module: nn.Module, model: nn.Module) -> Outlook:
     tensors = (weight,) * (2 if getattr(module, "bias", None) is None else 3)
     op = (matmul.linear_in_out if is_in_out else matmul.linear).variant_for(tensors)
     k, n = weight.shape if is_in_out else weight.shape[::-1]
-    return Outlook(weight.dtype, weight.device, (op.name, k, n))
+    return Outlook(weight.dtype, weight.device, (op.name, k, n), is_in_out and not reads_in_place(weight))
 
 
 def _verdict(op: Op, dtype: torch.dtype, shape: Shape, model: DeviceModel, mode: str) -> tuple[bool, bool]:
-    """Whether the call is ours, and whether an entry says so. It isn't a lookup, which may warn, refuse or tune."""
-    for each in filter(None, (op, op.variant_of) if mode != "default" else ()):
-        group = in_force(model).groups.get((each.name, dtype_name(dtype)))
-        best = group.best(shape, lambda size: max(size[0], size[2]) * size[1]) if group else None
-        if group and best and (entry := group.by_shape[best].entry) and op.shares_verdict_with(each.name):
-            return entry.use == "kernel", True
-    return backends.backend_named(model.backend).template(op).trusts_default(op, dtype, shape, model), False
+    """Whether the call is ours, and whether an entry says so. Strict mode only refuses, and changes no choice."""
+    chooser = OpChooser(op, dtype, shape, model)
+    chooser.is_real = False
+    choice = next(chooser.choices("tuned" if mode == "strict" else mode))
+    return not choice.uses_torch, has_verdict(choice.entry, op)

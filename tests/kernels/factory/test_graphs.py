@@ -4,6 +4,7 @@ import torch.nn.functional as F
 
 import foretune
 from foretune import Config
+from foretune.kernels.backends.cpu.elementwise import ElementwiseTemplate
 from foretune.kernels.backends.cpu.host import host_model
 from foretune.kernels.backends.cpu.matmul.template import MatmulTemplate
 from foretune.kernels.config import Problem
@@ -11,6 +12,7 @@ from foretune.kernels.configs.config_file import save_entries
 from foretune.kernels.configs.entry import Entry
 from foretune.kernels.factory import graphs, site_of
 from foretune.kernels.ops import matmul
+from support.rules import save_tuned
 
 K, N = 128, 256
 CONFIG = Config("register_copy", 1, 16)
@@ -174,6 +176,16 @@ def test_activation_stays_where_it_wins_more_than_fusing_would(tune, torch_us, s
     tune((2**16,), "gelu", torch_us)
     compiled, x = Compiled(lambda x: foretune.gelu(x)), torch.randn(shape)
     torch.testing.assert_close(compiled(x), F.gelu(x))
+    assert compiled.kept == [kept]
+
+
+@pytest.mark.parametrize(("size", "kept"), [(2**15, True), (2**18, False)])
+def test_activation_far_from_every_tuned_size_has_no_timings_to_keep_it(config_dir, monkeypatch, size, kept):
+    times, torchs = {(2**13,): [10.0], (2**14,): [20.0]}, {(2**13,): 50.0, (2**14,): 100.0}
+    save_tuned(config_dir, host_model(), ("relu", "float32"), [CONFIG.as_dict()], times, torchs)
+    monkeypatch.setattr(ElementwiseTemplate, "default", lambda *problem: CONFIG)
+    assert foretune.get_kernel("relu", "float32", size, "cpu").source == "nearest"
+    (compiled := Compiled(lambda x: foretune.relu(x)))(torch.ones(size))
     assert compiled.kept == [kept]
 
 

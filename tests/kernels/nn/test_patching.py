@@ -2,6 +2,7 @@ import copy
 import functools
 import io
 import pickle
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -12,9 +13,11 @@ import foretune
 from foretune.kernels.backends.cpu.host import host_model
 from foretune.kernels.backends.cpu.matmul.template import MatmulTemplate
 from foretune.kernels.config import Problem
+from foretune.kernels.configs import lookup
 from foretune.kernels.configs.config_file import save_entries
 from foretune.kernels.configs.entry import Entry
 from foretune.kernels.configs.workload import read_workload
+from support.rules import save_tuned
 
 # A module with arguments that aren't the defaults, and the op that it must reach.
 CASES = [
@@ -224,3 +227,12 @@ def test_report_says_at_which_sizes_a_linear_layer_is_ours(config_dir, monkeypat
     assert foretune.patch(nn.Linear(2, 2, device="meta")).kernels == {
         "": "torch's kernels, since we have none for meta"
     }
+
+
+def test_report_follows_a_rule_as_calls_do_and_has_nothing_tuned(config_dir, monkeypatch):
+    monkeypatch.setattr(MatmulTemplate, "trusts_default", lambda *problem: False)
+    times, config = {(1, 8, 8): [1.0], (4096, 8, 8): [9.0]}, foretune.Config("direct", 1).as_dict()
+    save_tuned(config_dir, host_model(), ("linear", "float32"), [config], times, dict.fromkeys(times, 99.0))
+    monkeypatch.setattr(lookup, "tuner", tuner := Mock())
+    assert foretune.patch(nn.Linear(8, 8)).kernels == {"": "our kernels"}
+    assert {call.args[0].is_real for call in tuner.tune.call_args_list} == {False}

@@ -6,12 +6,14 @@ from foretune.autotune.run.plan import Selection
 from foretune.autotune.targets.registry import get_target
 from foretune.kernels.backends.cpu import timer
 from foretune.kernels.backends.cpu.host import host_model
+from foretune.kernels.backends.cpu.matmul.template import MatmulTemplate
 from foretune.kernels.config import Problem
 from foretune.kernels.configs.config_file import save_entries
 from foretune.kernels.configs.entry import Entry
 from foretune.kernels.configs.workload import read_workload
 from foretune.kernels.factory import site_of
 from foretune.kernels.ops import get_op, matmul
+from support.rules import save_tuned
 
 SHAPE = M, K, N = 3, 8, 64
 CONFIG = foretune.Config("register_copy", 1, 24)
@@ -52,6 +54,21 @@ def test_entry_of_plain_linear_serves_in_strict_mode_until_the_form_has_its_own(
     for op in ("linear", name):
         save_entries(config_dir, host_model(), [Entry(Problem(op, "float32", SHAPE), CONFIG.as_dict())])
         assert problem_in_force() == op
+
+
+@pytest.mark.parametrize("is_trusted", [False, True])
+@pytest.mark.parametrize(("name", "shape"), [("linear_transposed", SHAPE), ("linear", (M, K, 64 * N))])
+def test_other_layout_or_far_size_lends_its_config_but_not_its_verdict(
+    name, shape, is_trusted, config_dir, monkeypatch
+):
+    monkeypatch.setattr(MatmulTemplate, "trusts_default", lambda *problem: is_trusted)
+    monkeypatch.setattr(MatmulTemplate, "default", lambda *problem: foretune.Config("direct", 1))
+    times = {SHAPE: [2.0], (2 * M, K, N): [2.0]}
+    torchs = dict.fromkeys(times, 1.0 if is_trusted else 4.0)
+    save_tuned(config_dir, host_model(), ("linear", "float32"), [CONFIG.as_dict()], times, torchs)
+    assert foretune.get_kernel("linear", "float32", SHAPE, "cpu").uses_torch == is_trusted
+    kernel = foretune.get_kernel(name, "float32", shape, "cpu")
+    assert (kernel.config, kernel.uses_torch) == (CONFIG, not is_trusted)
 
 
 def test_variants_pass_a_filter_for_linear_but_are_not_among_all_ops():
