@@ -44,8 +44,6 @@ def run(args: argparse.Namespace) -> int:
     model = _model(args.target)
     backend = backends.backend_named(model.backend)
     for op in ops:
-        if op.family not in backend.templates:
-            raise UsageError(f"there are no {op.family} kernels for {model.backend}")
         template = backend.template(op)
         for dtype in dtypes:
             config = _config(args, template, op, dtype, model)

@@ -71,8 +71,7 @@ def qualify(args: argparse.Namespace, started: float) -> QualifyingReport:
     os.environ["FORETUNE_CONFIG_DIR"] = str(folder)
 
     options = ["--out", str(folder), *(f"--import={name}" for name in imports)]
-    covered = [op for op in ops if op.family in backend.templates]
-    tuning = tuning_jobs(covered, dtypes, device, options)
+    tuning = tuning_jobs(ops, dtypes, device, options)
     benchmarks = bench_jobs([op.name for op in named], dtypes if args.dtype else (), device, imports)
     report.tuning = {job.name: JobProgress() for job in tuning}
     report.benchmarks = {job.name: JobProgress() for job in benchmarks}
@@ -81,7 +80,7 @@ def qualify(args: argparse.Namespace, started: float) -> QualifyingReport:
     span = started + args.budget - _RESERVE_SECONDS - now
     stages = {
         "selftest": selftest(report.selftest, ops, dtypes, device, imports, now + span * _SELFTEST_ENDS),
-        "compile": _compile(compiling_jobs(covered, dtypes, device), device, imports, now + span * _COMPILING_ENDS),
+        "compile": _compile(compiling_jobs(ops, dtypes, device), device, imports, now + span * _COMPILING_ENDS),
         "tune": _follow(tuning, report.tuning, imports, now + span * _TUNING_ENDS),
         "bench": _follow(benchmarks, report.benchmarks, imports, now + span),
     }

@@ -60,11 +60,7 @@ def selftest(
     deadline: float = math.inf,
 ) -> Generator[str, None, None]:
     """Check `ops` in order, adding to `tally`. Yields a line of progress as each op and dtype ends."""
-    covered = [op for op in ops if op.family in require_backend(device).templates]
-    for op in ops:
-        if op not in covered:
-            tally.add(Outcome(op.name, "", "", "all", "skipped", f"no {op.family} kernels on {device.type}"))
-    jobs = _jobs(covered, dtypes, device)
+    jobs = _jobs(ops, dtypes, device)
     tally.unfinished = [job.name for job in jobs]
     for job, finding in run_jobs(jobs, imports, processes_for(device), deadline):
         if isinstance(finding, Outcome):

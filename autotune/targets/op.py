@@ -41,10 +41,6 @@ class OpTarget(TuningTarget):
         return OpProblem(problem, model, device, self.op)
 
     def choice(self, problem: Problem, model: DeviceModel, mode: str) -> Choice[Knobs]:
-        if self.op.family not in backend_named(model.backend).templates:
-            return Choice(
-                {}, "default", uses_torch=True, reason=f"there are no {self.op.family} kernels for {model.backend}"
-            )
         found = choose(self.op, parse_dtype(problem.dtype), problem.shape, model, mode)
         return Choice(found.config.as_dict(), found.source, found.path, found.uses_torch, found.entry, found.reason)
 
@@ -66,8 +62,6 @@ class OpProblem(DeviceProblem):
 
     @property
     def _template(self) -> Template[Any, Any]:
-        if self.op.family not in self._backend.templates:
-            raise UsageError(f"there are no {self.op.family} kernels for {self.model.backend}")
         return self._backend.template(self.op)
 
     def candidates(self) -> list[Knobs]:

@@ -92,7 +92,7 @@ def _advice_on(op: str, known: tuple[str, ...]) -> str:
 
 def config_of(entry: Entry, model: DeviceModel) -> Config:
     """The entry's config, or a `UsageError` that says why it can't run."""
-    if cause := _unusable(entry, model):
+    if cause := _unusable(entry):
         raise UsageError(cause)
     op, config = _op(entry), parse_config(entry.config)
     template = backends.backend_named(model.backend).template(op)
@@ -130,13 +130,13 @@ def standing_of(entry: Entry, model: DeviceModel, in_space: bool = True) -> Stan
         return _by_compiler(entry, model) or Standing("unjudged", why)
     if op is None:
         return Standing("foreign", why_undefined(entry.problem.op))
-    if cause := _unusable(entry, model):
+    template = backends.backend_named(model.backend).template(op)
+    if cause := _unusable(entry):
         return Standing("unusable", cause)
     try:
         config = config_of(entry, model)
     except UsageError as error:
         return Standing("invalid", str(error))
-    template = backends.backend_named(model.backend).template(op)
     if in_space and config not in template.space(op, parse_dtype(entry.problem.dtype), entry.problem.shape, model):
         return Standing("outside", f"{config} is outside the device's search space")
     return _freshness(entry, model)
@@ -184,10 +184,8 @@ def _freshness(entry: Entry, model: DeviceModel) -> Standing:
     return Standing("stale", f"stale: {change}") if change else Standing("current")
 
 
-def _unusable(entry: Entry, model: DeviceModel) -> str | None:
+def _unusable(entry: Entry) -> str | None:
     op, shape = _op(entry), entry.problem.shape
-    if op.family not in backends.backend_named(model.backend).templates:
-        return f"there are no {op.family} kernels for {model.backend}"
     try:
         parse_dtype(entry.problem.dtype)
     except UsageError as error:

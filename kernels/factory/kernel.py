@@ -101,7 +101,7 @@ def get_kernel(
     stored = definition.stored_shape(_parse_shape(shape))
     if config is None and _goes_to_torch(dtype, device):
         return Kernel(definition, _UNCOVERED, backend="")
-    dtype, model = parse_dtype(dtype), _model(definition, device)
+    dtype, model = parse_dtype(dtype), _model(device)
     if config is None:
         return Kernel(definition, choose(definition, dtype, stored, model, current_mode()), model.backend)
     if not isinstance(config, Config):
@@ -113,7 +113,7 @@ def get_kernel(
 def search_space(op: str, dtype: torch.dtype | str, shape: int | Sequence[int], device: Device = None) -> list[Config]:
     """The configs that the tuner chooses from."""
     definition = get_op(op)
-    model = _model(definition, device)
+    model = _model(device)
     template = backends.backend_named(model.backend).template(definition)
     return template.space(definition, parse_dtype(dtype), definition.stored_shape(_parse_shape(shape)), model)
 
@@ -131,12 +131,9 @@ def _goes_to_torch(dtype: torch.dtype | str, device: Device) -> bool:
     return is_foreign_dtype
 
 
-def _model(op: Op, spelling: Device) -> DeviceModel:
+def _model(spelling: Device) -> DeviceModel:
     device = backends.parse_device(spelling)
-    backend = backends.require_backend(device)
-    if op.family not in backend.templates:
-        raise UsageError(f"there are no {op.family} kernels for {device.type}")
-    return backend.identify(device)
+    return backends.require_backend(device).identify(device)
 
 
 def _parse_shape(shape: Any) -> Shape:

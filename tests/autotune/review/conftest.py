@@ -7,18 +7,14 @@ from foretune.kernels import backends
 from foretune.kernels.backends import backend_named
 from foretune.kernels.config import STRATEGIES, Config
 from foretune.kernels.errors import UsageError
-from foretune.kernels.ops import get_op
 from support.sample_files import CURRENT
 
 
 class FictionalBackend:
-    """The backend of the samples' device, which is also its own template for the activations."""
-
-    def __init__(self):
-        self.templates = {get_op("relu").family: self}
+    """The backend of the samples' device, which is also its own template for every op."""
 
     def template(self, op):
-        return self.templates[op.family]
+        return self
 
     def compiler(self):
         return CURRENT["compiler"]

@@ -40,7 +40,7 @@ def test_sound_files_pass_and_what_was_not_checked_is_said(command):
         ("128", "512", "outside", "outside the device's search space", RETUNE),
         ("0123", "ffff", "stale", "the kernel's code", RETUNE),
         ("0.0.0", "9.9.9", "stale", 'tuned with "triton 9.9.9", not "triton 0.0.0"', RETUNE),
-        ("gelu", "linear", "unusable", "kernels for cuda", "delete the line"),
+        ("gelu", "linear", "unusable", "a stored shape of linear is [m, k, n]", "delete the line"),
         ("bfloat16", "int8", "unusable", "no kernels for int8", "delete the line"),
         ("[65536]", "[256, 256]", "unusable", "[elements]", "delete the line"),
         ("[65536]", "[0]", "unusable", "no call has this shape", "delete the line"),

@@ -14,6 +14,7 @@ import triton
 
 from foretune.autotune.targets.registry import get_target
 from foretune.autotune.verify.verifier import Verifier
+from foretune.kernels.backends import backend_named
 from foretune.kernels.backends.gpu import compiler
 from foretune.kernels.backends.gpu.backend import BACKEND
 from foretune.kernels.backends.gpu.targets import target_of
@@ -28,6 +29,10 @@ from support.recording_driver import A100, H100, MI300X, recording
 pytestmark = pytest.mark.triton
 
 HALF, GPU = torch.float16, torch.device("cuda", 0)
+
+
+def test_every_family_has_a_template_on_both_backends():
+    assert {op.family for op in all_ops()} == set(BACKEND.templates) == set(backend_named("cpu").templates)
 
 
 def test_models_are_told_apart():
