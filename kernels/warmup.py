@@ -19,10 +19,9 @@ from foretune.kernels.configs.lookup import choose, entries_in_force
 from foretune.kernels.configs.namesakes import op_of
 from foretune.kernels.configs.text import located
 from foretune.kernels.configs.validity import config_of, typo_in, typo_of
-from foretune.kernels.configs.workload import read_workload
+from foretune.kernels.configs.workload import as_called_now, read_workload
 from foretune.kernels.dtypes import DTYPES, parse_dtype, torch_dtype
 from foretune.kernels.errors import CompileError, FileError, ForetuneWarning, UsageError, quote
-from foretune.kernels.factory.plan import as_laid_out
 from foretune.kernels.folders import cache_folder
 from foretune.kernels.ops import Op, all_ops, find_op, get_op, matmul
 from foretune.kernels.ops.registry import UserKernel, find
@@ -60,7 +59,7 @@ def warmup(
         defaults = (wanted for op, dtype in pairs for wanted in _defaults(backend, op, dtype, model))
         found = [*_tuned(model, warn_of_unknown=ops is None), *defaults]
     else:
-        found = list(_recorded(backend, read_workload(workload), model, warn_of_unknown=ops is None))
+        found = list(_recorded(as_called_now(read_workload(workload)), model, warn_of_unknown=ops is None))
     everything, failures = dict.fromkeys(wanted for wanted in found if wanted[:2] in pairs), []
     for op, dtype, config in everything:
         try:
@@ -101,9 +100,7 @@ def _tuned(model: DeviceModel, warn_of_unknown: bool) -> Iterator[_Wanted]:
         _warn(f"the entries of {names} are not compiled; import the module that defines them (--import)")
 
 
-def _recorded(
-    backend: Backend, problems: Iterable[Problem], model: DeviceModel, warn_of_unknown: bool
-) -> Iterator[_Wanted]:
+def _recorded(problems: Iterable[Problem], model: DeviceModel, warn_of_unknown: bool) -> Iterator[_Wanted]:
     """What each problem selects, where that is our kernel."""
     unknown = []
     for problem in problems:
@@ -112,22 +109,21 @@ def _recorded(
             _warn(f"{quote(str(problem))} is skipped: {typo.cause}")
         elif op is None:
             unknown += [] if find(problem.op) or extra_axes(problem.dtype) else [quote(problem.op)]
-        elif op.family in backend.templates and torch_dtype(problem.dtype) in DTYPES and all(problem.shape):
-            call = op, parse_dtype(problem.dtype), problem.shape, model
-            if not (choice := as_laid_out(choose(*call), *call)).uses_torch:
-                yield op.variant_of or op, call[1], choice.config
+        elif torch_dtype(problem.dtype) in DTYPES and all(problem.shape):
+            dtype = parse_dtype(problem.dtype)
+            if not (choice := choose(op, dtype, problem.shape, model)).uses_torch:
+                yield op.variant_of or op, dtype, choice.config
     if unknown and warn_of_unknown:
         names = ", ".join(dict.fromkeys(unknown))
         _warn(f"the problems of {names} are not compiled; import the module that defines them (--import)")
 
 
 def _defaults(backend: Backend, op: Op, dtype: torch.dtype, model: DeviceModel) -> Iterator[_Wanted]:
-    if op.family in backend.templates:
-        template = backend.template(op)
-        shapes = (*op.default_shapes, *_ladder(len(op.axes)))
-        trusted = (shape for shape in shapes if template.trusts_default(op, dtype, shape, model))
-        for config in dict.fromkeys(template.default(op, dtype, shape, model) for shape in trusted):
-            yield op, dtype, config
+    template = backend.template(op)
+    shapes = (*op.default_shapes, *_ladder(len(op.axes)))
+    trusted = (shape for shape in shapes if template.trusts_default(op, dtype, shape, model))
+    for config in dict.fromkeys(template.default(op, dtype, shape, model) for shape in trusted):
+        yield op, dtype, config
 
 
 @functools.cache

@@ -12,6 +12,7 @@ from foretune.kernels.configs.atomic import update_file
 from foretune.kernels.configs.document import read_document, render_document
 from foretune.kernels.configs.entry import Fault, fault_in, is_count, parse_problem, sorted_lines, take
 from foretune.kernels.errors import ForetuneWarning, UsageError
+from foretune.kernels.ops import find_op
 
 _MAX_CALLS = 2**63 - 1
 
@@ -53,6 +54,26 @@ def read_workload(path: str | os.PathLike[str]) -> dict[Problem, int]:
         skipped = "this entry is" if len(faults) == 1 else f"this entry and {len(faults) - 1} more are"
         warnings.warn(f"{faults[0]}; {skipped} skipped", ForetuneWarning, stacklevel=2)
     return {problem: fields["calls"] for problem, fields in workload.problems.items()}
+
+
+def as_called_now(calls: Mapping[Problem, int]) -> dict[Problem, int]:
+    """Version 0.1.0 recorded a gated op's backward pass as two problems. One runs in their place, and gets the calls.
+
+    They were flat, so its shape comes from the forward call's. They stay, since a program may name them.
+    """
+    now = dict(calls)
+    for forward, count in calls.items():
+        op = find_op(forward.op)
+        backward = op.rule.ops if op and op.rule else ()
+        for fused in backward:
+            if (part := fused.stand_in(forward.shape)) is None:
+                continue
+            parts = [Problem(each.name, forward.dtype, part[1]) for each in backward if each is not fused]
+            if recorded := [each for each in parts if each in calls]:
+                problem = forward._replace(op=fused.name)
+                now[problem] = calls.get(problem, 0) + min(count, calls[recorded[0]])
+                now |= dict.fromkeys(recorded, 0)
+    return now
 
 
 def add_to_workload(

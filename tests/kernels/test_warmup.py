@@ -12,6 +12,7 @@ from foretune.kernels.configs.config_file import save_entries
 from foretune.kernels.configs.entry import Entry
 from foretune.kernels.configs.workload import add_to_workload
 from foretune.kernels.errors import CompileError, FileError, ForetuneWarning
+from foretune.kernels.ops import get_op
 from foretune.kernels.warmup import warmup
 
 TUNED = Config("explicit_parallel", 2, 4)
@@ -86,7 +87,7 @@ def test_only_entries_that_would_run_are_compiled_and_others_are_warned_of(templ
     unused, invalid = Config("direct", 1).as_dict(), {**TUNED.as_dict(), "threads": 0}
     entries = entry(), entry(size=8, config=unused, use="torch"), entry(size=9, config=invalid), entry("mine")
     put_on_file(config_dir, *entries)
-    monkeypatch.setattr(backend_named("cpu"), "templates", {"elementwise": template})
+    monkeypatch.setattr("foretune.kernels.warmup.all_ops", lambda: [get_op("gelu")])
     with pytest.warns(ForetuneWarning) as caught:
         warmup("cpu", dtypes="bfloat16")
     assert [config for config in template.warmed if config.strategy != "register_copy"] == [TUNED]
@@ -136,3 +137,9 @@ def test_naming_linear_takes_in_the_entries_of_its_variants(config_dir, monkeypa
     put_on_file(config_dir, Entry(Problem("linear_no_bias", "bfloat16", (8, 8, 8)), config.as_dict()))
     warmup("cpu", ops="linear")
     assert config in warmed
+
+
+def test_released_workload_has_the_gated_backward_op_that_now_runs_compiled(template, tmp_path):
+    recorded = {"silu_and_mul": (4, 16), "silu_and_mul_backward_gate": (64,), "silu_and_mul_backward_up": (64,)}
+    add_to_workload(path := tmp_path / "w.json", {Problem(op, "float32", shape): 1 for op, shape in recorded.items()})
+    assert warmup("cpu", ops="silu_and_mul_backward", workload=path) == 1

@@ -5,7 +5,7 @@ import pytest
 from foretune.autotune.targets.registry import get_target
 from foretune.kernels.backends.cpu.host import host_model
 from foretune.kernels.config import Problem
-from foretune.kernels.configs.config_file import save_entries
+from foretune.kernels.configs.config_file import read_config_file, save_entries
 from foretune.kernels.configs.entry import Entry
 from foretune.kernels.configs.workload import add_to_workload
 
@@ -13,17 +13,16 @@ PRODUCT, NEAR_PRODUCT = (Problem("linear_no_bias", "float32", (m, 1000, 1000)) f
 RELU = Problem("relu", "float32", (64,))
 
 
+def current_entry(problem, use, time_us, torch_us):
+    subject = get_target(problem.op).on_device(problem, host_model(), None)
+    return Entry(problem, subject.default(), use, time_us, None, torch_us, subject.kernel_hash(), subject.compiler())
+
+
 @pytest.fixture
 def command(config_dir, tmp_path):
     """Tunes a workload whose entries are all current, so that nothing is timed."""
-
-    def entry(problem, use, time_us, torch_us):
-        subject = get_target(problem.op).on_device(problem, host_model(), None)
-        return Entry(
-            problem, subject.default(), use, time_us, None, torch_us, subject.kernel_hash(), subject.compiler()
-        )
-
-    save_entries(config_dir, host_model(), [entry(PRODUCT, "kernel", 1000.0, 3000.0), entry(RELU, "torch", 9.0, 2.0)])
+    entries = current_entry(PRODUCT, "kernel", 1000.0, 3000.0), current_entry(RELU, "torch", 9.0, 2.0)
+    save_entries(config_dir, host_model(), entries)
     add_to_workload(tmp_path / "w.json", {PRODUCT: 2, NEAR_PRODUCT: 1, RELU: 100})
     return "tune", "--workload", tmp_path / "w.json", "--missing", "--device", "cpu"
 
@@ -38,3 +37,16 @@ def test_groups_and_the_gain_of_all_the_calls_are_reported(cli, command):
     printed = cli(*command).out
     assert "3 recorded problems in 2 groups" in printed
     assert "expected gain on the recorded calls: 2.87x" in printed
+
+
+@pytest.mark.usefixtures("in_process")
+def test_gated_backward_pass_of_a_released_workload_is_tuned_and_counted_as_the_op_that_now_runs(cli, config_dir):
+    forward, fused = (Problem(f"silu_and_mul{end}", "float32", (4, 16)) for end in ("", "_backward"))
+    gate, up = (Problem(f"silu_and_mul_backward_{half}", "float32", (64,)) for half in ("gate", "up"))
+    save_entries(config_dir, host_model(), [current_entry(each, "kernel", 1.0, 2.0) for each in (forward, gate, up)])
+    add_to_workload(path := config_dir / "w.json", {forward: 5, gate: 3, up: 3})
+    result = cli("tune", "--workload", path, "--missing", "--device", "cpu", "--trials", "1", "--json")
+    file = json.loads(result.out)["files"][0]
+    calls = {group["op"]: group["calls"] for group in file["workload"]["groups"]}
+    assert calls == {forward.op: 5, fused.op: 3, gate.op: 0, up.op: 0}
+    assert fused in read_config_file(config_dir / host_model().file_name).entries
