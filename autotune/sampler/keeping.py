@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from foretune.kernels.config import Shape
 from foretune.kernels.configs.predictor import (
     MOST_SIZES,
+    NOISE,
     GaussianProcess,
     Times,
     Weights,
@@ -50,7 +51,7 @@ def fit_weights(table: Mapping[Shape, Times]) -> Weights:
 
     def weights(logs: Sequence[float]) -> Weights:
         scales = (round(math.exp(log), 2) * counts for log, counts in zip(logs, varies, strict=False))
-        return Weights(tuple(scales), round(Weights(()).noise * math.exp(2 * logs[-1]), 4))
+        return Weights(tuple(scales), round(NOISE * math.exp(2 * logs[-1]), 4))
 
     def cost(logs: Sequence[float]) -> float:
         return evidence * GaussianProcess(rows, weights(logs)).surprise() + math.fsum(log**2 for log in logs) / 2

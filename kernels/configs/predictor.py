@@ -1,7 +1,7 @@
 """Which of a few configs is fastest at a new size, given their times at the tuned sizes.
 
-A Gaussian process interpolates the share of the best speed that each config loses. It is plain Python with exactly
-rounded sums, so that serving needs no library and every process chooses alike.
+A Gaussian process interpolates the share of the best speed that each config loses. It is plain Python on one thread,
+so that serving needs no library and every process chooses alike.
 """
 
 import bisect
@@ -9,7 +9,7 @@ import functools
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import accumulate, repeat
-from operator import add, mul, sub
+from operator import mul, sub
 from typing import NamedTuple
 
 from foretune.kernels.config import Shape
@@ -20,20 +20,21 @@ Times = Sequence[float | None]
 FAR_RATIO = 4
 MOST_SIZES = 64
 """One process takes this many sizes. More are split among several, so a choice costs no more."""
+NOISE = 0.02
 
 _ALIGNMENT = 16
 # In doublings of a feature of weight 1: how far the features reach together, and each by itself.
 _JOINT_REACH, _OWN_REACH = 9.0, 5.0
 _LEAST_GUESS = 0.25
-# Losses closer than this are a tie, whatever the last bits of this platform's `exp` are.
-_DIGITS = 9
+# Losses closer than this are a tie, whatever the last bits of this platform's `exp` and `sum` are.
+_DIGITS = 6
 
 
 class Weights(NamedTuple):
     """How much each of a shape's `features` matters, and the variance of a time's noise as a share of the signal's."""
 
     features: tuple[float, ...]
-    noise: float = 0.02
+    noise: float = NOISE
 
 
 def features(shape: Shape, lows: Shape | None = None, highs: Shape | None = None) -> list[float]:
@@ -91,7 +92,7 @@ class Predictor:
         Without the alignment, the order changes only a few times along an axis.
         """
         expected = self._losses.get(shape) or self._whole.around(shape).process.predict(shape, knows_alignment)
-        return sorted(self.all_round, key=lambda column: round(expected[column], _DIGITS))
+        return sorted(self.all_round, key=list(map(round, map(mul, expected, repeat(10.0**_DIGITS)))).__getitem__)
 
 
 class _Region:
@@ -137,13 +138,9 @@ class GaussianProcess:
         columns = [list(map(sub, column, levels)) for column in zip(*rows.values(), strict=True)]
         self._means = [math.fsum(column) / len(column) for column in columns]
         self._factor: list[list[float]] = []
-        for count, point in enumerate(self._points):
-            covariances = _matern(point, self._points[:count])
-            for share, values in zip(self._shares, self._exponentials, strict=True):
-                a = values[count]
-                pairs = zip(covariances, values, strict=False)
-                covariances = [rest + share * (a / b if a < b else b / a) for rest, b in pairs]
-            row = _solve(self._factor, covariances)
+        own = [_own_kernels(*feature) for feature in zip(self._shares, self._exponentials, strict=True)]
+        for count, (point, *parts) in enumerate(zip(self._points, *own, strict=True)):
+            row = _solve(self._factor, map(sum, zip(_matern(point, self._points[:count]), *parts, strict=True)))
             self._factor.append([*row, math.sqrt(1 + weights.noise - _dot(row, row))])
         self._whitened = [
             _solve(self._factor, [loss - mean for loss in column])
@@ -158,34 +155,41 @@ class GaussianProcess:
 
     def predict(self, shape: Shape, knows_alignment: bool = True) -> list[float]:
         point, exponentials = self._place(shape, knows_alignment)
-        factors, terms = [1.0], [self._means]
+        factors, terms = [1.0], [tuple(self._means)]
         for a, (values, below, above) in zip(exponentials, self._running_sums, strict=True):
             place = bisect.bisect(values, a)
             factors += 1 / a, a
             terms += below[place], above[place]
-        covariances = _matern(point, self._points)
-        columns = zip(zip(*terms, strict=True), self._coefficients, strict=True)
-        return [_dot(factors, own) + _dot(covariances, joint) for own, joint in columns]
+        covariances = tuple(_matern(point, self._points))
+        # Each column's product with the covariances, by the law of cosines: `math.dist` loops in C, and `_dot` can't.
+        square = math.hypot(*covariances) ** 2
+        gaps = map(math.dist, repeat(covariances), self._coefficients)
+        columns = zip(zip(*terms, strict=True), self._squares, gaps, strict=True)
+        return [sum(map(mul, factors, own)) + (square + other - gap * gap) / 2 for own, other, gap in columns]
 
     @functools.cached_property
-    def _coefficients(self) -> list[list[float]]:
+    def _coefficients(self) -> list[tuple[float, ...]]:
         # The factor's transpose, with rows and columns reversed, is lower triangular too.
         turned = [[row[i] for row in reversed(self._factor[i:])] for i in reversed(range(len(self._factor)))]
-        return [_solve(turned, column[::-1])[::-1] for column in self._whitened]
+        return [tuple(_solve(turned, column[::-1])[::-1]) for column in self._whitened]
 
     @functools.cached_property
-    def _running_sums(self) -> list[tuple[list[float], list[list[float]], list[list[float]]]]:
+    def _squares(self) -> list[float]:
+        return [math.hypot(*column) ** 2 for column in self._coefficients]
+
+    @functools.cached_property
+    def _running_sums(self) -> list[tuple[list[float], list[tuple[float, ...]], list[tuple[float, ...]]]]:
         """For each feature: its values in order, and its kernel's terms summed below and above each place."""
 
-        def running(terms: Iterable[list[float]]) -> list[list[float]]:
-            return list(accumulate(terms, lambda a, b: list(map(add, a, b)), initial=[0.0] * len(self._means)))
+        def running(factors: list[float], columns: Iterable[Iterable[float]]) -> list[tuple[float, ...]]:
+            return list(zip(*(accumulate(map(mul, factors, column), initial=0.0) for column in columns), strict=True))
 
         sums = []
-        for share, values in zip(self._shares, self._exponentials, strict=True):
-            rows = sorted(zip(values, zip(*self._coefficients, strict=True), strict=True))
-            below = running([share * b * c for c in row] for b, row in rows)
-            above = running([share / b * c for c in row] for b, row in reversed(rows))
-            sums.append((sorted(values), below, above[::-1]))
+        for share, unsorted in zip(self._shares, self._exponentials, strict=True):
+            values, *columns = zip(*sorted(zip(unsorted, *self._coefficients, strict=True)), strict=True)
+            below = running([share * b for b in values], columns)
+            above = running([share / b for b in reversed(values)], map(reversed, columns))
+            sums.append((list(values), below, above[::-1]))
         return sums
 
     @functools.cached_property
@@ -205,18 +209,23 @@ def _matern(point: Sequence[float], others: Iterable[Sequence[float]]) -> list[f
     return [(1 + gap) * math.exp(-gap) / 2 for gap in map(math.dist, repeat(point), others)]
 
 
+def _own_kernels(share: float, values: Sequence[float]) -> list[list[float]]:
+    """Each of a feature's values against those before it."""
+    return [[share * (a / b if a < b else b / a) for b in values[:count]] for count, a in enumerate(values)]
+
+
 def _bounds(rows: Mapping[Shape, object]) -> tuple[Shape, Shape]:
     axes = list(zip(*rows, strict=True))
     return tuple(map(min, axes)), tuple(map(max, axes))
 
 
 def _dot(a: Sequence[float], b: Sequence[float]) -> float:
-    return math.fsum(map(mul, a, b))
+    return float(sum(map(mul, a, b)))
 
 
-def _solve(lower: Sequence[Sequence[float]], values: Sequence[float]) -> list[float]:
+def _solve(lower: Sequence[Sequence[float]], values: Iterable[float]) -> list[float]:
     """Forward substitution."""
     solved: list[float] = []
     for row, value in zip(lower, values, strict=True):
-        solved.append((value - _dot(row, solved)) / row[-1])
+        solved.append((value - sum(map(mul, row, solved))) / row[-1])
     return solved

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from foretune.kernels.config import Knob, Problem, Shape
 from foretune.kernels.configs.document import Item, dump, one_line, shown
 from foretune.kernels.configs.entry import Entry, is_config, ordered_config, parse_problem, take
-from foretune.kernels.configs.predictor import Times, Weights, features
+from foretune.kernels.configs.predictor import NOISE, Times, Weights, features
 from foretune.kernels.configs.text import located
 from foretune.kernels.errors import UsageError, quote
 
@@ -159,8 +159,8 @@ def _parse_weights(fields: dict[str, Any], count: int) -> Weights:
     def fits(value: Any) -> bool:
         return _is_list(value, lambda weight: weight == 0 or _is_within(weight, 1e-3, 1e3)) and len(value) == count
 
-    weights = take(fields, "weights", f"a list of {count} numbers, each 0 or from 0.001 to 1000", fits)
-    noise = take(fields, "noise", "a number from 0.0001 to 1000", lambda noise: _is_within(noise, 1e-4, 1e3))
+    weights = take(fields, "weights", f"a list of {count} numbers, each 0 or from 0.001 to 1000", fits, [1.0] * count)
+    noise = take(fields, "noise", "a number from 0.0001 to 1000", lambda noise: _is_within(noise, 1e-4, 1e3), NOISE)
     return Weights(tuple(weights), noise)
 
 

@@ -79,7 +79,7 @@ def test_diff_says_how_a_rule_differs(command, tmp_path):
     [
         ('"threads": 64', '"threads": 6400', "invalid"),
         (CURRENT["kernel_hash"], "old", "stale"),
-        ('"noise"', '"nose"', "malformed"),
+        ('"times"', '"tmes"', "malformed"),
     ],
 )
 def test_check_finds_a_fault_that_only_the_rule_has(command, tmp_path, old, new, kind):
