@@ -15,6 +15,7 @@ from foretune.autotune.review.figures import (
     entry_row,
     format_config,
     format_time,
+    kept_configs,
     rule_row,
 )
 from foretune.autotune.review.files import warn_of_typos_in
@@ -32,6 +33,7 @@ from foretune.kernels.configs.validity import standing_of
 from foretune.kernels.errors import NotTunedError
 from foretune.kernels.folders import config_folders
 from foretune.kernels.modes import current_mode
+from foretune.kernels.ops import find_op
 from foretune.kernels.triton_kernels.adopted import register_if_imported
 
 
@@ -129,7 +131,7 @@ def _explain(problem: Problem, model: DeviceModel, mode: str, quiet: bool) -> di
             times = map(format_time, (entry.time_us, entry.default_us, entry.torch_us))
             print_line(f"  file:   {chosen.path}, line {entry.line}")
             if ruling:
-                print_line(f"  order:  {'; '.join(ruling['order'])}")
+                print_line(f"  order:  {'; '.join(ruling['order']) or 'none is predicted this far away'}")
                 print_line(f"  range:  {ruling['range'] or 'this size is in none that was tuned'}")
             else:
                 print_line("  us:     {} (default {}, torch {})".format(*times))
@@ -139,11 +141,11 @@ def _explain(problem: Problem, model: DeviceModel, mode: str, quiet: bool) -> di
 
 def _ruling(problem: Problem, entry: RuleEntry, model: DeviceModel) -> dict[str, Any]:
     """How the rule ranks the kept configs and torch at this size, and the tuned range that holds it."""
-    rule = in_force(model).groups[entry.problem[:2]].rule
+    rule, op = in_force(model).groups[entry.problem[:2]].rule, find_op(problem.op)
     assert rule is not None
-    ranked = list(rule.entries(problem.shape, entry.problem.shape, entry.is_far, True))
-    order = list(map(format_config, ranked))
-    if len(next(iter(rule.table().values()))) > len(rule.rule.configs):
-        order.insert(sum(other.use == "kernel" for other in ranked), "torch")
-    sizes = rule.range_of(problem.shape)
+    stand_in = op and op.stand_in(problem.shape)
+    shape = stand_in[1] if stand_in and stand_in[0].name == entry.problem.op else problem.shape
+    names = [*kept_configs(rule.rule), "torch"]
+    order = [] if entry.is_far else [names[column] for column in rule.predictor.order(shape)]
+    sizes = rule.range_of(shape)
     return {"order": order, "range": sizes and str(sizes)}

@@ -33,12 +33,16 @@ class Filed(NamedTuple):
 
 @dataclass
 class Group:
-    """The entries of one op and dtype. `choices` is for lookup to keep what it has made of them."""
+    """The entries of one op and dtype. `choices` is for lookup to keep what it has made of them.
+
+    `after_rule` are the files that come later in lookup than the rule's.
+    """
 
     extra_axes: int = 0
     by_shape: dict[Shape, Filed] = field(default_factory=dict)
     choices: dict[Hashable, Any] = field(default_factory=dict)
     rule: RuleInForce | None = None
+    after_rule: set[Path] = field(default_factory=set)
 
     def best(self, shape: Shape, elements: Callable[[Shape], int] = math.prod) -> Shape | None:
         """The shape of the entry that applies to `shape`, if one does."""
@@ -51,13 +55,18 @@ class Group:
     ) -> Iterator[tuple[Entry, Path]]:
         """What applies to `shape`, if it counts as tuned. The caller may drop entries.
 
-        First comes its own entry, or the nearest if the rule wasn't learned with that. Then come the rule's configs,
-        and the best entry of each other config.
+        First comes its own entry, or the nearest if the rule wasn't learned with that, though within a tuned range a
+        later file's doesn't count. Then come the rule's configs, and the best entry of each other config.
         """
         first, rule = None, self.rule
         while (best := self.best(shape, elements)) not in (None, first):
             entry, path = self.by_shape[best or ()]
-            if entry and best != shape and rule and rule.knows(entry):
+            if (
+                entry
+                and best != shape
+                and rule
+                and (rule.knows(entry) or (path in self.after_rule and rule.range_of(shape)))
+            ):
                 break
             first = best
             if entry:  # Unless another thread has just dropped it.
@@ -153,6 +162,8 @@ class InForce:
             # What an unreadable file was meant to override is no safe guess, and `strict` should notice.
             if file.entries is None:
                 break
+            for group in self.groups.values():
+                group.after_rule.update([path] if group.rule else ())
             for problem, entry in file.entries.items():
                 if problem[:2] not in self.groups:
                     self.groups[problem[:2]] = Group(extra_axes(problem.dtype))

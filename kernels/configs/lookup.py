@@ -5,7 +5,7 @@ import math
 import shlex
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Generic, Literal, Protocol
@@ -74,6 +74,8 @@ class ConfigChooser(ABC, Generic[AConfig]):
     knows_alignment = True
     is_real = True
     """False for a question about a call that isn't being made, which must not be tuned."""
+    may_default = False
+    """True in a tuned range where the kernel's own rules exclude a kept config. Even mode `strict` then goes on."""
 
     def __init__(self, problem: Problem, model: DeviceModel | None) -> None:
         self.problem, self.model = problem, model
@@ -117,7 +119,9 @@ class ConfigChooser(ABC, Generic[AConfig]):
                 entries.misses.explain(*problem, self.elements)
                 if group and (filed := group.by_shape.get(problem.shape)) and filed.entry is None:
                     reason = f"the entry for this size in {filed.path} is bad"
-            if mode == "strict":
+            if self.may_default:
+                reason = "the size is in a tuned range, but the kernel's rules allow no kept config here"
+            elif mode == "strict":
                 where = f"{self.problem} on {self.model or 'this device'}"
                 raise NotTunedError(f"no valid entry for {where}, and the mode is strict; run `{self.tune_command()}`")
             yield from self._beyond_tuned_sizes()
@@ -165,24 +169,21 @@ class OpChooser(ConfigChooser[Config]):
 
     def from_entry(self, entry: Entry, path: Path, problem: Problem) -> Choice | None:
         """All the sizes that an entry serves alike share one `Choice`, so its config is parsed and checked once."""
-        group, uses_torch = (
-            self.in_force.groups[problem[:2]],
-            _goes_to_torch(self.op, entry, problem.shape, self.model),
-        )
-        key: tuple[Hashable, ...] = self.op, entry.problem.shape, entry.problem == problem
+        group, place = self.in_force.groups[problem[:2]], None
         if isinstance(entry, RuleEntry):
+            place = entry.column, entry.is_far
             if entry.is_far:
                 column, to_torch = self._all_round_where_alike(group, problem)
                 if entry.column != column:
                     return None
-                uses_torch = _goes_to_torch(
-                    self.op, replace(entry, use="torch" if to_torch else "kernel"), problem.shape, self.model
-                )
-            key += entry.column, entry.is_far
+                if to_torch != (entry.use == "torch"):
+                    entry = replace(entry, use="torch" if to_torch else "kernel")
         if self.op.weight is not None and not has_verdict(entry, self.op):
             # Which side wins a product turns on its proportions and its layout, so only the config carries over.
             uses_torch = next(self.defaults("tuned", "")).uses_torch
-        key += (uses_torch,)
+        else:
+            uses_torch = _goes_to_torch(self.op, entry, problem.shape, self.model)
+        key = self.op, entry.problem.shape, entry.problem == problem, uses_torch, place
         if key not in group.choices:
             try:
                 config = config_of(entry, self.model)

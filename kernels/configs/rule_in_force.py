@@ -51,7 +51,7 @@ class RuleInForce:
         return next((sizes for sizes in self.ranges if sizes.holds(shape)), None)
 
     def is_far(self, shape: Shape) -> bool:
-        return self.fits(shape) and self._predictor.is_far(shape)
+        return self.fits(shape) and self.predictor.is_far(shape)
 
     def fits(self, shape: Shape) -> bool:
         return len(shape) == len(self.sizes[0])
@@ -61,7 +61,7 @@ class RuleInForce:
         if not self.fits(shape):
             return
         to_torch = False
-        for column in self._predictor.all_round if is_far else self._predictor.order(shape, knows_alignment):
+        for column in self.predictor.all_round if is_far else self.predictor.order(shape, knows_alignment):
             if column == len(self.rule.configs):
                 to_torch = True
                 continue
@@ -81,7 +81,7 @@ class RuleInForce:
         return {shape: [*self.rule.times[shape], *[ratio] * has_torch] for shape, ratio in torchs.items()}
 
     @functools.cached_property
-    def _predictor(self) -> Predictor:
+    def predictor(self) -> Predictor:
         return Predictor(self.table(), self.rule.weights)
 
 

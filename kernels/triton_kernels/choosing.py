@@ -12,6 +12,7 @@ from foretune.kernels.configs import lookup
 from foretune.kernels.configs.entry import Entry
 from foretune.kernels.configs.in_force import Group, in_force
 from foretune.kernels.configs.lookup import Choice, ConfigChooser
+from foretune.kernels.configs.rule_in_force import RuleEntry
 from foretune.kernels.configs.text import located
 from foretune.kernels.errors import UsageError, warn_once
 from foretune.kernels.triton_kernels.candidates import Finder, describe
@@ -107,6 +108,8 @@ class LaunchChooser(ConfigChooser[TritonConfig]):
             if is_exact:  # As for any bad entry, nothing stands in, so that `strict` notices.
                 self._hidden.add(problem.dtype)
             return None
+        if isinstance(entry, RuleEntry) and (rule := self._group(problem).rule) and rule.range_of(problem.shape):
+            self.may_default = True
         if is_exact:
             cause = f"{describe(entry.config)} is not valid for this launch of {problem}"
             warn_once(f"{located(path, entry.line, cause)}; tune it again, with all that its rules read in the key")

@@ -1,6 +1,7 @@
 """A file's rule, as it is stored and as calls of an op follow it."""
 
 import json
+import os
 import re
 from dataclasses import replace
 
@@ -90,6 +91,8 @@ def test_show_explains_the_rules_choice(config_dir, capsys):
     said = capsys.readouterr().out
     assert "order:  explicit_parallel 1x8; torch; " in said
     assert "range:  16..2048" in said
+    assert main(["show", "--device", "cpu", "--op", "relu", "--dtype", "float32", "--shape", "1"]) == 0
+    assert "order:  none is predicted" in capsys.readouterr().out
 
 
 def test_entry_that_the_rule_was_not_learned_with_serves_the_sizes_nearest_to_it(config_dir):
@@ -98,6 +101,22 @@ def test_entry_that_the_rule_was_not_learned_with_serves_the_sizes_nearest_to_it
     path = save_entries(config_dir, host_model(), [Entry(Problem(*KEY, (n,)), other.as_dict()) for n in (200, 2048)])
     assert read_config_file(path).rules[KEY].outdated == {(2048,)}
     assert [source_of(choice(size)) for size in (210, 2100, 40)] == ["nearest", "nearest", "rule"]
+
+
+def test_later_folders_entries_yield_to_the_rule_only_within_its_range(config_dir, tmp_path_factory, monkeypatch):
+    other = tmp_path_factory.mktemp("other")
+    save_entries(other, host_model(), [Entry(Problem(*KEY, (n,)), Config("direct", 1).as_dict()) for n in (200, 3000)])
+    save(config_dir, ranges=[((16,), (2048,))])
+    for folders, inside in [((config_dir, other), "rule"), ((other, config_dir), "nearest")]:
+        monkeypatch.setenv("FORETUNE_CONFIG_DIR", os.pathsep.join(map(str, folders)))
+        assert [source_of(choice(size)) for size in (200, 210, 3100)] == ["exact", inside, "nearest"]
+
+
+def test_rule_needs_no_weights(config_dir):
+    path = save(config_dir)
+    path.write_text(re.sub(r'"weights": .* "configs"', '"configs"', path.read_text()))
+    assert "noise" not in path.read_text()
+    assert (source_of(choice(200)), choice(200).config) == ("rule", MIDDLING)
 
 
 def test_deleting_the_entries_ends_their_rule_and_range(config_dir):

@@ -8,7 +8,7 @@ import triton.language as tl  # noqa: E402
 
 import foretune  # noqa: E402
 from foretune.kernels.config import Problem  # noqa: E402
-from foretune.kernels.errors import DefinitionError, UsageError  # noqa: E402
+from foretune.kernels.errors import DefinitionError, NotTunedError, UsageError  # noqa: E402
 from foretune.kernels.store import read_workload  # noqa: E402
 from foretune.kernels.triton_kernels.choosing import LaunchChooser  # noqa: E402
 from support import user_kernels as user  # noqa: E402
@@ -48,6 +48,15 @@ class TestLookup:
         save_tuned(config_dir, H100, ("double", "float32"), [stored(128), stored(64)], times)
         kernel = define(valid=lambda meta: meta["n"] % meta["BLOCK"] == 0)
         assert [launch(kernel, n) for n in (256, 2048, 2048 + 64, 2048 + 32)] == [64, 128, 64, 32]
+
+    def test_size_in_a_tuned_range_is_no_error_though_the_kernel_allows_no_kept_config_there(self, config_dir):
+        times, configs = {(128,): [1.0, 1.5], (256,): [1.1, 1.0]}, [stored(128), stored(64)]
+        save_tuned(config_dir, H100, ("double", "float32"), configs, times, ranges=[((128,), (256,))])
+        kernel = define(valid=lambda meta: meta["n"] % meta["BLOCK"] == 0)
+        with foretune.mode("strict"):
+            assert [launch(kernel, n) for n in (192, 160)] == [64, 32]
+            with pytest.raises(NotTunedError):
+                launch(kernel, 288)
 
     def test_another_models_file_is_not_used(self, config_dir):
         save(config_dir, {at(100): stored(64)}, A100)
