@@ -2,6 +2,6 @@
 
 from foretune.autotune.sampler.result import SearchResult
 from foretune.autotune.sampler.search import search
-from foretune.autotune.sampler.shapes import ShapesResult, search_shapes
+from foretune.autotune.sampler.shapes import search_shapes
 
-__all__ = ["SearchResult", "ShapesResult", "search", "search_shapes"]
+__all__ = ["SearchResult", "search", "search_shapes"]

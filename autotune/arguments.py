@@ -23,8 +23,8 @@ from foretune.kernels.ops import Op, all_ops, get_op
 
 _SIZE = re.compile(r"(\d{1,19}(?:\.\d{1,9})?)(?:([kmg])i?|e(\d{1,2})|(?:\^|\*\*)(\d{1,2}))?", re.ASCII)
 _BETWEEN_SIZES = re.compile(r"\s*(?:[x,\N{MULTIPLICATION SIGN}]|(?<!\*)\*(?!\*))\s*|\s+")
-_DURATION = re.compile(r"(\d{1,9}(?:\.\d{1,9})?) *(h|min|m|s) *", re.ASCII)
-_SECONDS = {"h": 3600, "m": 60, "min": 60, "s": 1}
+_DURATION = re.compile(r"(\d{0,9}\.?\d{1,9}) *((?:hour|hr|minute|min|second|sec)s?|[hms]) *", re.ASCII)
+_SECONDS = {"h": 3600, "m": 60, "s": 1}
 _GROUPED_DIGITS = re.compile(r"\d{1,3}(?:[,\s]\d{3})+|\d{1,3}\.000")
 
 _OPTIONS: dict[str, dict[str, str]] = {
@@ -72,7 +72,7 @@ def matches(pattern: str, name: str) -> bool:
 def duration(text: str) -> float:
     """An argparse `type` for a time such as `90s`, `10m` or `1h30m`, in seconds."""
     typed = text.strip().lower()
-    seconds = sum(float(number) * _SECONDS[unit] for number, unit in _DURATION.findall(typed))
+    seconds = sum(float(number) * _SECONDS[unit[0]] for number, unit in _DURATION.findall(typed))
     if _DURATION.sub("", typed) or not seconds:
         raise argparse.ArgumentTypeError(f"give a time with its unit, such as 90s, 10m or 1h30m, not {quote(text)}")
     return seconds
@@ -126,6 +126,9 @@ def parse_shape(text: str) -> Shape:
 
 def parse_range(text: str) -> SizeRange:
     """Read a shape in which any axis may be a range, as in `1..512x576x1536`."""
+    for number in (number for end in text.split("..") for number in _grouped_numbers(end)):
+        if re.search(r"[,\s]0", number):  # No axis starts with 0, so these are the digits of one size.
+            raise UsageError(f"range {quote(text)} has digits in groups, which part axes; write {_ungrouped(number)}")
     parts = _BETWEEN_SIZES.split(re.sub(r"\s*\.\.\s*", "..", _unwrapped(text)))
     lows, highs = [], []
     for part in parts:
@@ -179,6 +182,8 @@ def _parse_size(part: str, text: str) -> int:
         size = Fraction(number) ** int(power or 1) * 10 ** int(tens or 0) * 1024 ** " kmg".index(unit or " ")
         if size.denominator == 1:
             return int(size)
+    if re.search(r"\.\.|^[.=]|\w[-:\N{EN DASH}\N{HORIZONTAL ELLIPSIS}]\d", part):
+        raise UsageError(f"malformed shape {quote(text)}; a range is two sizes with two dots between, as in 1..512")
     raise UsageError(f"malformed shape {quote(text)}; write whole sizes, such as 1024x4096, 1024,4096 or 4M")
 
 

@@ -31,8 +31,9 @@ from foretune.kernels.folders import output_folder
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_options(parser, "op", "dtype", "shape")
+    add_options(parser, "op", "dtype")
     add = parser.add_argument
+    add("--shape", action="append", help="such as 1024x4096, 4M, or the range 1..512x4096; repeat it for more")
     add("--workload", metavar="FILE", type=Path, action="append", help="tune what a program recorded")
     add("--missing", action="store_true", help="tune only what is absent from the file, or stale")
     add("--budget", metavar="TIME", type=duration, help="end within this time, such as 10m; implies --missing")
@@ -58,6 +59,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     deadline = budget.deadline_of(args.budget) if args.budget else math.inf
+    args.missing |= bool(args.budget)
     if args.command:
         return _tune_program(args, deadline)
     if args.restarts is not None or args.exempt:
@@ -112,7 +114,7 @@ def _request(args: argparse.Namespace) -> tuple[TuningRequest, Counter[Problem]]
         _folder(args),
         selection,
         problems,
-        args.missing or bool(args.budget),
+        args.missing,
         bool(args.workload),
         args.trials,
         args.seed,
@@ -137,8 +139,7 @@ def _tune_program(args: argparse.Namespace, deadline: float) -> int:
         if value is not None:
             raise UsageError(f"--{name} can't go with a command, which decides what is launched and where")
     ops, exempt = split_names(args.op, "op"), split_names(args.exempt, "exempt")
-    missing = args.missing or bool(args.budget)
-    settings = Session("", "", "", str(_folder(args)), ops, exempt, missing, args.trials, args.seed, deadline)
+    settings = Session("", "", "", str(_folder(args)), ops, exempt, args.missing, args.trials, args.seed, deadline)
     return tune_command(command_of(args), settings, args.restarts or 0, args.json)
 
 

@@ -95,7 +95,7 @@ class Results:
             for line in (*map("warning: {}".format, _lost_configs(kernels)), *advice_on(paths[model], outcomes, False)):
                 say(line)
         tuned = [result.outcome.problem for result in self._results.values() if result.outcome.entry]
-        for line in (*self._unused_options(), *what_is_left(self.left(), tuned)):
+        for line in (*self._unused_options(), *what_is_left(self.left(), tuned, bool(tuned))):
             say(line)
         return all(result.outcome.status != "failed" for result in self._results.values())
 

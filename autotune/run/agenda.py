@@ -60,6 +60,7 @@ class Agenda:
         self._ranges, self._searched = list(request.ranges), set[Problem]()
         self._keys = list(dict.fromkeys(problem[:2] for problem in self.file.asked))
         self._unrefined = {key for key, _ in request.ranges}
+        self._half_compared: RuleKey | None = None
 
     def jobs(self) -> Jobs:
         for job in self._all_jobs():
@@ -76,12 +77,18 @@ class Agenda:
         if job.rivals:
             self.file.note_compared(outcome)
             self.comparisons.append(outcome)
+            self._half_compared = job.problem[:2]
             return outcome
         outcome = self.file.save(outcome)
         if (earlier := self.outcomes.get(job.problem)) and earlier.entry:  # This run's own coarse entry.
             outcome = replace(outcome, status=earlier.status) if outcome.entry else earlier
         self.outcomes[job.problem] = outcome
         return outcome
+
+    def save_half_learned_rule(self) -> None:
+        """Keep the times of a comparison that the deadline cut short, so that a later run need take only the rest."""
+        if key := self._half_compared:
+            self.file.learner.save(key, self._covered(key))
 
     def untuned(self) -> list[Problem]:
         return [problem for problem in self._todo if problem not in self.outcomes]
@@ -157,6 +164,7 @@ class Agenda:
                 yield from (Job(problem, rivals=rivals) for problem, rivals in comparisons.items())
                 yield None
                 learner.save(key, self._covered(key))
+                self._half_compared = None
             table = learner.table(key)
             shapes = (shape for sizes in self._covered(key) if table for shape in sizes_to_add(sizes, table))
             added = [p for shape in dict.fromkeys(shapes) if (p := Problem(*key, shape)) not in self.outcomes]

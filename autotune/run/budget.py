@@ -15,13 +15,13 @@ COARSE_TRIALS = 5
 now = time.monotonic
 
 # The interpreter has started before the clock does, and has to end after it.
-_OVERHEAD_SHARE, _MOST_OVERHEAD_S = 0.08, 5.0
+_OVERHEAD_S = 5.0
 _LEAST_ROOM, _MOST_ROOM = 0.15, 0.5
 
 
 def deadline_of(budget_s: float) -> float:
     """When to stop measuring, for the command to end on time."""
-    return now() + budget_s - min(budget_s * _OVERHEAD_SHARE, _MOST_OVERHEAD_S)
+    return now() + budget_s - min(budget_s / 2, _OVERHEAD_S)
 
 
 def breadth_first(problems: Sequence[Problem]) -> list[Problem]:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from foretune.autotune.run.problem import TuningOutcome
 from foretune.autotune.sampler.rules import Ratios, make_rule, ratios_in, widest
-from foretune.autotune.sampler.shapes import shortlist
+from foretune.autotune.sampler.shapes import MOST_COMPARED, shortlist
 from foretune.autotune.targets.base import Knobs, knobs_key
 from foretune.kernels.config import Problem, Shape
 from foretune.kernels.configs.config_file import ConfigFile, save_rule
@@ -18,7 +18,6 @@ from foretune.kernels.configs.predictor import Times
 from foretune.kernels.configs.rule import Rule, RuleKey, SizeRange
 from foretune.kernels.configs.rule_in_force import RuleInForce
 
-_MOST_COMPARED = 12
 _NOISE = 0.1
 # These say only that a config doesn't suit a size. After any other failure it is trusted at none but its own.
 _HARMLESS = ("dropped", "compile", "out of memory")
@@ -83,10 +82,11 @@ class Learner:
         return not is_whole or widest([*rule.ranges, *ranges]) != widest(rule.ranges)
 
     def comparisons(self, key: RuleKey) -> dict[Problem, tuple[Knobs, ...]]:
-        """For each size, the other sizes' winners that have no time there yet."""
+        """For each size, the other sizes' winners that have no time there yet. The rule's gaps come first."""
         candidates = self._candidates(key)
         lacking = {shape: [name for name in candidates if name not in row] for shape, row in self._known(key).items()}
-        return {Problem(*key, shape): tuple(map(json.loads, names)) for shape, names in lacking.items() if names}
+        shapes = [*(self.rules[key].gaps(lacking) if key in self.rules else ()), *lacking]
+        return {Problem(*key, shape): tuple(map(json.loads, lacking[shape])) for shape in shapes if lacking[shape]}
 
     def save(self, key: RuleKey, ranges: Iterable[SizeRange] = ()) -> None:
         """Save the rule that the times so far give. `ranges` have been covered."""
@@ -140,7 +140,7 @@ class Learner:
 
     def _candidates(self, key: RuleKey) -> list[str]:
         winners = {shape: knobs_key(entry.config) for shape, entry in self._sizes(key).items()}
-        return shortlist({s: name for s, name in winners.items() if name not in self._barred[key]}, _MOST_COMPARED)
+        return shortlist({s: name for s, name in winners.items() if name not in self._barred[key]}, MOST_COMPARED)
 
     def _known(self, key: RuleKey) -> dict[Shape, Ratios]:
         rule = self.rules.get(key)

@@ -115,6 +115,8 @@ class TuningRun:
                 tuner.close()
             for thread in filter(threading.Thread.is_alive, threads):
                 thread.join(_WIND_DOWN_S)
+        for agenda in self.agendas.values():
+            agenda.save_half_learned_rule()
 
     def _follow(self, on_outcome: Callable[[TuningOutcome], None]) -> bool:
         """Whether every device finished before the deadline."""

@@ -102,7 +102,7 @@ def report(run: TuningRun, as_json: bool, calls: Mapping[Problem, int] | None = 
         for line in (
             *advice_on(path, outcomes),
             *_comparison_warnings(run.agendas[model].comparisons, outcomes),
-            *what_is_left(left, [outcome.problem for outcome in tuned]),
+            *what_is_left(left, [outcome.problem for outcome in tuned], bool(tuned or rules)),
         ):
             say(line)
 
@@ -110,16 +110,21 @@ def report(run: TuningRun, as_json: bool, calls: Mapping[Problem, int] | None = 
 def _comparison_warnings(compared: Sequence[TuningOutcome], searched: Sequence[TuningOutcome]) -> Iterator[str]:
     told = {outcome.problem: outcome.failures for outcome in searched}
     news = [replace(o, failures=tuple(f for f in o.failures if f not in told.get(o.problem, ()))) for o in compared]
-    yield from (f"warning: among other sizes' winners, {line}" for line in (*_rejections(news), *_noise(news)))
+    # One warning that the device was busy is enough, and a size may have been compared more than once.
+    busy = () if any(_noise(searched)) else _noise([*{outcome.problem: outcome for outcome in compared}.values()])
+    yield from (f"warning: among other sizes' winners, {line}" for line in (*_rejections(news), *busy))
     if failed := [outcome for outcome in compared if outcome.cause]:
         more = f" and {len(failed) - 1} more are" if failed[1:] else " is"
         yield f"warning: {failed[0].problem}{more} left out of the rule for other sizes: {failed[0].cause}"
 
 
-def what_is_left(left: Left, tuned: Sequence[Problem]) -> Iterator[str]:
+def what_is_left(left: Left, tuned: Sequence[Problem], has_gained: bool) -> Iterator[str]:
     if not left:
         return
-    yield "the budget is spent, and the same command goes on from here"
+    if has_gained:
+        yield "the budget is spent, and the same command goes on from here"
+    else:
+        yield "the budget was spent before anything was finished; give a larger one"
     untouched = {problem.op for problem in left.untuned} - {problem.op for problem in (*tuned, *left.coarse)}
     parts = {
         "not tuned": Counter(problem.op for problem in left.untuned),

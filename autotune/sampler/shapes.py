@@ -19,7 +19,7 @@ from foretune.kernels.configs.predictor import Predictor, Times
 from foretune.kernels.configs.shape_index import ShapeIndex
 from foretune.kernels.errors import UsageError, quote
 
-MOST_COMPARED = 16
+MOST_COMPARED = 12
 """How many winners are timed at every shape."""
 _NEIGHBOURS = 3
 

@@ -1,6 +1,8 @@
 """Tuning across sizes: rules, ranges and budgets, on a kernel whose time is a line in the size for each block."""
 
+import itertools
 import json
+from dataclasses import replace
 
 import pytest
 
@@ -9,7 +11,7 @@ from foretune.autotune.run import budget
 from foretune.autotune.run.plan import Selection
 from foretune.autotune.run.ranges import grid
 from foretune.kernels.config import Problem
-from foretune.kernels.configs.config_file import read_config_file
+from foretune.kernels.configs.config_file import read_config_file, render_config_file
 from foretune.kernels.configs.entry import Entry
 from foretune.kernels.configs.rule import SizeRange
 from support.tuning import saved
@@ -122,6 +124,10 @@ class TestRange:
             ("1..x8x8", "lacks an end"),
             ("0..4x8x8", "no elements"),
             ("1..2..3x8x8", "malformed"),
+            ("1-512x8x8", "as in 1..512"),
+            ("1:512x8x8", "as in 1..512"),
+            ("1...512x8x8", "as in 1..512"),
+            ("1..1,024x8", "write 1024"),
             ("1..512", "m x k x n|[m, k, n]|axes"),
             ("1..4Kx1..4Kx1..4K", "takes 343 sizes"),
             ("1..1Gx4096x4096", "too large for this CPU"),
@@ -150,7 +156,7 @@ class TestBudget:
         assert "budget is spent" not in ran.err
 
     def test_run_ends_on_time_and_says_what_is_left_and_later_ones_go_on(self, script, tune, config_dir):
-        ran = tune(*shapes(1, 2, 3, 4), "--budget", "3s")
+        ran = tune(*shapes(1, 2, 3, 4), "--budget", "6s")
         left = json.loads(ran.out)["files"][0]["left"]
         assert ran.status == 0
         assert budget.now() <= 3
@@ -161,8 +167,26 @@ class TestBudget:
         assert len(set(script.steps("verify"))) == len(script.steps("verify")) == 80
         assert tune(*shapes(1, 2, 3, 4), "--budget", "1h").results == []
 
+    def test_budget_leaves_time_to_start_and_end(self):
+        assert [budget.deadline_of(seconds) for seconds in (4, 20, 600)] == [2, 15, 595]
+
+    def test_budget_too_small_for_anything_says_so(self, tune, monkeypatch):
+        monkeypatch.setattr(budget, "now", itertools.count().__next__)
+        assert "before anything was finished" in tune("--budget", "1s").err
+
+    def test_rule_too_long_for_one_budget_is_learned_over_several(self, script, tune, config_dir, monkeypatch):
+        script.write(TIMES, slopes=SLOPES)
+        sizes = shapes(10, 20, 40, 400, 1000, 2000)
+        tune(*sizes)
+        file = the_file(config_dir)
+        file.path.write_bytes(render_config_file(replace(file, rules={})))
+        monkeypatch.setattr(budget, "now", lambda: 3 * len(script.steps("open")))
+        ended = ["rules not learned" not in tune(*sizes, "--budget", "13s").err for _ in range(3)]
+        assert (ended[0], ended[-1]) == (False, True)
+        assert the_file(config_dir).rules[KEY].times == file.rules[KEY].times
+
     def test_missing_finishes_a_coarse_entry(self, tune, config_dir):
-        tune("--budget", "6s")
+        tune("--budget", "11s")
         assert saved(config_dir)[0].is_coarse
         tune("--missing")
         assert [(entry.config["block"], entry.is_coarse) for entry in saved(config_dir)] == [(20, False)]
@@ -191,6 +215,7 @@ class TestBudget:
 
     def test_budget_needs_a_unit(self, cli):
         assert [duration(text) for text in ("90s", "10m", "1h30min", "1.5 m")] == [90, 600, 5400, 90]
+        assert [duration(text) for text in ("30sec", "2 minutes", "1hr 5mins", ".5h")] == [30, 120, 3900, 1800]
         for text in ("10", "0s", "-1m", "1d", "10ms", ""):
             ran = cli("tune", "--op", "relu", f"--budget={text}")
             assert (ran.status, "give a time with its unit" in ran.err) == (2, True)
