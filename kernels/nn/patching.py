@@ -4,6 +4,7 @@ A module is swapped by changing its class. It stays the same object, with the sa
 attributes, so whatever refers to it or to them is unaffected.
 """
 
+import functools
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
@@ -28,7 +29,11 @@ class PatchReport:
     """Why a module that is like one we know was left as it is."""
     left: dict[str, str] = field(default_factory=dict)
     """The class names of the modules that have no equivalent. One that only holds others isn't listed."""
-    _outlooks: dict[str, Outlook] = field(default_factory=dict, repr=False, compare=False)
+
+    # Not a field, so that `dataclasses.asdict` gives plain data.
+    @functools.cached_property
+    def _outlooks(self) -> dict[str, Outlook]:
+        return {}
 
     @property
     def kernels(self) -> dict[str, str]:

@@ -1,4 +1,5 @@
 import copy
+import dataclasses
 import functools
 import io
 import pickle
@@ -236,3 +237,8 @@ def test_report_follows_a_rule_as_calls_do_and_has_nothing_tuned(config_dir, mon
     monkeypatch.setattr(lookup, "tuner", tuner := Mock())
     assert foretune.patch(nn.Linear(8, 8)).kernels == {"": "our kernels"}
     assert {call.args[0].is_real for call in tuner.tune.call_args_list} == {False}
+
+
+def test_fields_of_a_report_are_plain_data():
+    report = foretune.patch(nn.Sequential(nn.Linear(8, 8), nn.Dropout()))
+    assert dataclasses.asdict(report) == {"swapped": {"0": "Linear"}, "skipped": {}, "left": {"1": "Dropout"}}
