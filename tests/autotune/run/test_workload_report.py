@@ -45,8 +45,9 @@ def test_gated_backward_pass_of_a_released_workload_is_tuned_and_counted_as_the_
     gate, up = (Problem(f"silu_and_mul_backward_{half}", "float32", (64,)) for half in ("gate", "up"))
     save_entries(config_dir, host_model(), [current_entry(each, "kernel", 1.0, 2.0) for each in (forward, gate, up)])
     add_to_workload(path := config_dir / "w.json", {forward: 5, gate: 3, up: 3})
-    result = cli("tune", "--workload", path, "--missing", "--device", "cpu", "--trials", "1", "--json")
-    file = json.loads(result.out)["files"][0]
+    command = "tune", "--workload", path, "--missing", "--device", "cpu", "--trials", "1"
+    assert "expected gain" in cli(*command).out
+    file = json.loads(cli(*command, "--json").out)["files"][0]
     calls = {group["op"]: group["calls"] for group in file["workload"]["groups"]}
     assert calls == {forward.op: 5, fused.op: 3, gate.op: 0, up.op: 0}
     assert fused in read_config_file(config_dir / host_model().file_name).entries

@@ -12,6 +12,7 @@ from foretune.kernels.configs.config_file import save_entries
 from foretune.kernels.configs.entry import Entry
 from foretune.kernels.factory import graphs, site_of
 from foretune.kernels.ops import matmul
+from support.beside_torch import on_our_kernels
 from support.rules import save_tuned
 
 K, N = 128, 256
@@ -110,6 +111,18 @@ def test_weight_kept_as_in_by_out_goes_by_the_transposed_entry(tune):
         tune((8, K, N), op)
         assert torch.equal(compiled(x, weight, bias), x @ weight + bias)
     assert compiled.kept == [False, True]
+
+
+@pytest.mark.parametrize("op", [matmul.linear, matmul.linear_in_out], ids=["out_in", "in_out"])
+def test_kept_product_and_both_of_its_gradients_run_our_kernel_and_equal_torchs(tune, op):
+    tune((8, K, N), "linear_transposed" if op.transposed else "linear")
+    site, weight = site_of(op), whole(K, N) if op.transposed else whole(N, K)
+    compiled, tensors = Compiled(lambda *tensors: site.call(tensors)), [whole(2, 4, K), weight, whole(N)]
+    with torch.enable_grad(), on_our_kernels() as launches:
+        tensors = [x.requires_grad_() for x in tensors]
+        got, expected = ((y := f(*tensors), torch.autograd.grad(y.sum(), tensors)) for f in (compiled, op.reference))
+    torch.testing.assert_close(got, expected, check_stride=True)
+    assert (compiled.kept, launches) == ([True], {"linear": 3})
 
 
 def test_graph_is_compiled_again_only_when_a_file_or_mode_overturns_its_verdict(tune):

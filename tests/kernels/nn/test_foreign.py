@@ -5,7 +5,9 @@ import pytest
 import torch
 
 import foretune
+from foretune.kernels import backends
 from foretune.kernels.configs.workload import read_workload
+from support.beside_torch import on_our_kernels
 
 transformers = pytest.importorskip("transformers")
 activations = pytest.importorskip("transformers.activations")
@@ -75,13 +77,19 @@ def test_conv1d_keeps_its_weight_as_it_lies_and_sees_changes_to_it(dtype, restri
         module.weight.data = module.weight.data.t().contiguous().t()
     layout = module.weight.data_ptr(), module.weight.stride()
     assert foretune.patch(module).swapped
-    with torch.no_grad(), foretune.record(tmp_path / "w.json"):
+    with torch.no_grad(), foretune.record(tmp_path / "w.json"), on_our_kernels() as launches:
         for _ in range(2):
             module.weight.data.mul_(2)
             module.bias.data.add_(1)
             torch.testing.assert_close(module(x), (x.double() @ module.weight.double() + module.bias).to(dtype))
+    assert launches == {"linear": 2}
     assert (module.weight.data_ptr(), module.weight.stride()) == layout
     assert [problem.shape for problem in read_workload(tmp_path / "w.json")] == [(120, 8, 24)]
+
+
+def test_report_leaves_conv1d_to_torch_off_the_cpu(monkeypatch):
+    monkeypatch.setattr(backends, "backend_for", lambda device: backends.backend_named("cpu"))
+    assert "would copy the transposed weight" in foretune.patch(Conv1D(24, 8).to("meta")).kernels[""]
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
