@@ -19,7 +19,7 @@ from foretune.autotune.tables import markdown_text
 from foretune.kernels.config import STRATEGIES, Shape
 from foretune.kernels.configs.entry import Entry
 from foretune.kernels.configs.predictor import Times, slowdowns
-from foretune.kernels.configs.rule import Rule
+from foretune.kernels.configs.rule import Rule, SizeRange
 from foretune.kernels.dtypes import DTYPES, dtype_name
 from foretune.kernels.ops import find_op
 
@@ -34,6 +34,7 @@ _DTYPE_COLOURS = dict(zip(map(dtype_name, DTYPES), _COLOURS, strict=True))
 _KEPT_COLOURS = (*_COLOURS, "#d55e00", "#cc79a7", "#56b4e9", "#b8a800", "#000000")
 _RULES_PER_CHART = 3
 _MOST_SLOWDOWN_SHOWN = 2.0
+_MOST_SERIES, _LEAST_IN_SERIES = 8, 3
 _OTHER_COLOUR = "#cc79a7"
 _WINNER_COLOURS = {**dict(zip(STRATEGIES, _COLOURS, strict=True)), "torch": "#999999", "other": _OTHER_COLOUR}
 
@@ -138,12 +139,27 @@ def _draw_panel(axes: Axes, op: str, curves: Mapping[str, Sequence[tuple[int, fl
 
 
 def _kept_charts(report: DeviceReport, op: str) -> Iterator[Figure]:
-    rules = [rule for key, rule in sorted(report.rules.items()) if key[0] == op and len(report.kept_times(rule)) > 1]
-    for page in _pages(rules, _RULES_PER_CHART):
+    rules = [rule for key, rule in sorted(report.rules.items()) if key[0] == op]
+    tables = [(rule, table) for rule in rules for table in _series(report.kept_times(rule)) if len(table) > 1]
+    for page in _pages(tables, _RULES_PER_CHART):
         figure = Figure(figsize=(9, 3.8 * len(page)), layout="constrained")
-        for part, rule in zip(figure.subfigures(len(page), squeeze=False).flat, page, strict=True):
-            _draw_kept(part, rule, report.kept_times(rule))
+        for part, (rule, table) in zip(figure.subfigures(len(page), squeeze=False).flat, page, strict=True):
+            _draw_kept(part, rule, table)
         yield figure
+
+
+def _series(table: Mapping[Shape, Times]) -> list[dict[Shape, Times]]:
+    """The longest runs of sizes that differ along one axis, such as the batches of one layer, and then the rest."""
+    rest, found = dict(table), list[dict[Shape, Times]]()
+    while rest and len(found) < _MOST_SERIES:
+        lines: dict[tuple[Shape, Shape], list[Shape]] = defaultdict(list)
+        for shape in rest:
+            for axis in range(len(shape)):
+                lines[shape[:axis], shape[axis + 1 :]].append(shape)
+        if len(longest := max(lines.values(), key=len, default=[])) < _LEAST_IN_SERIES:
+            break
+        found.append({shape: rest.pop(shape) for shape in longest})
+    return [*found, rest]
 
 
 def _draw_kept(figure: SubFigure, rule: Rule, table: Mapping[Shape, Sequence[float | None]]) -> None:
@@ -176,5 +192,6 @@ def _draw_kept(figure: SubFigure, rule: Rule, table: Mapping[Shape, Sequence[flo
         axis.set_major_locator(LogLocator(subs=(1,) if high > 100 * low else (1, 2, 5) if high > 4 * low else "all"))
         axis.set_major_formatter(EngFormatter(sep=""))
         axis.set_minor_locator(NullLocator())
-    figure.suptitle(_label(" ".join(rule.key), 90))
+    span = SizeRange(*(tuple(map(end, zip(*table, strict=True))) for end in (min, max)))
+    figure.suptitle(_label(" ".join([*rule.key, str(span)]), 90))
     figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=2, frameon=False)

@@ -125,3 +125,11 @@ def test_report_draws_each_kept_configs_time_against_size(command, tmp_path):
     assert chart.name in page.read_text()
     assert "| 4096 | 1.50x | 1.00x |" in page.read_text()
     assert command("report", file.path, "--op", "gelu").status == 2
+
+
+def test_report_draws_the_batches_of_each_layer_by_themselves():
+    pytest.importorskip("matplotlib")
+    from foretune.autotune.review.charts import _series
+
+    first, second, rest = [(m, 8, 16) for m in (1, 4, 16, 64)], [(m, 16, 8) for m in (1, 4, 16)], [(1, 2, 3), (2, 3, 4)]
+    assert list(map(list, _series(dict.fromkeys(sorted(first + second + rest))))) == [first, second, rest]
