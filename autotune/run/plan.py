@@ -47,10 +47,11 @@ class Selection:
         only_ops = all(isinstance(target, OpTarget) for target in targets)
         stored = [name for typed in split_names(dtypes, "dtype") for name in _dtype_names(typed, only_ops)]
         ranges = list(dict.fromkeys(parse_range(text) for text in shapes or () if ".." in text))
-        shapes = [text for text in shapes or () if ".." not in text]
-        ends = dict.fromkeys([*parse_shapes(shapes), *(end for sizes in ranges for end in sizes)])
+        singles = parse_shapes(text for text in shapes or () if ".." not in text)
+        ends = dict.fromkeys([*singles, *(end for sizes in ranges for end in sizes)])
         selection = cls(names, list(dict.fromkeys(stored)), list(ends), ranges)
-        warn_of_grouped_digits(shapes, [target.op for target in targets if isinstance(target, OpTarget)])
+        pieces = [piece for text in shapes or () for piece in text.split("..")]
+        warn_of_grouped_digits(pieces, [target.op for target in targets if isinstance(target, OpTarget)])
         return selection
 
     def problems(self) -> list[Problem]:

@@ -124,7 +124,7 @@ def what_is_left(left: Left, tuned: Sequence[Problem], has_gained: bool) -> Iter
     if has_gained:
         yield "the budget is spent, and the same command goes on from here"
     else:
-        yield "the budget was spent before anything was finished; give a larger one"
+        yield "the budget is spent, and nothing was finished; give a larger one"
     untouched = {problem.op for problem in left.untuned} - {problem.op for problem in (*tuned, *left.coarse)}
     parts = {
         "not tuned": Counter(problem.op for problem in left.untuned),

@@ -1,9 +1,9 @@
 """A rule as lookup uses it: for a size with no entry, the kept configs in order, and whether torch beats each."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -17,12 +17,16 @@ TIE = 1.01
 """Torch must be this many times faster to take a call, as in tuning."""
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class RuleEntry(Entry):
     """A kept config, standing in for an entry. Its problem and any times are those of the nearest real one."""
 
     column: int = 0
     is_far: bool = False
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A pickled kernel holds its entry, and must load whatever becomes of this class."""
+        return Entry, tuple(getattr(self, each.name) for each in dataclasses.fields(Entry))
 
 
 def torch_ratio(entry: Entry) -> float:

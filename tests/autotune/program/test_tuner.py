@@ -222,15 +222,15 @@ def test_configs_are_compiled_together_before_any_but_the_default_runs(tuning, c
 
 @pytest.mark.parametrize("make", [autotuned, user.define])
 def test_sizes_that_the_program_never_launched_follow_its_rule(tuning, config_dir, monkeypatch, make):
-    times = {100: {32: 30, 64: 10.5, 128: 10}, 4000: {32: 10, 64: 10.5, 128: 30}}
+    times = {20: {32: 30, 64: 10.5, 128: 10}, 800: {32: 10, 64: 10.5, 128: 30}}
     timer = lambda subject: user.ScriptedTimer(lambda knobs: times[subject.problem.shape[0]][knobs["BLOCK"]])  # noqa: E731
     monkeypatch.setattr(DeviceProblem, "timer", timer)
     kernel = make()
     with tuning(learns=True):
         assert [launch(kernel, n) for n in times] == [128, 32]
-    assert [launch(kernel, n) for n in (30, 450, 900)] == [128, 128, 32]
+    assert [launch(kernel, n) for n in (6, 90, 180)] == [128, 128, 32]
     with foretune.mode("strict"), pytest.raises(foretune.NotTunedError):
-        launch(kernel, 450)
+        launch(kernel, 90)
 
 
 def test_after_the_deadline_the_program_runs_on_untuned_and_is_told_what_was_left(tuning, config_dir):

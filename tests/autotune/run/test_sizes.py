@@ -14,6 +14,7 @@ from foretune.kernels.config import Problem
 from foretune.kernels.configs.config_file import read_config_file, render_config_file
 from foretune.kernels.configs.entry import Entry
 from foretune.kernels.configs.rule import SizeRange
+from foretune.kernels.errors import ForetuneWarning
 from support.tuning import saved
 
 pytestmark = pytest.mark.usefixtures("in_process")
@@ -116,6 +117,10 @@ class TestRange:
         assert selection.stored_ranges() == [(("relu", "bfloat16"), SizeRange((576,), (294912,)))]
         assert [selection.admits(Problem("relu", "bfloat16", (n,))) for n in (5, 6, 1000)] == [True, False, True]
 
+    def test_end_that_looks_like_one_number_in_groups_gets_a_warning(self):
+        with pytest.warns(ForetuneWarning, match="did you mean 2500"):
+            Selection.parse(["relu"], None, ["1..2,500"])
+
     @pytest.mark.parametrize(
         ("shape", "message"),
         [
@@ -172,7 +177,7 @@ class TestBudget:
 
     def test_budget_too_small_for_anything_says_so(self, tune, monkeypatch):
         monkeypatch.setattr(budget, "now", itertools.count().__next__)
-        assert "before anything was finished" in tune("--budget", "1s").err
+        assert "nothing was finished" in tune("--budget", "1s").err
 
     def test_rule_too_long_for_one_budget_is_learned_over_several(self, script, tune, config_dir, monkeypatch):
         script.write(TIMES, slopes=SLOPES)

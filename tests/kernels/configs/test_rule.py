@@ -2,6 +2,7 @@
 
 import json
 import os
+import pickle
 import re
 from dataclasses import replace
 
@@ -110,6 +111,12 @@ def test_later_folders_entries_yield_to_the_rule_only_within_its_range(config_di
     for folders, inside in [((config_dir, other), "rule"), ((other, config_dir), "nearest")]:
         monkeypatch.setenv("FORETUNE_CONFIG_DIR", os.pathsep.join(map(str, folders)))
         assert [source_of(choice(size)) for size in (200, 210, 3100)] == ["exact", inside, "nearest"]
+
+
+def test_pickled_kernel_keeps_the_rules_choice_and_names_no_class_of_the_rule(config_dir):
+    save(config_dir)
+    data = pickle.dumps(foretune.get_kernel("relu", torch.float32, 200, "cpu"))
+    assert (pickle.loads(data).config, b"RuleEntry" in data) == (MIDDLING, False)
 
 
 def test_rule_needs_no_weights(config_dir):
