@@ -304,6 +304,17 @@ def test_interrupted_run_resumes(run, config_dir, timer):
     assert (timer.timed[0]["BLOCK"], winners(config_dir)) == (128, {"double float32 256": 64})
 
 
+def test_tuned_range_serves_all_its_sizes_in_strict_mode(run, config_dir):
+    kernel = define(valid=lambda meta: meta["BLOCK"] <= max(meta["n"], 32))
+    status, said = run("tune --op double --dtype float32 --shape 60..68")
+    assert status == 0, said
+    assert list(winners(config_dir)) == [f"double float32 {n}" for n in (60, 68)]
+    with interpreting(), foretune.mode("strict"):
+        assert [launch(kernel, n) for n in (61, 63, 67)] == [32, 32, 64]
+    assert "range: 60..68" in run("show --op double --dtype float32 --shape 67")[1]
+    assert run(f"check {config_dir}") == (0, "files: 1, entries checked: 2, faults: 0")
+
+
 def test_candidate_that_kills_its_worker_is_outlived(run, config_dir, tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
     module = tmp_path / "kernels_that_crash.py"
