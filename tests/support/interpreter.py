@@ -22,6 +22,8 @@ from triton.runtime.jit import JITFunction
 
 _BUILDER = interpreter.interpreter_builder
 _PRECISIONS = ("tf32", "tf32x3", "ieee", "bf16x3", "bf16x6")
+# Outside debug mode Triton works out its overflow checks and then drops them, which takes a fifth of the time.
+_OPTIONS = dataclasses.replace(_BUILDER.options, allowed_dot_input_precisions=_PRECISIONS, sanitize_overflow=False)
 _SMALLEST_NORMAL = 2.0**-126
 _function_of = functools.cache(interpreter.InterpretedFunction)
 
@@ -49,7 +51,7 @@ def _mended():
         (interpreter.ReduceOps, "generic_reduce", _reduce_as_tree(interpreter.ReduceOps.generic_reduce)),
         (_BUILDER, "cast_impl", functools.partial(_cast, _BUILDER.cast_impl)),
         (_BUILDER, "create_dot", functools.partial(_dot, _BUILDER.create_dot)),
-        (_BUILDER, "options", dataclasses.replace(_BUILDER.options, allowed_dot_input_precisions=_PRECISIONS)),
+        (_BUILDER, "options", _OPTIONS),
         (_BUILDER, "create_fma", _fma),
         (_BUILDER, "create_exp2", _exp2),
         (_BUILDER, "create_log", lambda x: TensorHandle(np.log(_flush(x.data)), x.dtype.scalar)),
