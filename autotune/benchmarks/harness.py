@@ -53,12 +53,8 @@ class Bench:
         return self.backend.identify(self.device)
 
     def cases(self, plan: Plan, dtypes: Sequence[torch.dtype] = DTYPES) -> list[Case]:
-        """The suite's cases, as the command line narrowed them, that this backend has kernels for."""
-        cases = self.selection.cases(plan, dtypes)
-        missing = dict.fromkeys(c.op.name for c in cases if c.op.family not in self.backend.templates)
-        if missing:
-            self.note(f"left out, for want of kernels on {self.device.type}: {', '.join(missing)}")
-        return [case for case in cases if case.op.name not in missing]
+        """The suite's cases, as the command line narrowed them."""
+        return self.selection.cases(plan, dtypes)
 
     def filling(self, plan: Plan) -> Plan:
         """`plan`, with the shapes that it takes to fill this device."""

@@ -6,7 +6,7 @@ import itertools
 import math
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -128,14 +128,6 @@ def make_plan(op: Op, tensors: Tensors, options: Options, choose: Chooser) -> Pl
     collector.hide(plan, problem, choice, choice.config, plan.outputs, *plan.outputs)
     collector.hide_callables(plan.fits, plan.allocate, launch)
     return plan
-
-
-def as_laid_out(choice: Choice, op: Op, dtype: torch.dtype, shape: Shape, model: DeviceModel) -> Choice:
-    """`choice`, unless its entry was timed on another layout than `op` has. Then only its config holds."""
-    if choice.entry is None or op.shares_verdict_with(choice.entry.problem.op):
-        return choice
-    is_ahead = backends.backend_named(model.backend).template(op).trusts_default(op, dtype, shape, model)
-    return replace(choice, uses_torch=not is_ahead)
 
 
 def gain_us(choice: Choice, shape: Shape) -> float | None:

@@ -21,7 +21,6 @@ from foretune.kernels.configs.lookup import choose
 from foretune.kernels.configs.workload import read_workload
 from foretune.kernels.dtypes import dtype_name, parse_dtype
 from foretune.kernels.errors import ForetuneError, UsageError, unknown
-from foretune.kernels.factory.plan import as_laid_out
 from foretune.kernels.modes import current_mode, mode
 from foretune.kernels.nn.patching import patch
 from foretune.kernels.observe.recording import record
@@ -155,8 +154,7 @@ def _shares_of_calls(bench: Bench, step: Step) -> dict[str, float]:
         workload = read_workload(path)
     tuned = in_torch = 0
     for (op, dtype, shape), calls in workload.items():
-        problem = get_op(op), parse_dtype(dtype), shape, bench.model
-        choice = as_laid_out(choose(*problem, current_mode()), *problem)
+        choice = choose(get_op(op), parse_dtype(dtype), shape, bench.model, current_mode())
         tuned, in_torch = tuned + calls * bool(choice.entry), in_torch + calls * choice.uses_torch
     total = sum(workload.values())
     return {"of_calls_tuned": tuned / total, "of_calls_in_torch": in_torch / total} if total else {}
