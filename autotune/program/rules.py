@@ -32,8 +32,9 @@ def learn_rules(folder: Path, model: DeviceModel, outcomes: Sequence[TuningOutco
     for entry, outcome in tuned:
         if entry.problem in file.entries and file.entries[entry.problem].config == entry.config:
             learner.note_compared(outcome)
-    for key in due:
-        learner.save(key)
+    for key in made_with:
+        if key in due or learner.has_news_of_safety(key):
+            learner.save(key)
 
 
 def _compare_ops(folder: Path, model: DeviceModel, problems: Sequence[Problem], deadline: float) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-from foretune.autotune.sampler.rules import Ratios, make_rule, ratios_in, widest
+from foretune.autotune.sampler.rules import Ratios, by_size, make_rule, ratios_in, unsafe_in, widest
 from foretune.autotune.targets.base import knobs_key
 from foretune.kernels.config import DeviceModel, Problem, Shape, extra_axes
 from foretune.kernels.configs.config_file import ConfigFile
@@ -69,8 +69,10 @@ def _unite(rivals: list[tuple[Rule, _Entries]], entries: _Entries, device: Devic
                 row = rows[holds][shape]
                 row |= {name: _either(ratio, row.get(name, ratio)) for name, ratio in ratios.items()}
     known = rows[False] | rows[True]
-    names = (knobs_key(config) for rule, _ in alike for config in rule.configs)
-    united = best if known == ratios_in(best) else make_rule(best.key, known, names)
+    unsafe = {name: shape for rule, _ in reversed(alike) for name, shape in unsafe_in(rule).items()}
+    names = {knobs_key(config) for rule, _ in alike for config in rule.configs}
+    is_unchanged = known == ratios_in(best) and names.isdisjoint(unsafe)
+    united = best if is_unchanged else make_rule(best.key, known, names - unsafe.keys())
     if united is None:
         return None
     ranges = (sizes for rule, _ in rivals for sizes in rule.ranges if len(sizes.lows) == len(min(united.times)))
@@ -78,6 +80,7 @@ def _unite(rivals: list[tuple[Rule, _Entries]], entries: _Entries, device: Devic
         united,
         ranges=widest(s for s in ranges if s.lows in united.times and s.highs in united.times),
         outdated=frozenset(united.times.keys() - rows[True].keys()),
+        unsafe=by_size(unsafe),
         kernel_hash=best.kernel_hash,
         compiler=best.compiler,
         extra={name: value for rule, _ in reversed(rivals) for name, value in rule.extra.items()},

@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from foretune.autotune.run.problem import TuningOutcome
-from foretune.autotune.sampler.rules import Ratios, make_rule, ratios_in, widest
+from foretune.autotune.sampler.rules import Ratios, by_size, make_rule, ratios_in, unsafe_in, widest
 from foretune.autotune.sampler.shapes import MOST_COMPARED, shortlist
 from foretune.autotune.targets.base import Knobs, knobs_key
 from foretune.kernels.config import Problem, Shape
@@ -38,7 +38,8 @@ class Learner:
         self._changed: set[RuleKey] = set()
         self._tuned: set[Problem] = set()
         self._unsaved: set[RuleKey] = set()
-        self._barred: dict[RuleKey, set[str]] = defaultdict(set)
+        self._failed: dict[RuleKey, dict[str, Shape]] = defaultdict(dict)
+        self._passed: dict[RuleKey, set[tuple[str, Shape]]] = defaultdict(set)
         self._unmeasurable: set[Problem] = set()
 
     def note_current(self, entries: Iterable[Entry]) -> None:
@@ -68,8 +69,20 @@ class Learner:
             self._unmeasurable.add(outcome.problem)
 
     def _bar(self, outcome: TuningOutcome) -> None:
+        key, shape = outcome.problem[:2], outcome.problem.shape
         unsafe = (knobs_key(config) for config, failure in outcome.failures if failure.kind not in _HARMLESS)
-        self._barred[outcome.problem[:2]].update(unsafe)
+        self._failed[key] = dict.fromkeys(unsafe, shape) | self._failed[key]
+        self._passed[key].update((name, shape) for name in outcome.ratios)
+
+    def _unsafe(self, key: RuleKey) -> dict[str, Shape]:
+        """The configs that failed in this run, or in an earlier one and haven't passed at that size since."""
+        rule = self.rules.get(key)
+        on_file = unsafe_in(rule) if rule and self._is_current(rule) else {}
+        return self._failed[key] | dict(on_file.items() - self._passed[key])
+
+    def has_news_of_safety(self, key: RuleKey) -> bool:
+        """Whether a config has failed, or has passed where it once failed, since the rule was saved."""
+        return bool(self._current[key]) and key in self.rules and self._unsafe(key) != unsafe_in(self.rules[key])
 
     def is_due(self, key: RuleKey, ranges: Collection[SizeRange] = ()) -> bool:
         """Whether the file lacks a complete rule for today's kernel that has these ranges."""
@@ -95,7 +108,8 @@ class Learner:
         if rule:
             kept = (s for s in (*(old.ranges if old else ()), *ranges) if s.lows in entries and s.highs in entries)
             kernel_hash, compiler = self._provenance(key)
-            rule = replace(rule, ranges=widest(kept), kernel_hash=kernel_hash, compiler=compiler)
+            unsafe = by_size(self._unsafe(key))
+            rule = replace(rule, ranges=widest(kept), unsafe=unsafe, kernel_hash=kernel_hash, compiler=compiler)
             # A config that wasn't kept may be a candidate again, once there are more sizes.
             self._ratios |= {Problem(*key, shape): row for shape, row in self._known(key).items()}
         if not (old and rule and self._holds(old, rule)):
@@ -111,11 +125,12 @@ class Learner:
         key, known = old.key, self._known(old.key)
         if key in self._changed or key in self._faulty or old.gaps(known) or not self._is_current(old):
             return False
-        if old.ranges != new.ranges or old.times.keys() != new.times.keys():
+        if old.ranges != new.ranges or old.unsafe != new.unsafe or old.times.keys() != new.times.keys():
             return False
         rows = ratios_in(old)
         cells = ((name, time, known[shape].get(name, 0)) for shape in rows for name, time in rows[shape].items())
-        return all(math.isclose(a, b, rel_tol=_NOISE) and name not in self._barred[key] for name, a, b in cells)
+        unsafe = unsafe_in(new)
+        return all(math.isclose(a, b, rel_tol=_NOISE) and name not in unsafe for name, a, b in cells)
 
     def table(self, key: RuleKey) -> dict[Shape, Times]:
         """The times by which lookup will choose."""
@@ -140,7 +155,8 @@ class Learner:
 
     def _candidates(self, key: RuleKey) -> list[str]:
         winners = {shape: knobs_key(entry.config) for shape, entry in self._sizes(key).items()}
-        return shortlist({s: name for s, name in winners.items() if name not in self._barred[key]}, MOST_COMPARED)
+        unsafe = self._unsafe(key)
+        return shortlist({shape: name for shape, name in winners.items() if name not in unsafe}, MOST_COMPARED)
 
     def _known(self, key: RuleKey) -> dict[Shape, Ratios]:
         rule = self.rules.get(key)

@@ -19,7 +19,8 @@ RuleKey = tuple[str, str]
 """An op and a dtype."""
 
 _FAILS = "fails"
-_KNOWN_FIELDS = ("op", "dtype", "kernel_hash", "compiler", "ranges", "outdated", "weights", "noise", "configs", "times")
+_OPTIONAL_FIELDS = ("kernel_hash", "compiler", "ranges", "outdated", "unsafe", "weights", "noise")
+_KNOWN_FIELDS = ("op", "dtype", "configs", "times", *_OPTIONAL_FIELDS)
 _AXIS = re.compile(r"([0-9]{1,18})(?:\.\.([0-9]{1,18}))?")
 
 
@@ -41,7 +42,8 @@ class SizeRange(NamedTuple):
 class Rule:
     """`times` has each config's time as a multiple of that of the size's entry. The best all-round config is first.
 
-    The sizes in `outdated` have had a new winner since. Every size in `ranges` counts as tuned.
+    The sizes in `outdated` have had a new winner since. Every size in `ranges` counts as tuned. `unsafe` has
+    configs by the size at which they gave a wrong result, raised, crashed or hung, so that none is kept later.
     """
 
     key: RuleKey
@@ -54,6 +56,7 @@ class Rule:
     compiler: str = ""
     extra: dict[str, Any] = field(default_factory=dict)
     line: int = field(default=0, compare=False)
+    unsafe: dict[Shape, list[dict[str, Knob]]] = field(default_factory=dict)
 
     def as_entry(self, column: int, shape: Shape) -> Entry:
         """An entry with one of the configs, for whatever judges entries."""
@@ -116,6 +119,7 @@ def _parse_rule(key: RuleKey, fields: dict[str, Any], line: int) -> Rule:
         take(fields, name, "a list of strings", lambda value: _is_list(value, _is_text), [])
         for name in ("ranges", "outdated")
     )
+    unsafe = take(fields, "unsafe", "an object with a list of configs for each size", _is_configs_by_size, {})
     rule = Rule(
         key,
         tuple(configs),
@@ -127,6 +131,7 @@ def _parse_rule(key: RuleKey, fields: dict[str, Any], line: int) -> Rule:
         take(fields, "compiler", "a string", _is_text, ""),
         {name: value for name, value in fields.items() if name not in _KNOWN_FIELDS},
         line,
+        {_parse_shape(text): failed for text, failed in unsafe.items()},
     )
     if len({len(shape) for shape in (*times, *(sizes.lows for sizes in rule.ranges))}) > 1:
         raise UsageError("its sizes differ in their number of axes")
@@ -168,6 +173,10 @@ def _is_list(value: Any, fits: Any) -> bool:
     return isinstance(value, list) and all(map(fits, value))
 
 
+def _is_configs_by_size(value: object) -> bool:
+    return isinstance(value, dict) and all(_is_list(configs, is_config) for configs in value.values())
+
+
 def _is_text(value: object) -> bool:
     return isinstance(value, str)
 
@@ -183,6 +192,7 @@ def rule_fields(rule: Rule) -> dict[str, Any]:
         "compiler": rule.compiler,
         "ranges": list(map(str, sorted(rule.ranges))),
         "outdated": list(map(spell, sorted(rule.outdated))),
+        "unsafe": {spell(shape): list(map(ordered_config, failed)) for shape, failed in sorted(rule.unsafe.items())},
     }
     return {
         **dict(zip(("op", "dtype"), rule.key, strict=True)),

@@ -20,6 +20,7 @@ from foretune.autotune.program.session import Session  # noqa: E402
 from foretune.autotune.program.tuner import ProgramTuner  # noqa: E402
 from foretune.autotune.targets.base import DeviceProblem  # noqa: E402
 from foretune.kernels.configs import lookup  # noqa: E402
+from foretune.kernels.configs.config_file import read_config_file  # noqa: E402
 from foretune.kernels.factory import forget_plans  # noqa: E402
 from support import user_kernels as user  # noqa: E402
 from support.recording_driver import H100, recording  # noqa: E402
@@ -231,6 +232,39 @@ def test_sizes_that_the_program_never_launched_follow_its_rule(tuning, config_di
     assert [launch(kernel, n) for n in (6, 90, 180)] == [128, 128, 32]
     with foretune.mode("strict"), pytest.raises(foretune.NotTunedError):
         launch(kernel, 90)
+
+
+@pytest.mark.parametrize("runs", [[(20, 800), (90,)], [(20, 800), (20, 90, 800)]])
+def test_config_that_failed_at_one_size_stays_out_of_the_rule(tuning, config_dir, runs):
+    def fail(args):
+        assert args["n"] != 800
+
+    kernel = autotuned([*blocks(32, 128), triton.Config({"BLOCK": 64}, pre_hook=fail)])
+    for sizes in runs:
+        with tuning(learns=True, missing=True):
+            for n in sizes:
+                launch(kernel, n)
+    assert (winners(config_dir), launch(kernel, 10**5)) == ([64, 64, 32], 32)
+    (rule,) = read_config_file(config_dir / H100.file_name).rules.values()
+    assert [config["BLOCK"] for config in rule.configs] == [32]
+
+
+def test_config_leaves_the_rule_when_tuning_again_finds_it_failing_and_returns_when_it_passes(
+    tuning, config_dir, monkeypatch
+):
+    def fail(args):
+        assert args["n"] not in failing
+
+    times = {20: {32: 30, 64: 10}, 800: {32: 10, 64: 30}}
+    timer = lambda subject: user.ScriptedTimer(lambda knobs: times[subject.problem.shape[0]][knobs["BLOCK"]])  # noqa: E731
+    monkeypatch.setattr(DeviceProblem, "timer", timer)
+    kernel, failing, kept = autotuned([*blocks(32), triton.Config({"BLOCK": 64}, pre_hook=fail)]), [], []
+    for failing[:] in ([], [800], []):
+        with tuning(learns=True):
+            assert [launch(kernel, n) for n in times] == [64, 32]
+        (rule,) = read_config_file(config_dir / H100.file_name).rules.values()
+        kept.append({config["BLOCK"] for config in rule.configs})
+    assert kept == [{32, 64}, {32}, {32, 64}]
 
 
 def test_after_the_deadline_the_program_runs_on_untuned_and_is_told_what_was_left(tuning, config_dir):

@@ -52,6 +52,13 @@ def test_merging_a_file_with_itself_changes_nothing(command, tmp_path):
     assert path.read_bytes() == before
 
 
+def test_merge_keeps_no_config_that_either_file_found_unsafe(command, tmp_path):
+    second = save(tmp_path / "b", (B, C), {(4096,): [4.0, 5.0], (65536,): [9.0, 6.0]})
+    second.write_text(second.read_text().replace('"weights"', f'"unsafe": {json.dumps({"65536": [A]})}, "weights"'))
+    rule = merged(command, tmp_path, save(tmp_path / "a"), second)
+    assert (A in rule.configs, rule.unsafe) == (False, {(65536,): [A]})
+
+
 def test_merge_never_mixes_times_of_different_kernels(command, tmp_path):
     stale = save(tmp_path / "a", (B, C), {(n,): [2.0, 1.0] for n in (1, 2, 3)}, kernel_hash="old")
     assert merged(command, tmp_path, stale, save(tmp_path / "b")) == read_config_file(save(tmp_path / "b")).rules[KEY]
