@@ -78,7 +78,7 @@ def _unite(rivals: list[tuple[Rule, _Entries]], entries: _Entries, device: Devic
     ranges = (sizes for rule, _ in rivals for sizes in rule.ranges if len(sizes.lows) == len(min(united.times)))
     return replace(
         united,
-        ranges=widest(s for s in ranges if s.lows in united.times and s.highs in united.times),
+        ranges=widest(s for s in ranges if all(Problem(*best.key, end) in entries for end in s)),
         outdated=frozenset(united.times.keys() - rows[True].keys()),
         unsafe=by_size(unsafe),
         kernel_hash=best.kernel_hash,

@@ -64,6 +64,12 @@ def test_merge_never_mixes_times_of_different_kernels(command, tmp_path):
     assert merged(command, tmp_path, stale, save(tmp_path / "b")) == read_config_file(save(tmp_path / "b")).rules[KEY]
 
 
+def test_merge_keeps_the_range_of_a_rule_that_loses(command, tmp_path):
+    stale = save(tmp_path / "a", ranges=[((16,), (4096,))], kernel_hash="old")
+    current = save(tmp_path / "b", times={(n,): [2.0, 1.0] for n in (1, 2)})
+    assert [*map(str, merged(command, tmp_path, stale, current).ranges)] == ["16..4096"]
+
+
 def test_size_whose_winner_came_from_a_file_without_a_rule_is_outdated(command, tmp_path):
     faster = save(tmp_path / "b", (C, A), {(16,): [0.5, 0.6], (17,): [0.5, 0.6]})
     faster.write_text(json.dumps(json.loads(faster.read_text()) | {"size_rules": []}))
