@@ -131,8 +131,12 @@ class Checker:
         for fault in file.rule_faults:
             kind, mend = ("duplicate", _merge(file.path)) if fault.duplicate else ("malformed", _EDIT_RULE)
             self.findings.append(Finding(kind, file.path, fault.message, mend))
-        in_force = rules_in_force(file)
+        in_force, tuned = rules_in_force(file), {problem[:2] for problem in file.entries}
         for key, rule in file.rules.items():
+            if key not in tuned:  # No tuning would renew it.
+                note = f"{rule} has no entry of its op and dtype, and is ignored; correct or delete it"
+                self.notes.append(located(file.path, rule.line, note))
+                continue
             standing, renew = rule_standing(rule, file.device), self._renew(file, Problem(*key, ()))
             if key in in_force and not standing.is_skipped:
                 self._ranges.setdefault((file.device, key), in_force[key].ranges)

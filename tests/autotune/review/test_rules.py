@@ -105,6 +105,13 @@ def test_check_finds_a_fault_that_only_the_rule_has(command, tmp_path, old, new,
     assert (ran.status, fault["kind"], "line 9: the rule for" in fault["message"]) == (1, kind, True)
 
 
+def test_rule_whose_entries_were_all_deleted_fails_no_check(command, tmp_path):
+    path = save(tmp_path, ranges=[((16,), (4096,))], kernel_hash="old")
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"entries": []}))
+    ran = command("check", path)
+    assert (ran.status, "has no entry" in ran.err, "tune" in ran.err.replace(str(path), "")) == (0, True, False)
+
+
 def test_duplicate_rule_is_mended_by_the_merge_that_check_names(command, tmp_path):
     path = save(tmp_path)
     fields = json.loads(path.read_text())
