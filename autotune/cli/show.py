@@ -2,8 +2,10 @@
 
 import argparse
 import json
-from dataclasses import asdict
+from collections.abc import Iterator
+from dataclasses import asdict, replace
 from itertools import groupby
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -22,15 +24,17 @@ from foretune.autotune.review.files import warn_of_typos_in
 from foretune.autotune.review.rules import rule_standing
 from foretune.autotune.run.plan import Selection
 from foretune.autotune.tables import print_line, print_table
+from foretune.autotune.targets.base import Knobs
 from foretune.autotune.targets.registry import find_target, get_target
 from foretune.kernels.backends import parse_device, require_backend
 from foretune.kernels.config import DeviceModel, Problem, extra_axes
 from foretune.kernels.configs.entry import Entry, entry_fields
 from foretune.kernels.configs.in_force import in_force
-from foretune.kernels.configs.lookup import Choice, entries_in_force
+from foretune.kernels.configs.lookup import Choice, ConfigChooser, entries_in_force
+from foretune.kernels.configs.rule import spell
 from foretune.kernels.configs.rule_in_force import RuleEntry
 from foretune.kernels.configs.validity import standing_of
-from foretune.kernels.errors import NotTunedError
+from foretune.kernels.errors import NotTunedError, UsageError
 from foretune.kernels.folders import config_folders
 from foretune.kernels.modes import current_mode
 from foretune.kernels.ops import find_op
@@ -48,8 +52,8 @@ def run(args: argparse.Namespace) -> int:
     selection = _selection(args, model)
     if not args.json:
         print_line(f"device: {model}" + ("" if mode == "tuned" else f", in mode {mode}"))
-    if selection.ops and selection.shapes and all(name == "all" or find_target(name) for name in selection.ops):
-        found = {"choices": [_explain(problem, model, mode, args.json) for problem in selection.problems()]}
+    if selection.ops and selection.shapes:
+        found = {"choices": [_explain(problem, model, mode, args.json) for problem in _problems(selection, model)]}
     else:
         found = {"entries": _list_entries(selection, model, args.json)}
     if args.json:
@@ -70,6 +74,40 @@ def _selection(args: argparse.Namespace, model: DeviceModel) -> Selection:
         return Selection.parse(args.op, args.dtype, args.shape)
     ops = [op for name in names for op in matched.get(name) or [get_target(name).name]]
     return Selection(ops, split_names(args.dtype, "dtype"), parse_shapes(args.shape))
+
+
+def _problems(selection: Selection, model: DeviceModel) -> list[Problem]:
+    defined = [name for name in selection.ops if name == "all" or find_target(name)]
+    problems = replace(selection, ops=defined).problems()
+    if others := [name for name in selection.ops if name not in defined]:
+        wanted = Selection(others, selection.dtypes)
+        tuned = [entry.problem for entry, _ in entries_in_force(model) if wanted.admits(entry.problem)]
+        if not tuned:
+            raise UsageError(f"no entry of {others[0]} has this dtype; leave out --dtype and --shape to list them")
+        for shape in selection.shapes:
+            if not (alike := [each._replace(shape=shape) for each in tuned if len(each.shape) == len(shape)]):
+                example = spell(tuned[0].shape)
+                raise UsageError(
+                    f"give a shape of {tuned[0].op} with the axes that its entries have, such as {example}"
+                )
+            problems += alike
+    return list(dict.fromkeys(problems))
+
+
+class _FileChooser(ConfigChooser[Knobs]):
+    """For a kernel that only its program defines, so that its pruning and its default are unknown."""
+
+    is_real = False
+
+    def from_entry(self, entry: Entry, path: Path, problem: Problem) -> Choice[Knobs]:
+        choice = self.choice_of(entry.config, entry, path, problem)
+        return replace(choice, reason=f"{choice.reason}; a launch that prunes this config takes the next")
+
+    def defaults(self, mode: str, reason: str) -> Iterator[Choice[Knobs]]:
+        yield Choice({}, "default", reason=reason)
+
+    def tune_command(self) -> str:
+        return "foretune tune -- COMMAND"
 
 
 def _state(entry: Entry, model: DeviceModel) -> dict[str, str]:
@@ -114,7 +152,10 @@ def _row(entry: Entry, model: DeviceModel, state: str) -> list[str]:
 
 def _explain(problem: Problem, model: DeviceModel, mode: str, quiet: bool) -> dict[str, Any]:
     try:
-        chosen = get_target(problem.op).choice(problem, model, mode)
+        if extra_axes(problem.dtype):
+            chosen = next(_FileChooser(problem, model).choices(mode))
+        else:
+            chosen = get_target(problem.op).choice(problem, model, mode)
     except NotTunedError as error:
         chosen = Choice({}, "none", reason=str(error))
     entry = chosen.entry

@@ -234,6 +234,24 @@ def test_sizes_that_the_program_never_launched_follow_its_rule(tuning, config_di
         launch(kernel, 90)
 
 
+def test_show_explains_the_choice_for_a_kernel_that_is_known_only_by_its_entries(tuning, capsys, monkeypatch):
+    times = {20: {32: 30, 64: 20, 128: 10}, 800: {32: 10, 64: 20, 128: 30}}
+    timer = lambda subject: user.ScriptedTimer(lambda knobs: times[subject.problem.shape[0]][knobs["BLOCK"]])  # noqa: E731
+    monkeypatch.setattr(DeviceProblem, "timer", timer)
+    with user.own_registry():
+        kernel = autotuned()
+        with tuning(learns=True):
+            assert [launch(kernel, n) for n in times] == [128, 32]
+        served = [launch(kernel, n) for n in (20, 90, 180)]
+    shapes = ("--shape=20x32x1", "--shape=90x128x1", "--shape=180x256x1")
+    assert main(["show", "--op", "double*", *shapes, "--json"]) == 0
+    choices = json.loads(capsys.readouterr().out)["choices"]
+    assert [choice["config"]["BLOCK"] for choice in choices] == served
+    assert [choice["source"] for choice in choices] == ["exact", "nearest", "nearest"]
+    assert main(["show", "--op", "double*", "--shape", "90"]) == 2
+    assert "such as 20x32x1" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize("runs", [[(20, 800), (90,)], [(20, 800), (20, 90, 800)]])
 def test_config_that_failed_at_one_size_stays_out_of_the_rule(tuning, config_dir, runs):
     def fail(args):
