@@ -127,7 +127,7 @@ def _list_entries(selection: Selection, model: DeviceModel, quiet: bool) -> list
             rows = [_row(entry, model, states[entry.problem]["state"]) for entry, _ in group]
             print_table((*ENTRY_HEADERS, "state"), rows, title=f"from {path}")
         keys = {entry.problem[:2] for entry, _ in found}
-        rules = [group.rule.rule for key, group in in_force(model).groups.items() if group.rule and key in keys]
+        rules = [group.rule.as_used() for key, group in in_force(model).groups.items() if group.rule and key in keys]
         if rules:
             rows = [[*map(str, rule_row(rule)), rule_standing(rule, model).kind] for rule in rules]
             print_table((*RULE_HEADERS, "state"), sorted(rows), title="rules for other sizes")

@@ -51,6 +51,11 @@ class RuleInForce:
         shape = entry.problem.shape
         return self._entries.get(shape) is entry and shape in self.rule.times and shape not in self.rule.outdated
 
+    def as_used(self) -> Rule:
+        """The rule without the sizes and ranges that don't count."""
+        times = {shape: self.rule.times[shape] for shape in self.sizes}
+        return dataclasses.replace(self.rule, times=times, ranges=tuple(self.ranges))
+
     def range_of(self, shape: Shape) -> SizeRange | None:
         return next((sizes for sizes in self.ranges if sizes.holds(shape)), None)
 

@@ -96,6 +96,15 @@ def test_show_explains_the_rules_choice(config_dir, capsys):
     assert "order:  none is predicted" in capsys.readouterr().out
 
 
+def test_show_lists_no_range_that_has_lost_an_end(config_dir, capsys):
+    save(config_dir, ranges=[((16,), (2048,))])
+    for is_listed in (True, False):
+        assert main(["show", "--device", "cpu", "--op", "relu"]) == 0
+        assert ("16..2048" in capsys.readouterr().out) == is_listed
+        path = config_dir / host_model().file_name
+        path.write_text(path.read_text().replace('"shape": [16]', '"shape": [17]'))
+
+
 def test_entry_that_the_rule_was_not_learned_with_serves_the_sizes_nearest_to_it(config_dir):
     save(config_dir)
     other = Config("direct", 1)
