@@ -22,7 +22,7 @@ from foretune.autotune.review.figures import (
 )
 from foretune.autotune.review.files import warn_of_typos_in
 from foretune.autotune.review.rules import rule_standing
-from foretune.autotune.run.plan import Selection
+from foretune.autotune.run.plan import Selection, dtype_names
 from foretune.autotune.tables import print_line, print_table
 from foretune.autotune.targets.base import Knobs
 from foretune.autotune.targets.registry import find_target, get_target
@@ -73,7 +73,8 @@ def _selection(args: argparse.Namespace, model: DeviceModel) -> Selection:
     if not matched:
         return Selection.parse(args.op, args.dtype, args.shape)
     ops = [op for name in names for op in matched.get(name) or [get_target(name).name]]
-    return Selection(ops, split_names(args.dtype, "dtype"), parse_shapes(args.shape))
+    dtypes = [name for typed in split_names(args.dtype, "dtype") for name in dtype_names(typed, only_ops=False)]
+    return Selection(ops, dtypes, parse_shapes(args.shape))
 
 
 def _problems(selection: Selection, model: DeviceModel) -> list[Problem]:

@@ -45,7 +45,7 @@ class Selection:
         names = [name if name == "all" else get_target(name).name for name in split_names(ops, "op")]
         targets = all_targets() if not names or "all" in names else [*map(get_target, names)]
         only_ops = all(isinstance(target, OpTarget) for target in targets)
-        stored = [name for typed in split_names(dtypes, "dtype") for name in _dtype_names(typed, only_ops)]
+        stored = [name for typed in split_names(dtypes, "dtype") for name in dtype_names(typed, only_ops)]
         ranges = list(dict.fromkeys(parse_range(text) for text in shapes or () if ".." in text))
         singles = parse_shapes(text for text in shapes or () if ".." not in text)
         ends = dict.fromkeys([*singles, *(end for sizes in ranges for end in sizes)])
@@ -111,7 +111,7 @@ class Selection:
         return not self.shapes or problem.shape in self.shapes
 
 
-def _dtype_names(typed: str, only_ops: bool) -> list[str]:
+def dtype_names(typed: str, only_ops: bool) -> list[str]:
     try:
         return [dtype_name(dtype) for dtype in parse_dtypes([typed])]
     except UsageError:

@@ -244,7 +244,7 @@ def test_show_explains_the_choice_for_a_kernel_that_is_known_only_by_its_entries
             assert [launch(kernel, n) for n in times] == [128, 32]
         served = [launch(kernel, n) for n in (20, 90, 180)]
     shapes = ("--shape=20x32x1", "--shape=90x128x1", "--shape=180x256x1")
-    assert main(["show", "--op", "double*", *shapes, "--json"]) == 0
+    assert main(["show", "--op", "double*", "--dtype", "fp32", *shapes, "--json"]) == 0
     choices = json.loads(capsys.readouterr().out)["choices"]
     assert [choice["config"]["BLOCK"] for choice in choices] == served
     assert [choice["source"] for choice in choices] == ["exact", "nearest", "nearest"]
