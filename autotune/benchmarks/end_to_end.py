@@ -1,5 +1,6 @@
 """Timing whole steps of a model by the wall clock, so that a GPU's figure counts the host's work too."""
 
+import random
 import time
 from collections.abc import Callable, Mapping
 
@@ -15,6 +16,9 @@ Step = Callable[[], Tensor]
 _ROUND_US, _MOST_REPEATS = 400_000, 20
 # A longer step hardly feels what ran before it.
 _SETTLED_US = 100_000
+# CPython keeps frames in chunks of 16 KiB, and from 3.11 may map and unmap one at each call across a chunk's end. At
+# a few depths of the stack that slows a step by a third or more. This many small frames fill a chunk.
+_DEPTHS = 192
 
 
 def timed(step: Step) -> tuple[float, Tensor]:
@@ -27,17 +31,21 @@ def timed(step: Step) -> tuple[float, Tensor]:
 
 
 def time_steps(steps: Mapping[str, Step], rounds: int) -> dict[str, Timing]:
-    """Steps that have all run before, in at least `rounds` interleaved rounds."""
+    """Steps that have all run before, in at least `rounds` interleaved rounds, each at its own depth of the stack."""
     first = {name: timed(step)[0] for name, step in steps.items()}
 
     def sampler(name: str) -> Sampler:
-        def sample() -> float:
+        depths = random.Random(0)
+
+        def sample(depth: int) -> float:
+            if depth:
+                return sample(depth - 1)
             # Another runtime's threads may still be spinning, and this one's asleep.
             if len(steps) > 2 and first[name] < _SETTLED_US:
                 steps[name]()
             return timed(steps[name])[0]
 
-        return sample
+        return lambda: sample(depths.randrange(_DEPTHS))
 
     repeats = int(_ROUND_US / sum(first.values()))
     return interleave({name: sampler(name) for name in steps}, rounds * min(max(repeats, 1), _MOST_REPEATS))

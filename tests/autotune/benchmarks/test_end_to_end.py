@@ -1,4 +1,5 @@
 import json
+import traceback
 
 import pytest
 import torch
@@ -30,6 +31,13 @@ def rows_of(timer, capsys, monkeypatch):
         return output.err if status else json.loads(output.out)["rows"]
 
     return run
+
+
+def test_each_round_runs_at_its_own_depth_of_the_stack_which_all_steps_share(monkeypatch):
+    monkeypatch.setattr(end_to_end, "timed", lambda step: (1e6 * len(traceback.extract_stack()), step()))
+    timings = end_to_end.time_steps({"ours": list, "torch": list}, 21)
+    assert timings["ours"].samples == timings["torch"].samples
+    assert len(set(timings["ours"].samples)) > 15
 
 
 def test_training_runs_our_kernels_for_a_first_step_and_five_replays_with_torchs_losses(rows_of):
