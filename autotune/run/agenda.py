@@ -108,7 +108,10 @@ class Agenda:
             yield from self._learn(key)
         while True:
             yield from self._search_further()
+            counts = {key: len(self._comparisons(key)) for key in self._keys}
+            self.total += sum(counts.values())
             for key in self._keys:
+                self.total -= counts[key]  # `_learn` counts its own.
                 yield from self._learn(key)
             if not self._worth_searching():
                 return
@@ -154,6 +157,10 @@ class Agenda:
 
     def _is_due(self, key: RuleKey) -> bool:
         return key in self._unrefined or self.file.learner.is_due(key, self._covered(key))
+
+    def _comparisons(self, key: RuleKey) -> dict[Problem, tuple[Knobs, ...]]:
+        learner = self.file.learner
+        return learner.comparisons(key) if learner.is_due(key, self._covered(key)) else {}
 
     def _learn(self, key: RuleKey) -> Jobs:
         learner = self.file.learner

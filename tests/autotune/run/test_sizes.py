@@ -45,6 +45,11 @@ class TestRule:
         assert (ran.status, blocks(rule), rule.kernel_hash) == (0, {1, 2}, "first")
         assert {shape: sorted(row) for shape, row in rule.times.items()} == {(10,): [1, 5.05], (1000,): [1, 5.05]}
 
+    def test_progress_counts_every_kernels_comparisons_before_the_first(self, script, tune):
+        script.write(TIMES, slopes=SLOPES)
+        lines = tune(*shapes(10, 1000), "--dtype", "float32,float16").err.splitlines()
+        assert [line.split()[0] for line in lines if line.endswith(": compared")] == [f"[{n}/8]" for n in range(5, 9)]
+
     def test_one_size_gives_no_rule_and_a_later_one_measures_only_what_is_new(self, script, tune, config_dir):
         script.write(TIMES, slopes=SLOPES)
         tune(*shapes(10))
