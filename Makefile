@@ -16,6 +16,8 @@ tune: install
 	$(BIN)/python scripts/tune.py --op relu
 
 test: lint
+	@# Under PYTHONDONTWRITEBYTECODE, each of the many processes that tests start would compile the source anew.
+	$(BIN)/python -m compileall -q kernels autotune tests/support
 	PYTHONPATH=$(abspath $(LIBRARIES)) $(PYTEST)
 	if [ -d $(OLDEST_TRITON) ]; then PYTHONPATH=$(abspath $(OLDEST_TRITON)):$(abspath $(LIBRARIES)) $(PYTEST) -m "triton and not gpu" -k "not ($(OF_PROCESSES))"; fi
 
