@@ -78,7 +78,8 @@ def test_plans_give_the_cycle_collector_next_to_nothing_to_walk(op):
 
     gc.disable()
     try:
-        before = tracked_after(range(200, 220))
+        # A default may change on the way, at a size that depends on the vector width. Its code is made only once.
+        before = tracked_after([*range(200, 220), 420])
         added = tracked_after(range(220, 420)) - before
     finally:
         gc.enable()
