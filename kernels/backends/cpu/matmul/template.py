@@ -12,7 +12,7 @@ from foretune.kernels.backends.cpu.host import (
     lanes_of,
     usable_cores,
 )
-from foretune.kernels.backends.cpu.matmul.blocks import block_count, blocking_of
+from foretune.kernels.backends.cpu.matmul.blocks import block_count, blocking_of, registers_of
 from foretune.kernels.backends.cpu.matmul.dots import MAX_ROWS, Dots, dots_source
 from foretune.kernels.backends.cpu.matmul.packed import MAX_BLOCK_K, Packed, packed_source, scratch_size
 from foretune.kernels.backends.cpu.matmul.scaled_rows import BLOCK_N, ScaledRows, scaled_rows_source
@@ -36,9 +36,9 @@ _USUAL_WHEN_TRANSPOSED = _USUAL_BLOCKS | {"block_k": 128}
 # Multiplications: a few microseconds, which is what waking a thread costs.
 _WORK_PER_THREAD = 200_000
 _LEAST_TRUSTED_WORK = 256
-# The bounds within which float32 was measured to be ahead, on Zen 3 and Zen 4.
+# The bounds within which float32 was measured to be ahead, on Zen 3, Zen 4 and Ice Lake.
 _LEAST_TRUSTED_WIDTH, _LEAST_WEIGHT_OF_A_MODEL = 64, 2**16
-_FEW_ROWS, _MOST_TRUSTED_ROWS, _WEIGHTS_PER_ROW = 16, 512, 2048
+_FEW_ROWS, _MOST_ROWS_ON_INTEL, _MOST_ROWS_ON_AMD, _WEIGHTS_PER_ROW = 16, 64, 512, 2048
 # Reading a weight takes as long as multiplying it by this many rows.
 _ROWS_PER_READ = 4
 # With more rows, copying the weights pays.
@@ -61,7 +61,9 @@ class MatmulTemplate(CpuTemplate[Matmul, Product]):
             [size for size in sizes if size == sizes[0] or size < 2 * length]
             for sizes, length in zip(((128, 256), (128, 256, 512), (128, 256, 512)), shape, strict=True)
         ]
-        for vectors, sizes in itertools.product((2, 3), itertools.product(*choices)):
+        # A wider tile loads less for each multiplication, as long as the registers leave it some height.
+        widths = (2, 3, 4) if registers_of(model.arch) >= 32 else (2, 3)
+        for vectors, sizes in itertools.product(widths, itertools.product(*choices)):
             knobs = {name: size for name, size in zip(_BLOCKS, sizes, strict=True) if size != _USUAL_BLOCKS[name]}
             if vectors == 2 or "block_n" not in knobs:
                 configs.append(Config("register_copy", default.threads, vectors * lanes, **knobs))
@@ -81,10 +83,11 @@ class MatmulTemplate(CpuTemplate[Matmul, Product]):
         if math.prod(shape) < _LEAST_TRUSTED_WORK or max(m, n) < MAX_ROWS or "-avx" not in model.arch:
             return False
         if dtype == torch.float32:
-            return "AMD" in model.name and _beats_mkl_on_amd(op, shape, model.arch)
-        if lanes_of(model.arch) == 8:
+            return _beats_mkl(op, shape, model)
+        # Torch has no fast product of half types without instructions for them.
+        if model.arch in ("x86_64-avx2", "x86_64-avx512"):
             return True
-        # With AVX-512 torch hands bfloat16 to oneDNN, which is up to twice as fast as ours, but not on one row.
+        # With bfloat16 dot products oneDNN is up to twice as fast as ours, but not on one row.
         return dtype == torch.bfloat16 and m == 1 and not op.transposed and not model.arch.endswith("-amx")
 
     def validate(self, op: Matmul, dtype: torch.dtype, config: Config, model: DeviceModel) -> None:
@@ -118,14 +121,18 @@ class MatmulTemplate(CpuTemplate[Matmul, Product]):
         return with_scratch(launch, scratch_size(kernel, blocking, threads)) if isinstance(kernel, Packed) else launch
 
 
-def _beats_mkl_on_amd(op: Matmul, shape: Shape, arch: str) -> bool:
+def _beats_mkl(op: Matmul, shape: Shape, model: DeviceModel) -> bool:
     """MKL copies the weight before it multiplies, which costs it more the fewer rows there are to share that."""
     m, k, n = shape
-    if min(k, n) < _LEAST_TRUSTED_WIDTH or m > _MOST_TRUSTED_ROWS:
+    if min(k, n) < _LEAST_TRUSTED_WIDTH:
         return False
-    if lanes_of(arch) == 16 and not op.transposed and k * n >= _LEAST_WEIGHT_OF_A_MODEL:
-        return True
-    return m <= _FEW_ROWS or k * n >= m * _WEIGHTS_PER_ROW * (4 if op.transposed else 1)
+    copy_is_dear = k * n >= m * _WEIGHTS_PER_ROW * (4 if op.transposed else 1)
+    is_a_models_weight = not op.transposed and k * n >= _LEAST_WEIGHT_OF_A_MODEL
+    if "Intel" in model.name and model.arch == "x86_64-avx512":
+        return m <= _MOST_ROWS_ON_INTEL and copy_is_dear and is_a_models_weight
+    if "AMD" in model.name and m <= _MOST_ROWS_ON_AMD:
+        return m <= _FEW_ROWS or copy_is_dear or (is_a_models_weight and lanes_of(model.arch) == 16)
+    return False
 
 
 def _work(m: int, k: int, n: int) -> int:
