@@ -2,6 +2,7 @@
 
 import gc
 import itertools
+import math
 import sys
 import weakref
 
@@ -9,6 +10,7 @@ import pytest
 import torch
 
 from foretune.kernels import backends
+from foretune.kernels.configs import in_force
 from foretune.kernels.factory import call_site, site_of
 from foretune.kernels.ops import all_ops, get_op
 from foretune.kernels.ops.broadcasting import View, arrange_views, broadcast_shape
@@ -107,9 +109,11 @@ def test_late_shape_takes_no_more_python_calls_than_an_early_one(op, monkeypatch
             finally:
                 sys.setprofile(None)
             counts.append(events.count("call"))
-        # The fewest, since a call now and then compiles, or looks whether the files have changed.
+        # The fewest, since a call now and then compiles.
         return min(counts)
 
+    # Otherwise the clock decides how often the files are looked at, and on a busy machine that is at every call.
+    monkeypatch.setattr(in_force, "_LAG_S", math.inf)
     monkeypatch.setattr(call_site, "_MAX_SHAPES", 100)
     early = calls_for(range(600, 610))
     for size in range(610, 900):
