@@ -77,7 +77,7 @@ class MatmulTemplate(CpuTemplate[Matmul, Product]):
         return Config("explicit_parallel" if in_place else "register_copy", threads, width)
 
     def trusts_default(self, op: Matmul, dtype: torch.dtype, shape: Shape, model: DeviceModel) -> bool:
-        """Only where ours is known to win. Whatever hasn't been measured is left to tuning."""
+        """Only on instruction sets where ours was measured to win. The rest is left to tuning."""
         m, _, n = shape
         # Torch is quicker to start, and quicker at a lone dot product, which leaves most of a tile idle.
         if math.prod(shape) < _LEAST_TRUSTED_WORK or max(m, n) < MAX_ROWS or "-avx" not in model.arch:
@@ -128,7 +128,7 @@ def _beats_mkl(op: Matmul, shape: Shape, model: DeviceModel) -> bool:
         return False
     copy_is_dear = k * n >= m * _WEIGHTS_PER_ROW * (4 if op.transposed else 1)
     is_a_models_weight = not op.transposed and k * n >= _LEAST_WEIGHT_OF_A_MODEL
-    if "Intel" in model.name and model.arch == "x86_64-avx512":
+    if "intel" in model.name.lower() and model.arch == "x86_64-avx512":
         return m <= _MOST_ROWS_ON_INTEL and copy_is_dear and is_a_models_weight
     if "AMD" in model.name and m <= _MOST_ROWS_ON_AMD:
         return m <= _FEW_ROWS or copy_is_dear or (is_a_models_weight and lanes_of(model.arch) == 16)

@@ -198,8 +198,16 @@ def test_other_instruction_sets_have_valid_configs_that_compile(arch):
         assert compiler.compile_for(source, OTHER_TARGETS[arch])
 
 
+@pytest.mark.parametrize(("arch", "widths"), [("x86_64-avx2", {16, 24}), ("x86_64-avx512", {32, 48, 64})])
+def test_more_registers_bring_wider_tiles_into_the_search(arch, widths):
+    space = TEMPLATE.space(LINEAR, torch.float32, (512, 768, 3072), DeviceModel("cpu", "other", arch, 2))
+    assert {config.elements_per_thread for config in space if config.strategy == "register_copy"} == widths
+
+
 @pytest.mark.parametrize("strategy", ["explicit_parallel", "register_copy"])
-@pytest.mark.parametrize(("arch", "width"), [("x86_64-sse", 8), ("x86_64-avx512", 32), ("aarch64-neon", 8)])
+@pytest.mark.parametrize(
+    ("arch", "width"), [("x86_64-sse", 8), ("x86_64-avx512", 32), ("x86_64-avx512", 64), ("aarch64-neon", 8)]
+)
 def test_the_tiles_of_other_instruction_sets_are_right(arch, width, strategy, monkeypatch):
     monkeypatch.setattr(f"{type(TEMPLATE).__module__}.host_model", lambda: DeviceModel("cpu", "other", arch, 2))
     for transposed, dtype in [(False, torch.bfloat16), (True, torch.bfloat16), (False, torch.float16)]:
@@ -230,6 +238,9 @@ def test_the_tiles_of_other_instruction_sets_are_right(arch, width, strategy, mo
         ("linear", torch.float32, "Intel x86_64-avx512", (128, 576, 1536), False),
         ("linear", torch.float32, "Intel x86_64-avx512", (64, 256, 256), False),
         ("linear", torch.float32, "Intel x86_64-avx512", (4, 64, 64), False),
+        ("linear", torch.float32, "Intel x86_64-avx512", (1, 128, 128), False),
+        ("linear", torch.float32, "INTEL(R) x86_64-avx512", (1, 576, 192), True),
+        ("linear", torch.float32, "Intel x86_64-avx512-bf16", (8, 576, 1536), False),
         ("linear_transposed", torch.float32, "Intel x86_64-avx512", (8, 576, 1536), False),
         ("linear", torch.float32, "Intel x86_64-avx512-amx", (8, 576, 1536), False),
         ("linear", torch.bfloat16, "Intel x86_64-avx512-amx", (1, 576, 1536), False),
