@@ -90,8 +90,11 @@ def _each_strategy(op: Op, dtype: torch.dtype, device: torch.device) -> list[Con
         backend.identify(device),
         max(op.default_shapes, key=op.traffic),
     )
+    # Some switches are offered only for problems larger than the usual ones.
+    larger = (4 * shape[0], *shape[1:])
+    space = [*template.space(op, dtype, shape, model), *template.space(op, dtype, larger, model)]
     kinds: dict[object, Config] = {}
-    for config in nearest_first(template.space(op, dtype, shape, model), template.default(op, dtype, shape, model)):
+    for config in nearest_first(space, template.default(op, dtype, shape, model)):
         switches = frozenset(name for name, value in config.knobs.items() if value is True)
         kinds.setdefault((config.strategy, switches), config)
     return list(kinds.values())

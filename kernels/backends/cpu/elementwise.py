@@ -20,8 +20,8 @@ from foretune.kernels.ops.elementwise import Elementwise
 from foretune.kernels.ops.geometry import Walk
 
 _TILE_SIZES = [2**power for power in range(MAX_TILE.bit_length())]
-# A smaller output is still in the cache when the next op wants it.
-_BYTES_WORTH_STREAMING = 2**22
+# Read and written. Below this, streaming wins only while others crowd a shared cache, and loses far more once they stop.
+_BYTES_WORTH_STREAMING = 2**26
 # Elements times instructions: a few microseconds, which is what waking a thread costs.
 _WORK_PER_THREAD = 150_000
 _COST_OF_A_MOVE, _ELEMENTS_PAST_THE_CACHES = 9, 3 * 2**20
@@ -34,7 +34,7 @@ class ElementwiseTemplate(CpuTemplate[Elementwise, Walk]):
             configs.append(Config("direct", threads))
             configs += [Config("explicit_parallel", threads, lanes * vectors) for vectors in (2, 4)]
             configs += [Config("register_copy", threads, lanes * vectors) for vectors in (1, 2, 4, 8)]
-            if math.prod(shape) * dtype.itemsize >= _BYTES_WORTH_STREAMING:
+            if op.traffic(shape) * dtype.itemsize >= _BYTES_WORTH_STREAMING:
                 sizes = [lanes * vectors for vectors in (2, 4, 8) if lanes * vectors * dtype.itemsize >= CACHE_LINE]
                 configs += [Config("register_copy", threads, size, streaming=True) for size in sizes]
         return configs

@@ -94,6 +94,13 @@ def test_wrong_tail_in_one_strategy_is_blamed_on_that_strategy(spoil):
     assert all("direct" in failure.config for failure in failures)
 
 
+def test_switch_that_only_large_problems_are_offered_is_checked_too(spoil):
+    spoil(lambda out, tensors, config: config.knobs.get("streaming") and out.fill_(7))
+    failures = failed(check_op("relu", torch.bfloat16, CPU))
+    assert failures
+    assert all("streaming" in failure.config for failure in failures)
+
+
 def test_config_on_file_is_checked_too(spoil, config_dir):
     odd = Config("register_copy", 1, 2)
     entry = Entry(Problem("relu", "float32", (64,)), odd.as_dict())

@@ -33,10 +33,20 @@ def test_a_quick_call_whose_result_is_slow_to_read_loses_unless_it_is_timed_alon
     assert [wall.alone_sampler(*timed)() for timed in (streaming, cached)] == [33, 36]
 
 
-@pytest.mark.parametrize("elements", [2**20, 2**22, 2**28])
-def test_streaming_is_tried_for_large_outputs_but_never_the_default(elements):
-    op = get_op("relu")
+@pytest.mark.parametrize(
+    ("name", "dtype", "elements", "is_tried"),
+    [
+        ("relu", torch.float32, 2**20, False),
+        ("relu", torch.float32, 2**22, False),
+        ("relu", torch.float32, 2**23, True),
+        ("relu", torch.float32, 2**28, True),
+        ("relu", torch.bfloat16, 11_272_192, False),
+        ("relu_backward", torch.bfloat16, 11_272_192, True),
+    ],
+)
+def test_streaming_is_tried_only_far_past_the_caches_and_is_never_the_default(name, dtype, elements, is_tried):
+    op = get_op(name)
     template = backend_named("cpu").template(op)
-    problem = (op, torch.float32, (elements,), DeviceModel("cpu", "any", "x86_64-avx512", 2))
-    assert any(config.knobs.get("streaming") for config in template.space(*problem))
+    problem = (op, dtype, (elements,), DeviceModel("cpu", "any", "x86_64-avx512", 2))
+    assert any(config.knobs.get("streaming") for config in template.space(*problem)) == is_tried
     assert not template.default(*problem).knobs.get("streaming")
