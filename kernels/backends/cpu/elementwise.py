@@ -20,7 +20,7 @@ from foretune.kernels.ops.elementwise import Elementwise
 from foretune.kernels.ops.geometry import Walk
 
 _TILE_SIZES = [2**power for power in range(MAX_TILE.bit_length())]
-# Read and written. Below this, streaming wins only while others crowd a shared cache, and loses far more once they stop.
+# Read and written. Below this, streaming wins only while others crowd a shared cache, and loses more once they stop.
 _BYTES_WORTH_STREAMING = 2**26
 # Elements times instructions: a few microseconds, which is what waking a thread costs.
 _WORK_PER_THREAD = 150_000
