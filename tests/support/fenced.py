@@ -14,6 +14,7 @@ from foretune.kernels.ops import Call, get_op
 OTHER_TARGETS = {
     "x86_64-sse": LlvmTarget("x86_64-unknown-linux-gnu", "x86-64", ""),
     "x86_64-avx512": LlvmTarget("x86_64-unknown-linux-gnu", "skylake-avx512", ""),
+    "x86_64-avx512-bf16": LlvmTarget("x86_64-unknown-linux-gnu", "znver4", ""),
     "aarch64-neon": LlvmTarget("aarch64-unknown-linux-gnu", "generic", "+neon"),
 }
 

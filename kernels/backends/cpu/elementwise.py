@@ -62,7 +62,7 @@ class ElementwiseTemplate(CpuTemplate[Elementwise, Walk]):
             walker_source(),
         ]
 
-    def specimens(self) -> list[Config]:
+    def specimens(self, dtype: torch.dtype, arch: str) -> list[Config]:
         return [Config("explicit_parallel", 1, 2), Config("register_copy", 1, 32, streaming=True)]
 
     def prepare(

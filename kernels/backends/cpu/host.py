@@ -35,6 +35,11 @@ def has_half_conversions(arch: str) -> bool:
     return "avx" in arch or arch.startswith("aarch64")
 
 
+def has_bfloat16_dot_products(arch: str) -> bool:
+    """Whether one instruction multiplies pairs of bfloat16 values and adds them to float32 sums."""
+    return arch in ("x86_64-avx512-bf16", "x86_64-avx512-amx")
+
+
 @functools.cache
 def usable_cores() -> int:
     """The cores that this process may run on, or its container's quota if that is less."""

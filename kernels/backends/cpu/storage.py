@@ -57,6 +57,13 @@ def widen_pairs(pairs: Reg) -> tuple[Reg, Reg]:
     return _as_float(pairs << 16), _as_float(pairs & -0x10000)
 
 
+def add_pair_products(sums: Reg, a: Reg, b: Reg) -> Reg:
+    """Add to each float32 lane the dot product of the bfloat16 pairs there. Subnormal numbers count as zero."""
+    f, values = sums.function, vector(2 * sums.lanes, "bfloat")
+    factors = [f.emit(values, f"bitcast {pairs} to {values}") for pairs in (a, b)]
+    return f.call(sums.type, f"llvm.x86.avx512bf16.dpbf16ps.{32 * sums.lanes}", sums, *factors)
+
+
 def narrow_pairs(even: Reg, odd: Reg) -> Reg:
     """The inverse of `widen_pairs`, as 16-bit lanes."""
     low, high = _round_to_bfloat16(even), _round_to_bfloat16(odd)

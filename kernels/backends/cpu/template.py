@@ -22,7 +22,7 @@ class CpuTemplate(Template[AnOp, AGeometry]):
         """Every module that `config` is likely to need, the one most worth reading first."""
 
     @abstractmethod
-    def specimens(self) -> list[Config]:
+    def specimens(self, dtype: torch.dtype, arch: str) -> list[Config]:
         """Configs whose code, between them, shows any change to the template."""
 
     def kernel_hash(self, op: AnOp, dtype: torch.dtype, model: DeviceModel) -> str:
@@ -43,7 +43,8 @@ class CpuTemplate(Template[AnOp, AGeometry]):
 @functools.lru_cache(maxsize=1024)
 def _hash_of_code(template: CpuTemplate[AnOp, AGeometry], op: AnOp, dtype: torch.dtype, arch: str) -> str:
     # Of the generated code, so that a comment or a refactoring makes no entry stale.
-    sources = [source for config in template.specimens() for source in template.sources(op, dtype, config, arch)]
+    configs = template.specimens(dtype, arch)
+    sources = [source for config in configs for source in template.sources(op, dtype, config, arch)]
     return code_cache.key_of(*(source.ir for source in sources))[:12]
 
 

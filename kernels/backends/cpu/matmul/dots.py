@@ -17,7 +17,7 @@ from foretune.kernels.backends.cpu.ir import Module, Reg, Variable, vector
 from foretune.kernels.backends.cpu.matmul.blocks import ProductTask, Tile, registers_of
 from foretune.kernels.backends.cpu.pieces import halves, lanes_below, pieces_in
 from foretune.kernels.backends.cpu.runtime import Task
-from foretune.kernels.backends.cpu.storage import Storage, widen_pairs
+from foretune.kernels.backends.cpu.storage import Storage, add_pair_products, widen_pairs
 
 MAX_ROWS = 4
 # Products that one lane adds up before its sum joins the total, so that error grows slowly with k.
@@ -36,10 +36,16 @@ class Dots:
     step: int
     """Elements of k in one pass of the inner loop. k is no less. With 1, the loop is left to LLVM."""
     rows: int
+    paired: bool = False
+    """Whether it uses bfloat16 dot products, where a lane takes two elements at once."""
+
+    @property
+    def per_lane(self) -> int:
+        return 2 if self.paired else 1
 
     @property
     def lanes(self) -> int:
-        return math.gcd(self.step, lanes_of(self.storage.arch))
+        return math.gcd(self.step // self.per_lane, lanes_of(self.storage.arch))
 
     @property
     def tile(self) -> Tile:
@@ -100,7 +106,7 @@ class _DotsTask(ProductTask):
         return totals
 
     def _step(self, sums: Sums, xs: list[Reg], weights: list[Reg], start: Reg, skipped: Reg | None = None) -> None:
-        for part in range(self.dots.step // self.dots.lanes):
+        for part in range(self.dots.step // (self.dots.lanes * self.dots.per_lane)):
             rows = [self._load(x, start, part, skipped) for x in xs]
             for j, weight in enumerate(weights):
                 column = self._load(weight, start, part, skipped)
@@ -110,14 +116,17 @@ class _DotsTask(ProductTask):
     def _add_product(self, so_far: Reg, a: Reg, b: Reg) -> Reg:
         if self.dots.step == 1:
             return so_far.binary("fadd reassoc contract", a.binary("fmul contract", b))
-        return a.intrinsic("fmuladd", b, so_far)
+        return add_pair_products(so_far, a, b) if self.dots.paired else a.intrinsic("fmuladd", b, so_far)
 
     def _load(self, row: Reg, start: Reg, part: int, skipped: Reg | None) -> Reg:
         """One register of a step. A dot product doesn't mind the order of its terms, so evens may precede odds."""
-        lanes, first = self.dots.lanes, row.at(start, self.element)
-        if skipped is None and self.storage.dtype == torch.bfloat16 and self.dots.step % (2 * lanes) == 0:
+        lanes, first = self.dots.lanes * self.dots.per_lane, row.at(start, self.element)
+        if self.dots.paired:
+            values = first.at(part * lanes, self.element).load(vector(lanes, self.element))
+        elif skipped is None and self.storage.dtype == torch.bfloat16 and self.dots.step % (2 * lanes) == 0:
             return widen_pairs(first.at(part // 2 * lanes, "i32").load(vector(lanes, "i32")))[part % 2]
-        values = self.storage.load(first.at(part * lanes, self.element), lanes)
+        else:
+            values = self.storage.load(first.at(part * lanes, self.element), lanes)
         # Both factors are cleared, since zero times an infinity is NaN.
         return values if skipped is None else (~lanes_below(skipped - part * lanes, lanes)).select(values, 0)
 

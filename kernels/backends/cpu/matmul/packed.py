@@ -3,6 +3,9 @@
 For each stretch of k, a block's rows of x are widened into the second-level cache. Then, a tile's width at a time,
 weights are laid out as a panel in the first-level cache, and every tile of rows is multiplied by that panel.
 The call's first tensor is scratch, in which each thread has its own copies and its block's float32 totals.
+
+The copies are made of 32-bit words. For the processor's dot products, a word is not a float32 but a pair of bfloat16
+values that are neighbours along k.
 """
 
 import functools
@@ -24,7 +27,7 @@ from foretune.kernels.backends.cpu.pieces import (
     store_first,
 )
 from foretune.kernels.backends.cpu.runtime import Task
-from foretune.kernels.backends.cpu.storage import Storage, widen_pairs
+from foretune.kernels.backends.cpu.storage import Storage, add_pair_products, widen_pairs
 
 MAX_BLOCK_K = 512
 
@@ -44,6 +47,8 @@ class Packed:
     columns: int
     """A multiple of 4."""
     transposed: bool
+    paired: bool = False
+    """Whether it uses bfloat16 dot products."""
 
     @property
     def lanes(self) -> int:
@@ -78,7 +83,7 @@ class _PackedTask(ProductTask):
         super().__init__(task, 1)
         self.storage, self.element = packed.storage, packed.storage.element
         self.lanes, self.tile = packed.lanes, packed.tile
-        self.transposed = packed.transposed
+        self.transposed, self.paired = packed.transposed, packed.paired
         self.floats = vector(self.lanes, "float")
         own = task.worker * _floats_per_thread(packed, self.block_m, self.block_n)
         self.panel = task.tensor(0).at(own, "float")
@@ -96,13 +101,19 @@ class _PackedTask(ProductTask):
                 depth = (self.k - start).intrinsic("smin", self.block_k)
                 self._copy_rows(block, start, depth)
                 with f.loop(0, block.columns, width) as column:
-                    fill = self._copy_panel if self.transposed else self._transpose_panel
+                    copy_panel = self._pair_up_panel if self.paired else self._copy_panel
+                    fill = copy_panel if self.transposed else self._transpose_panel
                     fill(block.left + column, start, depth)
                     is_last = column + width >= block.columns
                     next_left = is_last.select(block.left, block.left + column + width)
                     next_start = is_last.select(start + depth, start)
-                    self._sweep(block.rows, column, depth, start > 0, self._weight_at(next_left, next_start))
+                    adds, upcoming = start > 0, self._weight_at(next_left, next_start)
+                    self._sweep(block.rows, column, self._words(depth), adds, upcoming)
             self._output(block)
+
+    def _words(self, depth: Reg) -> Reg:
+        """How many words hold `depth` steps of k."""
+        return pieces_in(depth, 2) if self.paired else depth
 
     def _weight_at(self, column: Reg, index: Reg) -> Reg:
         return self.weight.at(index * self.n + column if self.transposed else column * self.k + index, self.element)
@@ -114,8 +125,11 @@ class _PackedTask(ProductTask):
             source = self.row(self.x, block.top + row, self.m, self.element).at(start, self.element)
             copy = self.copies.at(row * _ROW_STRIDE, "float")
             with f.loop(0, whole, step) as index:
-                copy.at(index, "float").store(self.storage.load(source.at(index, self.element), step))
-            with f.loop(whole, round_up(depth, _UNROLL)) as index:
+                if self.paired:
+                    copy.at(index, self.element).store(source.at(index, self.element).load(self.floats))
+                else:
+                    copy.at(index, "float").store(self.storage.load(source.at(index, self.element), step))
+            with f.loop(self._words(whole), round_up(self._words(depth), _UNROLL)) as index:
                 copy.at(index, "float").store(self._padded([source], index, depth))
 
     def _copy_panel(self, left: Reg, start: Reg, depth: Reg) -> None:
@@ -131,6 +145,20 @@ class _PackedTask(ProductTask):
             with f.loop(0, (index < depth).select((self.n - left).intrinsic("smin", width), 0)) as column:
                 target.at(column, "float").store(self.storage.load(self._weight_at(left + column, start + index), 1))
 
+    def _pair_up_panel(self, left: Reg, start: Reg, depth: Reg) -> None:
+        f, width, bits = self.f, self.tile.columns, vector(self.lanes, self.element)
+        whole = (left + width <= self.n).select(depth // 2, 0)
+        with f.loop(0, whole) as word:
+            even, target = self._weight_at(left, start + word * 2), self.panel.at(word * width, "float")
+            rows = even, even.at(self.n, self.element)
+            for offset in range(0, width, self.lanes):
+                target.at(offset, "float").store(_paired(*(row.at(offset, self.element).load(bits) for row in rows)))
+        rest = round_up(self._words(depth), _UNROLL) - whole
+        f.clear(self.panel.at(whole * width, "float"), rest * (4 * width))
+        with f.loop(whole * 2, depth) as index, f.loop(0, (self.n - left).intrinsic("smin", width)) as column:
+            half = self.panel.at(index // 2 * width + column, "float").at(index % 2, self.element)
+            half.store(self._weight_at(left + column, start + index).load(self.element))
+
     def _transpose_panel(self, left: Reg, start: Reg, depth: Reg) -> None:
         f, width, step = self.f, self.tile.columns, 16 // self.storage.dtype.itemsize
         whole = depth & -step
@@ -142,21 +170,27 @@ class _PackedTask(ProductTask):
             strip = self.panel.at(column, "float")
             with f.loop(0, whole, step) as index:
                 words = _transposed([row.at(index, self.element).load("<4 x float>") for row in rows])
-                target = strip.at(index * width, "float")
+                target = strip.at((index // 2 if self.paired else index) * width, "float")
                 for offset, values in enumerate(values for word in words for values in self._widened(word)):
                     target.at(offset * width, "float").store(values)
-            with f.loop(whole, round_up(depth, _UNROLL)) as index:
+            with f.loop(self._words(whole), round_up(self._words(depth), _UNROLL)) as index:
                 strip.at(index * width, "float").store(self._padded(rows, index, depth))
 
     def _padded(self, rows: list[Reg], index: Reg, depth: Reg) -> Reg:
-        """Element `index` of each row, or zeros from `depth` on."""
-        within = index.intrinsic("smin", depth - 1)
-        bits = self.f.pack([row.at(within, self.element).load(self.element) for row in rows])
+        """Word `index` of each row, with zeros for the elements from `depth` on."""
+
+        def bits_at(element: Reg) -> Reg:
+            within = element.intrinsic("smin", depth - 1)
+            return self.f.pack([row.at(within, self.element).load(self.element) for row in rows])
+
+        if self.paired:
+            return _paired(*((element < depth).select(bits_at(element), 0) for element in (index * 2, index * 2 + 1)))
+        bits = bits_at(index)
         return (index < depth).select(self.storage.widen(bits), 0)
 
     def _widened(self, words: Reg) -> tuple[Reg, ...]:
-        """The one or two steps of k that a vector of 32-bit words holds."""
-        if self.storage.dtype == torch.float32:
+        """The one or two rows of a panel that a vector of 32-bit words makes."""
+        if self.storage.dtype == torch.float32 or self.paired:
             return (words,)
         if self.storage.dtype == torch.bfloat16:
             return widen_pairs(words.cast("bitcast", "i32"))
@@ -165,7 +199,7 @@ class _PackedTask(ProductTask):
         return halves(self.storage.widen(bits.shuffle([*range(0, count, 2), *range(1, count, 2)])))
 
     def _sweep(self, rows: Reg, column: Reg, depth: Reg, adds: Reg, upcoming: Reg) -> None:
-        """Multiply the copied rows by the panel, and meanwhile fetch the `upcoming` weights."""
+        """Multiply `depth` words of the copied rows by the panel, and meanwhile fetch the `upcoming` weights."""
         f, tall = self.f, self.tile.rows
         position, fetched = f.variable(0), f.variable(0)
         # The last rows go to the lowest tile that holds them.
@@ -186,9 +220,12 @@ class _PackedTask(ProductTask):
                         for i in range(height):
                             x = xs.at(i * _ROW_STRIDE + step, "float").load("float").splat(self.lanes)
                             for j, weight in weights.items():
-                                sums[i, j].set(x.intrinsic("fmuladd", weight, sums[i, j].get()))
+                                sums[i, j].set(self._add_products(sums[i, j].get(), x, weight))
                 self._keep({place: sum.get() for place, sum in sums.items()}, top, column, adds)
                 position.set(top + height)
+
+    def _add_products(self, sums: Reg, x: Reg, weights: Reg) -> Reg:
+        return add_pair_products(sums, weights, x) if self.paired else x.intrinsic("fmuladd", weights, sums)
 
     def _lines_in_panel(self, depth: Count) -> Count:
         """How many cache lines to fetch for a panel. A transposed row's first was read for the panel before."""
@@ -229,6 +266,10 @@ class _PackedTask(ProductTask):
             with f.loop(0, block.columns, lanes) as column:
                 values = totals.at(column, "float").load(self.floats) + biases.at(column, "float").load(self.floats)
                 store_first(out.at(column, self.element), self.storage.narrow(values), block.columns - column)
+
+
+def _paired(even: Reg, odd: Reg) -> Reg:
+    return (even.cast("zext", "i32") | (odd.cast("zext", "i32") << 16)).cast("bitcast", "float")
 
 
 def _transposed(rows: list[Reg]) -> list[Reg]:

@@ -1,5 +1,6 @@
 """The matmul family's configs, and how one becomes a launch."""
 
+import functools
 import itertools
 import math
 
@@ -8,6 +9,7 @@ import torch
 from foretune.kernels.backends.base import Launch
 from foretune.kernels.backends.cpu import compiler, runtime
 from foretune.kernels.backends.cpu.host import (
+    has_bfloat16_dot_products,
     host_model,
     lanes_of,
     usable_cores,
@@ -20,11 +22,15 @@ from foretune.kernels.backends.cpu.pieces import pieces_in, with_scratch
 from foretune.kernels.backends.cpu.storage import Storage
 from foretune.kernels.backends.cpu.template import CpuTemplate, check_knobs, thread_counts, threads_for
 from foretune.kernels.config import Config, DeviceModel, Shape
+from foretune.kernels.dtypes import dtype_name
 from foretune.kernels.errors import UsageError
 from foretune.kernels.ops.geometry import Product
 from foretune.kernels.ops.matmul import Matmul
 
+_TILED = ("explicit_parallel", "register_copy")
 _WIDTHS = (4, 8, 12, 16, 24, 32, 48, 64)
+# The narrowest dot product takes four pairs.
+_PAIRED_WIDTH = 8
 _BLOCKS = {
     "block_m": (16, 32, 64, 128, 256, 512),
     "block_k": (32, 64, 128, 256, MAX_BLOCK_K),
@@ -39,10 +45,12 @@ _LEAST_TRUSTED_WORK = 256
 # The bounds within which float32 was measured to be ahead, on Zen 3, Zen 4 and Ice Lake.
 _LEAST_TRUSTED_WIDTH, _LEAST_WEIGHT_OF_A_MODEL = 64, 2**16
 _FEW_ROWS, _MOST_ROWS_ON_INTEL, _MOST_ROWS_ON_AMD, _WEIGHTS_PER_ROW = 16, 64, 512, 2048
+# With dot products, oneDNN catches up sooner on a weight with a short axis.
+_LEAST_WIDE, _MOST_NARROW_ROWS = 256, 64
 # Reading a weight takes as long as multiplying it by this many rows.
 _ROWS_PER_READ = 4
 # With more rows, copying the weights pays.
-_MOST_ROWS_IN_PLACE = 8
+_MOST_ROWS_IN_PLACE, _MOST_PAIRED_ROWS_IN_PLACE = 8, 24
 
 
 class MatmulTemplate(CpuTemplate[Matmul, Product]):
@@ -50,12 +58,14 @@ class MatmulTemplate(CpuTemplate[Matmul, Product]):
         default, lanes = self.default(op, dtype, shape, model), lanes_of(model.arch)
         counts = thread_counts(model)
         place = counts.index(default.threads)
+        config = functools.partial(_config, op, _can_pair(dtype, model.arch))
         configs = [default, Config("direct", default.threads)]
         for threads in counts[max(place - 1, 0) : place + 2]:
-            configs += [Config(strategy, threads, 2 * lanes) for strategy in ("explicit_parallel", "register_copy")]
+            configs += [config(strategy, threads, 2 * lanes) for strategy in _TILED]
+        configs += [Config(strategy, default.threads, 2 * lanes) for strategy in _TILED]
         if min(shape[0], shape[2]) <= 4 * _MOST_ROWS_IN_PLACE:
             for vectors, block_n in itertools.product((1, 2, 4), (64, 1024)):
-                configs.append(Config("explicit_parallel", default.threads, vectors * lanes, block_n=block_n))
+                configs.append(config("explicit_parallel", default.threads, vectors * lanes, block_n=block_n))
         # A larger block than the first that holds the whole axis is that block again.
         choices = [
             [size for size in sizes if size == sizes[0] or size < 2 * length]
@@ -66,34 +76,46 @@ class MatmulTemplate(CpuTemplate[Matmul, Product]):
         for vectors, sizes in itertools.product(widths, itertools.product(*choices)):
             knobs = {name: size for name, size in zip(_BLOCKS, sizes, strict=True) if size != _USUAL_BLOCKS[name]}
             if vectors == 2 or "block_n" not in knobs:
-                configs.append(Config("register_copy", default.threads, vectors * lanes, **knobs))
+                configs.append(config("register_copy", default.threads, vectors * lanes, **knobs))
         return list(dict.fromkeys(configs))
 
     def default(self, op: Matmul, dtype: torch.dtype, shape: Shape, model: DeviceModel) -> Config:
         (m, k, n), width = shape, 2 * lanes_of(model.arch)
         threads = threads_for(_work(m, k, n), _WORK_PER_THREAD, model)
+        paired = _pairs_by_default(dtype, model)
+        most_rows = _MOST_PAIRED_ROWS_IN_PLACE if paired and not op.transposed else _MOST_ROWS_IN_PLACE
         # Short dot products spend their time on adding up lanes.
-        in_place = min(m, n) <= min(_MOST_ROWS_IN_PLACE, k // width)
-        return Config("explicit_parallel" if in_place else "register_copy", threads, width)
+        in_place = min(m, n) <= min(most_rows, k // width)
+        return _config(op, paired, "explicit_parallel" if in_place else "register_copy", threads, width)
 
     def trusts_default(self, op: Matmul, dtype: torch.dtype, shape: Shape, model: DeviceModel) -> bool:
         """Only on instruction sets where ours was measured to win. The rest is left to tuning."""
-        m, _, n = shape
+        m, k, n = shape
         # Torch is quicker to start, and quicker at a lone dot product, which leaves most of a tile idle.
         if math.prod(shape) < _LEAST_TRUSTED_WORK or max(m, n) < MAX_ROWS or "-avx" not in model.arch:
             return False
         if dtype == torch.float32:
             return _beats_mkl(op, shape, model)
+        if _pairs_by_default(dtype, model):
+            return m <= (_MOST_ROWS_ON_AMD if min(k, n) >= _LEAST_WIDE else _MOST_NARROW_ROWS)
         # Torch has no fast product of half types without instructions for them.
-        if model.arch in ("x86_64-avx2", "x86_64-avx512"):
+        if model.arch in ("x86_64-avx2", "x86_64-avx512") or _is_like_zen_4(model):
             return True
-        # With bfloat16 dot products oneDNN is up to twice as fast as ours, but not on one row.
+        # With bfloat16 dot products oneDNN is up to twice as fast as ours without them, but not on one row.
         return dtype == torch.bfloat16 and m == 1 and not op.transposed and not model.arch.endswith("-amx")
 
     def validate(self, op: Matmul, dtype: torch.dtype, config: Config, model: DeviceModel) -> None:
-        check_knobs(config, {"elements_per_thread": (1,) if config.strategy == "direct" else _WIDTHS, **_BLOCKS})
+        widths = (1,) if config.strategy == "direct" else _WIDTHS
+        check_knobs(config, {"elements_per_thread": widths, **_BLOCKS, "dot_products": (False, True)})
         if "block_k" in config.knobs and config.strategy != "register_copy":
             raise UsageError(f"block_k needs register_copy, since {config.strategy} copies nothing; leave it out")
+        if config.knobs.get("dot_products"):
+            if not _can_pair(dtype, model.arch):
+                raise UsageError(
+                    f"dot_products needs bfloat16 and AVX512-BF16, not {dtype_name(dtype)} on {model.arch}"
+                )
+            if config.elements_per_thread % _PAIRED_WIDTH:
+                raise UsageError(f"dot_products needs elements_per_thread to be a multiple of {_PAIRED_WIDTH}")
 
     def sources(self, op: Matmul, dtype: torch.dtype, config: Config, arch: str) -> list[compiler.Source]:
         width = config.elements_per_thread
@@ -102,15 +124,16 @@ class MatmulTemplate(CpuTemplate[Matmul, Product]):
         kernels = dict.fromkeys(_kernel(Storage(dtype, arch), config, product) for product in products)
         return [_source(kernel) for kernel in kernels]
 
-    def specimens(self) -> list[Config]:
-        return [Config("explicit_parallel", 1, 16), Config("register_copy", 1, 16)]
+    def specimens(self, dtype: torch.dtype, arch: str) -> list[Config]:
+        paired = [Config(strategy, 1, 16, dot_products=True) for strategy in _TILED if _can_pair(dtype, arch)]
+        return [*(Config(strategy, 1, 16) for strategy in _TILED), *paired]
 
     def prepare(
         self, op: Matmul, dtype: torch.dtype, config: Config, geometry: Product, device: torch.device
     ) -> Launch:
         kernel = _kernel(Storage(dtype, host_model().arch), config, geometry)
         usual = _USUAL_WHEN_TRANSPOSED if geometry.transposed else _USUAL_BLOCKS
-        block_m, block_k, block_n = (usual | config.knobs).values()
+        block_m, block_k, block_n = (config.knobs.get(name, size) for name, size in usual.items())
         if isinstance(kernel, ScaledRows):
             block_n = BLOCK_N
         threads = min(config.threads, usable_cores())
@@ -119,6 +142,26 @@ class MatmulTemplate(CpuTemplate[Matmul, Product]):
         work = _work(geometry.m, geometry.k, geometry.n) // _ROWS_PER_READ
         launch = runtime.bind(compiler.load(_source(kernel), "task"), threads, work, blocking)
         return with_scratch(launch, scratch_size(kernel, blocking, threads)) if isinstance(kernel, Packed) else launch
+
+
+def _config(op: Matmul, paired: bool, strategy: str, threads: int, width: int, **blocks: int) -> Config:
+    # A transposed weight has no pairs along k where it lies.
+    if paired and not (op.transposed and strategy == "explicit_parallel"):
+        return Config(strategy, threads, width, **blocks, dot_products=True)
+    return Config(strategy, threads, width, **blocks)
+
+
+def _can_pair(dtype: torch.dtype, arch: str) -> bool:
+    return dtype == torch.bfloat16 and has_bfloat16_dot_products(arch)
+
+
+def _pairs_by_default(dtype: torch.dtype, model: DeviceModel) -> bool:
+    """Only AMD's dot products have been measured. Intel's are left to tuning."""
+    return dtype == torch.bfloat16 and _is_like_zen_4(model)
+
+
+def _is_like_zen_4(model: DeviceModel) -> bool:
+    return "AMD" in model.name and model.arch == "x86_64-avx512-bf16"
 
 
 def _beats_mkl(op: Matmul, shape: Shape, model: DeviceModel) -> bool:
@@ -140,13 +183,14 @@ def _work(m: int, k: int, n: int) -> int:
 
 
 def _kernel(storage: Storage, config: Config, product: Product) -> Packed | Dots | ScaledRows:
-    width = config.elements_per_thread
+    width, paired = config.elements_per_thread, config.knobs.get("dot_products", False)
     if config.strategy == "register_copy":
-        return Packed(storage, width, product.transposed)
+        return Packed(storage, width, product.transposed, paired)
     in_place, dense_axis = (ScaledRows, product.n) if product.transposed else (Dots, product.k)
     if width == 1 or dense_axis < width:
         return in_place(storage, 1, 1)
-    return in_place(storage, width, pieces_in(product.m, pieces_in(product.m, MAX_ROWS)))
+    rows = pieces_in(product.m, pieces_in(product.m, MAX_ROWS))
+    return ScaledRows(storage, width, rows) if product.transposed else Dots(storage, width, rows, paired)
 
 
 def _source(kernel: Packed | Dots | ScaledRows) -> compiler.Source:

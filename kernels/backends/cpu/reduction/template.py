@@ -46,7 +46,7 @@ class ReductionTemplate(CpuTemplate[Reduction, Fold]):
         sources = (task_source(_steps(op, dtype, config, arch, narrow), layout) for layout, narrow in variants)
         return list(dict.fromkeys(sources))
 
-    def specimens(self) -> list[Config]:
+    def specimens(self, dtype: torch.dtype, arch: str) -> list[Config]:
         return [Config("explicit_parallel", 1, 2), Config("register_copy", 1, 32)]
 
     def prepare(

@@ -65,7 +65,7 @@ class RowwiseTemplate(CpuTemplate[Rowwise, Rows]):
     def sources(self, op: Rowwise, dtype: torch.dtype, config: Config, arch: str) -> list[compiler.Source]:
         return [task_source(_kernel(op, dtype, config, arch, code, max(_TILE_SIZES))) for code in op.likely_codes]
 
-    def specimens(self) -> list[Config]:
+    def specimens(self, dtype: torch.dtype, arch: str) -> list[Config]:
         return [Config("direct", 1), Config("explicit_parallel", 1, 16, prefetch=True)]
 
     def prepare(self, op: Rowwise, dtype: torch.dtype, config: Config, geometry: Rows, device: torch.device) -> Launch:
