@@ -6,12 +6,12 @@ import pytest
 import torch
 
 from foretune.autotune.cli import main
-from foretune.autotune.selftest.checks import Outcome, check_huge, check_op
+from foretune.autotune.selftest.checks import Outcome, _each_strategy, check_huge, check_op
 from foretune.kernels.backends import backend_named
 from foretune.kernels.config import STRATEGIES, Config, Problem
 from foretune.kernels.configs.config_file import save_entries
 from foretune.kernels.configs.entry import Entry
-from foretune.kernels.ops import get_op
+from foretune.kernels.ops import all_ops, get_op
 
 CPU = torch.device("cpu")
 
@@ -150,3 +150,14 @@ def test_gpu_passes_on_a_side_stream_and_under_graph_capture():
     found = outcomes(check_op("relu", torch.float16, torch.device("cuda", 0)))
     assert {"side stream", "graph capture"} <= {outcome.check for outcome in found}
     assert not failed(found)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32], ids=str)
+def test_streaming_is_checked_for_every_elementwise_op(dtype):
+    streams = {
+        op.name: any(config.knobs.get("streaming") for config in _each_strategy(op, dtype, CPU))
+        for op in all_ops()
+        if op.family == "elementwise"
+    }
+    assert {"relu", "bias_add"} <= streams.keys()
+    assert [name for name, is_checked in streams.items() if not is_checked] == []
