@@ -40,6 +40,12 @@ def split(type: str) -> tuple[int, str]:
     return (int(match[1]), match[2]) if match else (1, type)
 
 
+def _mangled(type: str) -> str:
+    """A type as the name of an intrinsic spells it."""
+    lanes, element = split(type)
+    return f"{f'v{lanes}' if lanes > 1 else ''}{_MANGLED.get(element, element)}"
+
+
 @dataclass(frozen=True, eq=False)
 class Reg:
     """A typed value. Integers compare as signed; `//`, `%` and `>>` treat them as unsigned."""
@@ -79,9 +85,7 @@ class Reg:
 
     def intrinsic(self, name: str, *others: Operand) -> Reg:
         """Call `llvm.<name>`, whose operands and result all have this value's type."""
-        lanes, element = split(self.type)
-        suffix = f"{f'v{lanes}' if lanes > 1 else ''}{_MANGLED.get(element, element)}"
-        return self.function.call(self.type, f"llvm.{name}.{suffix}", self, *map(self.like, others))
+        return self.function.call(self.type, f"llvm.{name}.{_mangled(self.type)}", self, *map(self.like, others))
 
     def splat(self, lanes: int) -> Reg:
         """This scalar in every lane."""
@@ -119,6 +123,11 @@ class Reg:
         """Write through this pointer; past the caches, if the alignment that this needs is promised."""
         suffix = f"{streaming_alignment}, !nontemporal !{{i32 1}}" if streaming_alignment else "1"
         self.function.line(f"store {value}, {self}, align {suffix}")
+
+    def store_where(self, mask: Reg, value: Reg) -> None:
+        """Write the lanes that `mask` picks. The others' places needn't be mapped."""
+        alignment = self.function.constant("i32", 1)
+        self.function.call("void", f"llvm.masked.store.{_mangled(value.type)}.p0", value, self, alignment, mask)
 
     def __add__(self, other: Operand) -> Reg:
         return self.binary("add", other)

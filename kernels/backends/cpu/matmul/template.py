@@ -15,8 +15,9 @@ from foretune.kernels.backends.cpu.host import (
     usable_cores,
 )
 from foretune.kernels.backends.cpu.matmul.blocks import block_count, blocking_of, registers_of
+from foretune.kernels.backends.cpu.matmul.copies import MAX_BLOCK_K, Packed
 from foretune.kernels.backends.cpu.matmul.dots import MAX_ROWS, Dots, dots_source
-from foretune.kernels.backends.cpu.matmul.packed import MAX_BLOCK_K, Packed, packed_source, scratch_size
+from foretune.kernels.backends.cpu.matmul.packed import MAX_BLOCK_N, packed_for, packed_source, scratch_size
 from foretune.kernels.backends.cpu.matmul.scaled_rows import BLOCK_N, ScaledRows, scaled_rows_source
 from foretune.kernels.backends.cpu.pieces import pieces_in, with_scratch
 from foretune.kernels.backends.cpu.storage import Storage
@@ -34,7 +35,7 @@ _PAIRED_WIDTH = 8
 _BLOCKS = {
     "block_m": (16, 32, 64, 128, 256, 512),
     "block_k": (32, 64, 128, 256, MAX_BLOCK_K),
-    "block_n": (16, 32, 64, 128, 256, 512, 1024),
+    "block_n": (16, 32, 64, 128, 256, 512, MAX_BLOCK_N),
 }
 _USUAL_BLOCKS = {"block_m": 128, "block_k": 256, "block_n": 256}
 # Each step of k is then on a page of its own, and a deeper panel outruns the caches of addresses and data.
@@ -86,7 +87,10 @@ class MatmulTemplate(CpuTemplate[Matmul, Product]):
         most_rows = _MOST_PAIRED_ROWS_IN_PLACE if paired and not op.transposed else _MOST_ROWS_IN_PLACE
         # Short dot products spend their time on adding up lanes.
         in_place = min(m, n) <= min(most_rows, k // width)
-        return _config(op, paired, "explicit_parallel" if in_place else "register_copy", threads, width)
+        if in_place:
+            return _config(op, paired, "explicit_parallel", threads, width)
+        is_deep = _is_like_zen_4(model) and not op.transposed and k > _USUAL_BLOCKS["block_k"]
+        return _config(op, paired, "register_copy", threads, width, **({"block_k": MAX_BLOCK_K} if is_deep else {}))
 
     def trusts_default(self, op: Matmul, dtype: torch.dtype, shape: Shape, model: DeviceModel) -> bool:
         """Only on instruction sets where ours was measured to win. The rest is left to tuning."""
@@ -185,7 +189,7 @@ def _work(m: int, k: int, n: int) -> int:
 def _kernel(storage: Storage, config: Config, product: Product) -> Packed | Dots | ScaledRows:
     width, paired = config.elements_per_thread, config.knobs.get("dot_products", False)
     if config.strategy == "register_copy":
-        return Packed(storage, width, product.transposed, paired)
+        return packed_for(Packed(storage, width, product.transposed, paired), product.k)
     in_place, dense_axis = (ScaledRows, product.n) if product.transposed else (Dots, product.k)
     if width == 1 or dense_axis < width:
         return in_place(storage, 1, 1)

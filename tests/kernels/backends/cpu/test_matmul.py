@@ -12,6 +12,8 @@ from foretune import Config
 from foretune.kernels.backends.cpu import compiler
 from foretune.kernels.backends.cpu.backend import BACKEND
 from foretune.kernels.backends.cpu.host import host_model
+from foretune.kernels.backends.cpu.matmul.copies import Packed
+from foretune.kernels.backends.cpu.storage import Storage
 from foretune.kernels.config import DeviceModel, Problem
 from foretune.kernels.configs.config_file import save_entries
 from foretune.kernels.configs.entry import Entry
@@ -176,7 +178,7 @@ def test_no_size_compiles_more_than_warming_does(config, monkeypatch):
     loaded = set()
     monkeypatch.setattr(compiler, "load", lambda source, name, *_: loaded.add(source) or 1)
     monkeypatch.setattr("foretune.kernels.backends.cpu.runtime.bind", lambda *_: None)
-    for *shape, transposed in itertools.product(range(1, 14), (1, 50), (1, 50_257), (False, True)):
+    for *shape, transposed in itertools.product(range(1, 14), (1, 50, 64, 1024), (1, 50_257), (False, True)):
         TEMPLATE.prepare(LINEAR, torch.float32, config, Product(*shape, True, transposed), torch.device("cpu"))
     assert loaded == set(TEMPLATE.sources(LINEAR, torch.float32, config, host_model().arch))
 
@@ -212,6 +214,31 @@ def test_the_tiles_of_other_instruction_sets_are_right(arch, width, strategy, mo
     monkeypatch.setattr(f"{type(TEMPLATE).__module__}.host_model", lambda: DeviceModel("cpu", "other", arch, 2))
     for transposed, dtype in [(False, torch.bfloat16), (True, torch.bfloat16), (False, torch.float16)]:
         assert_right_within_bounds("linear", Config(strategy, 2, width), operands((29, 301, 77), dtype, transposed))
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_wide_tiles_that_read_x_in_place_are_right(transposed, monkeypatch):
+    model = DeviceModel("cpu", "other", "x86_64-avx512", 2)
+    monkeypatch.setattr(f"{type(TEMPLATE).__module__}.host_model", lambda: model)
+    # One stretch of k and several, each height of tile, and the widest block of biases.
+    for shape in [(1, 4, 64), (29, 300, 77), (43, 1028, 130), (5, 8, 2047)]:
+        config = Config("register_copy", 1, 48, block_n=1024)
+        assert_right_within_bounds("linear", config, operands(shape, torch.float32, transposed))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "arch", "width", "k", "in_place"),
+    [
+        (torch.float32, "x86_64-avx512", 32, 300, True),
+        (torch.float32, "x86_64-avx512", 32, 302, False),
+        (torch.float32, "x86_64-avx512", 32, 2048, False),
+        (torch.float32, "x86_64-avx512", 64, 2048, True),
+        (torch.float16, "x86_64-avx512", 32, 384, False),
+        (torch.float32, "x86_64-avx2", 16, 384, False),
+    ],
+)
+def test_x_is_read_in_place_only_where_a_copy_would_not_help(dtype, arch, width, k, in_place):
+    assert Packed(Storage(dtype, arch), width, False).can_read_in_place(k) == in_place
 
 
 @pytest.mark.parametrize(

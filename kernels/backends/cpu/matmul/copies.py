@@ -1,0 +1,193 @@
+"""The copies that a packed product multiplies: rows of x, and a panel of weights that is one tile wide.
+
+They are made of 32-bit words. A word is a float32, or for the processor's dot products a pair of bfloat16 values that
+are neighbours along k. Each copy ends in zeros, up to a whole pass of the inner loop.
+"""
+
+import math
+from dataclasses import dataclass
+
+import torch
+
+from foretune.kernels.backends.cpu.host import lanes_of
+from foretune.kernels.backends.cpu.ir import Reg, vector
+from foretune.kernels.backends.cpu.matmul.blocks import Block, ProductTask, Tile, registers_of
+from foretune.kernels.backends.cpu.pieces import Count, halves, joined, pieces_in, round_up
+from foretune.kernels.backends.cpu.runtime import Task
+from foretune.kernels.backends.cpu.storage import Storage, widen_pairs
+
+MAX_BLOCK_K = 512
+
+# Floats in a cache line. Rows of copies are padded by one, so that they fall in different sets of the cache.
+_LINE = 16
+# A constant, so that one register addresses all the rows of a tile.
+ROW_STRIDE = MAX_BLOCK_K + _LINE
+UNROLL = 4
+_MAX_ROWS = 12
+# Of the first-level cache. Rows that lie a whole number of ways apart compete for one set.
+_CACHE_WAYS, _CACHE_WAY_BYTES = 8, 4096
+
+
+@dataclass(frozen=True)
+class Packed:
+    """All that decides the code."""
+
+    storage: Storage
+    columns: int
+    """A multiple of 4."""
+    transposed: bool
+    paired: bool = False
+    """Whether it uses bfloat16 dot products."""
+    x_in_place: bool = False
+
+    @property
+    def is_wide(self) -> bool:
+        """Whether a tile's rows are AVX-512 vectors, which can be stored in part."""
+        return self.lanes == 16
+
+    def can_read_in_place(self, k: int) -> bool:
+        """Whether rows of x that are `k` long are as good as their copies."""
+        size = self.storage.dtype.itemsize
+        is_words = (self.paired or size == 4) and k * size % (4 * UNROLL) == 0
+        crowds_a_set = k * size % _CACHE_WAY_BYTES == 0 and self.tile.rows >= _CACHE_WAYS
+        return self.is_wide and is_words and not crowds_a_set
+
+    @property
+    def lanes(self) -> int:
+        return math.gcd(self.columns, lanes_of(self.storage.arch))
+
+    @property
+    def tile(self) -> Tile:
+        # Beside the sums, registers hold one row of the panel and one value of x.
+        vectors = self.columns // self.lanes
+        rows = (registers_of(self.storage.arch) - vectors - 1) // vectors
+        return Tile(min(max(rows, 1), _MAX_ROWS), self.columns)
+
+
+def floats_per_thread(packed: Packed, block_m: Count, block_n: Count) -> Count:
+    return round_up(block_m * (block_n + _LINE + ROW_STRIDE) + MAX_BLOCK_K * packed.columns, _LINE)
+
+
+class CopyingTask(ProductTask):
+    """Its first tensor is scratch, in which each thread has its own copies and its block's float32 totals."""
+
+    def __init__(self, task: Task, packed: Packed) -> None:
+        super().__init__(task, 1)
+        self.storage, self.element = packed.storage, packed.storage.element
+        self.lanes, self.tile = packed.lanes, packed.tile
+        self.transposed, self.paired = packed.transposed, packed.paired
+        self.floats = vector(self.lanes, "float")
+        own = task.worker * floats_per_thread(packed, self.block_m, self.block_n)
+        self.panel = task.tensor(0).at(own, "float")
+        self.copies = self.panel.at(MAX_BLOCK_K * packed.columns, "float")
+        self.totals = self.copies.at(self.block_m * ROW_STRIDE, "float")
+        self.totals_stride = self.block_n + _LINE
+
+    def words(self, depth: Reg) -> Reg:
+        """How many words hold `depth` steps of k."""
+        return pieces_in(depth, 2) if self.paired else depth
+
+    def weight_at(self, column: Reg, index: Reg) -> Reg:
+        return self.weight.at(index * self.n + column if self.transposed else column * self.k + index, self.element)
+
+    def copy_rows(self, block: Block, start: Reg, depth: Reg) -> None:
+        f, step = self.f, 2 * self.lanes
+        whole = depth & -step
+        with f.loop(0, round_up(block.rows, self.tile.rows)) as row:
+            source = self.row(self.x, block.top + row, self.m, self.element).at(start, self.element)
+            copy = self.copies.at(row * ROW_STRIDE, "float")
+            with f.loop(0, whole, step) as index:
+                if self.paired:
+                    copy.at(index, self.element).store(source.at(index, self.element).load(self.floats))
+                else:
+                    copy.at(index, "float").store(self.storage.load(source.at(index, self.element), step))
+            with f.loop(self.words(whole), round_up(self.words(depth), UNROLL)) as index:
+                copy.at(index, "float").store(self._padded([source], index, depth))
+
+    def fill_panel(self, left: Reg, start: Reg, depth: Reg) -> None:
+        copy = self._pair_up_panel if self.paired else self._copy_panel
+        (copy if self.transposed else self._transpose_panel)(left, start, depth)
+
+    def _copy_panel(self, left: Reg, start: Reg, depth: Reg) -> None:
+        f, width = self.f, self.tile.columns
+        whole = (left + width <= self.n).select(depth, 0)
+        with f.loop(0, whole) as index:
+            source, target = self.weight_at(left, start + index), self.panel.at(index * width, "float")
+            for offset in range(0, width, self.lanes):
+                target.at(offset, "float").store(self.storage.load(source.at(offset, self.element), self.lanes))
+        with f.loop(whole, round_up(depth, UNROLL)) as index:
+            target = self.panel.at(index * width, "float")
+            f.clear(target, 4 * width)
+            with f.loop(0, (index < depth).select((self.n - left).intrinsic("smin", width), 0)) as column:
+                target.at(column, "float").store(self.storage.load(self.weight_at(left + column, start + index), 1))
+
+    def _pair_up_panel(self, left: Reg, start: Reg, depth: Reg) -> None:
+        f, width, bits = self.f, self.tile.columns, vector(self.lanes, self.element)
+        whole = (left + width <= self.n).select(depth // 2, 0)
+        with f.loop(0, whole) as word:
+            even, target = self.weight_at(left, start + word * 2), self.panel.at(word * width, "float")
+            rows = even, even.at(self.n, self.element)
+            for offset in range(0, width, self.lanes):
+                target.at(offset, "float").store(_paired(*(row.at(offset, self.element).load(bits) for row in rows)))
+        rest = round_up(self.words(depth), UNROLL) - whole
+        f.clear(self.panel.at(whole * width, "float"), rest * (4 * width))
+        with f.loop(whole * 2, depth) as index, f.loop(0, (self.n - left).intrinsic("smin", width)) as column:
+            half = self.panel.at(index // 2 * width + column, "float").at(index % 2, self.element)
+            half.store(self.weight_at(left + column, start + index).load(self.element))
+
+    def _transpose_panel(self, left: Reg, start: Reg, depth: Reg) -> None:
+        f, width, step = self.f, self.tile.columns, 16 // self.storage.dtype.itemsize
+        whole = depth & -step
+        with f.loop(0, width, self.lanes) as column:
+            rows = [
+                self.row(self.weight, left + column + lane, self.n, self.element).at(start, self.element)
+                for lane in range(self.lanes)
+            ]
+            strip = self.panel.at(column, "float")
+            with f.loop(0, whole, step) as index:
+                words = _transposed([row.at(index, self.element).load("<4 x float>") for row in rows])
+                target = strip.at((index // 2 if self.paired else index) * width, "float")
+                for offset, values in enumerate(values for word in words for values in self._widened(word)):
+                    target.at(offset * width, "float").store(values)
+            with f.loop(self.words(whole), round_up(self.words(depth), UNROLL)) as index:
+                strip.at(index * width, "float").store(self._padded(rows, index, depth))
+
+    def _padded(self, rows: list[Reg], index: Reg, depth: Reg) -> Reg:
+        """Word `index` of each row, with zeros for the elements from `depth` on."""
+
+        def bits_at(element: Reg) -> Reg:
+            within = element.intrinsic("smin", depth - 1)
+            return self.f.pack([row.at(within, self.element).load(self.element) for row in rows])
+
+        if self.paired:
+            return _paired(*((element < depth).select(bits_at(element), 0) for element in (index * 2, index * 2 + 1)))
+        bits = bits_at(index)
+        return (index < depth).select(self.storage.widen(bits), 0)
+
+    def _widened(self, words: Reg) -> tuple[Reg, ...]:
+        """The one or two rows of a panel that a vector of 32-bit words makes."""
+        if self.storage.dtype == torch.float32 or self.paired:
+            return (words,)
+        if self.storage.dtype == torch.bfloat16:
+            return widen_pairs(words.cast("bitcast", "i32"))
+        count = 2 * self.lanes
+        bits = self.f.emit(vector(count, "i16"), f"bitcast {words} to {vector(count, 'i16')}")
+        return halves(self.storage.widen(bits.shuffle([*range(0, count, 2), *range(1, count, 2)])))
+
+
+def _paired(even: Reg, odd: Reg) -> Reg:
+    return (even.cast("zext", "i32") | (odd.cast("zext", "i32") << 16)).cast("bitcast", "float")
+
+
+def _transposed(rows: list[Reg]) -> list[Reg]:
+    """The four columns of rows of four words. No shuffle crosses 128 bits, which is dear on most processors."""
+    lanes = len(rows)
+    a, b, c, d = (joined(rows[first::4]) for first in range(4))
+
+    def mix(left: Reg, right: Reg, picks: tuple[int, ...]) -> Reg:
+        return left.shuffle(
+            [base + pick % 4 + pick // 4 * lanes for base in range(0, lanes, 4) for pick in picks], right
+        )
+
+    pairs = [(mix(a, b, picks), mix(c, d, picks)) for picks in ((0, 4, 1, 5), (2, 6, 3, 7))]
+    return [mix(*pair, picks) for pair in pairs for picks in ((0, 1, 4, 5), (2, 3, 6, 7))]
