@@ -34,6 +34,8 @@ CANDIDATES: dict[str, Op] = {
 _STEP_US, _TRAINING_STEP_US = 5, 75
 # The compiler packs frozen weights, and saves torch's product about this share of its time.
 _PACKING_GAIN = 0.1
+# Bytes that a pass over memory moves in a microsecond, as on two cores of a Zen 4. Caches and more cores are quicker.
+_BYTES_PER_US = 30_000
 # With fewer elements in its largest tensor, no call repays that step.
 _LEAST_ELEMENTS = 2**15
 # For a dynamic number of rows, if no entry is near the first call's.
@@ -120,20 +122,21 @@ def _wins(model: DeviceModel, name: str, number: int, layouts: Any, is_dynamic: 
     for each in [shape, *[(rows, *shape[1:]) for rows in others]]:
         choice = choose(op, dtype, each, model, mode)
         if has_verdict(choice.entry, op):
-            return _repays(choice, each, is_product, is_training)
+            return _repays(choice, each, dtype, is_product, is_training)
     # Only in half types is a default known to be far enough ahead. Its config may come from a stand-in's entry.
     return is_product and dtype != torch.float32 and not choose(op, dtype, shape, model, mode).uses_torch
 
 
-def _repays(choice: Choice, shape: Shape, is_product: bool, is_training: bool) -> bool:
+def _repays(choice: Choice, shape: Shape, dtype: torch.dtype, is_product: bool, is_training: bool) -> bool:
     gain, entry = gain_us(choice, shape), choice.entry
     if gain is None or choice.uses_torch:
         return not choice.uses_torch
     assert entry is not None
     assert entry.time_us is not None
     time_us = entry.time_us * math.prod(shape) / math.prod(entry.problem.shape)
-    # Fused, an activation would have made no pass of its own over memory, which is at most all of our time.
-    lost_us = time_us * _PACKING_GAIN if is_product else time_us
+    # Fused, an activation would have made no pass of its own over memory. Its arithmetic would have remained.
+    pass_us = min(time_us, 2 * math.prod(shape) * dtype.itemsize / _BYTES_PER_US)
+    lost_us = time_us * _PACKING_GAIN if is_product else pass_us
     return gain > lost_us + (_TRAINING_STEP_US if is_training else _STEP_US)
 
 

@@ -183,11 +183,18 @@ def test_entry_does_not_lead_strict_training_to_an_untuned_backward_pass(tune):
 
 @pytest.mark.parametrize(
     ("torch_us", "shape", "kept"),
-    [(400.0, (256, 256), True), (190.0, (256, 256), False), (400.0, (4, 4, 64, 64), False)],
+    [
+        # Of our 100 us, a pass over memory is 17 at this size, and all at the next.
+        (125.0, (256, 256), True),
+        (120.0, (256, 256), False),
+        (210.0, (1024, 1024), True),
+        (190.0, (1024, 1024), False),
+        (400.0, (4, 4, 64, 64), False),
+    ],
 )
 def test_activation_stays_where_it_wins_more_than_fusing_would(tune, torch_us, shape, kept):
-    tune((2**16,), "gelu", torch_us)
     compiled, x = Compiled(lambda x: foretune.gelu(x)), torch.randn(shape)
+    tune((x.numel(),), "gelu", torch_us)
     torch.testing.assert_close(compiled(x), F.gelu(x))
     assert compiled.kept == [kept]
 
