@@ -37,7 +37,8 @@ def has_half_conversions(arch: str) -> bool:
 
 def has_bfloat16_dot_products(arch: str) -> bool:
     """Whether one instruction multiplies pairs of bfloat16 values and adds them to float32 sums."""
-    return arch in ("x86_64-avx512-bf16", "x86_64-avx512-amx")
+    # Not with AMX, whose name doesn't say: a virtual machine may hide the one feature and show the other.
+    return arch == "x86_64-avx512-bf16"
 
 
 @functools.cache

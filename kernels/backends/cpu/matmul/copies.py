@@ -15,6 +15,7 @@ from foretune.kernels.backends.cpu.matmul.blocks import Block, ProductTask, Tile
 from foretune.kernels.backends.cpu.pieces import Count, halves, joined, pieces_in, round_up
 from foretune.kernels.backends.cpu.runtime import Task
 from foretune.kernels.backends.cpu.storage import Storage, widen_pairs
+from foretune.kernels.ops.geometry import Product
 
 MAX_BLOCK_K = 512
 
@@ -25,7 +26,9 @@ ROW_STRIDE = MAX_BLOCK_K + _LINE
 UNROLL = 4
 _MAX_ROWS = 12
 # Of the first-level cache. Rows that lie a whole number of ways apart compete for one set.
-_CACHE_WAYS, _CACHE_WAY_BYTES = 8, 4096
+_CACHE_WAY_BYTES = 4096
+# A tile this wide has 6 rows, and a set holds 8 lines or more.
+_COLUMNS_OF_A_LOW_TILE = 64
 
 
 @dataclass(frozen=True)
@@ -36,21 +39,13 @@ class Packed:
     columns: int
     """A multiple of 4."""
     transposed: bool
-    paired: bool = False
+    paired: bool
     """Whether it uses bfloat16 dot products."""
-    x_in_place: bool = False
+    x_in_place: bool
 
     @property
     def is_wide(self) -> bool:
-        """Whether a tile's rows are AVX-512 vectors, which can be stored in part."""
-        return self.lanes == 16
-
-    def can_read_in_place(self, k: int) -> bool:
-        """Whether rows of x that are `k` long are as good as their copies."""
-        size = self.storage.dtype.itemsize
-        is_words = (self.paired or size == 4) and k * size % (4 * UNROLL) == 0
-        crowds_a_set = k * size % _CACHE_WAY_BYTES == 0 and self.tile.rows >= _CACHE_WAYS
-        return self.is_wide and is_words and not crowds_a_set
+        return _is_wide(self.storage, self.columns)
 
     @property
     def lanes(self) -> int:
@@ -62,6 +57,20 @@ class Packed:
         vectors = self.columns // self.lanes
         rows = (registers_of(self.storage.arch) - vectors - 1) // vectors
         return Tile(min(max(rows, 1), _MAX_ROWS), self.columns)
+
+
+def packed_for(storage: Storage, columns: int, product: Product, paired: bool) -> Packed:
+    """The variant for a product. It reads x in place where the rows are as good as their copies."""
+    row_bytes = product.k * storage.dtype.itemsize
+    is_words = (paired or storage.dtype == torch.float32) and row_bytes % (4 * UNROLL) == 0
+    crowds_a_set = row_bytes % _CACHE_WAY_BYTES == 0 and columns < _COLUMNS_OF_A_LOW_TILE
+    x_in_place = is_words and not crowds_a_set and _is_wide(storage, columns)
+    return Packed(storage, columns, product.transposed, paired, x_in_place)
+
+
+def _is_wide(storage: Storage, columns: int) -> bool:
+    """Whether a tile's rows are AVX-512 vectors, which can be stored in part."""
+    return columns % 16 == 0 and "avx512" in storage.arch
 
 
 def floats_per_thread(packed: Packed, block_m: Count, block_n: Count) -> Count:

@@ -5,9 +5,7 @@ Then, a tile's width at a time, weights are laid out as a panel in the first-lev
 multiplied by that panel.
 """
 
-import dataclasses
 import functools
-from collections.abc import Callable
 from typing import NamedTuple
 
 from foretune.kernels.backends.cpu.compiler import Source
@@ -40,11 +38,6 @@ class _Panel(NamedTuple):
     depth: Reg
     adds: Reg
     """Whether there are totals from an earlier stretch."""
-
-
-def packed_for(packed: Packed, k: int) -> Packed:
-    """The variant for a product of this depth."""
-    return dataclasses.replace(packed, x_in_place=packed.can_read_in_place(k))
 
 
 @functools.lru_cache(maxsize=256)
@@ -98,7 +91,7 @@ class _PackedTask(CopyingTask):
         heights = sorted({tall, -(-2 * tall // 3), -(-tall // 3)}, reverse=True)
         for height, lower in zip(heights, [*heights[1:], 0], strict=True):
             with f.until(position, panel.block.rows - lower) as top:
-                words_from = self._words_of_x(panel, top, height)
+                starts = self._starts_of_x(panel, top, height)
                 offsets = range(0, self.tile.columns, self.lanes)
                 sums = {(i, j): f.variable(f.constant(self.floats, 0)) for i in range(height) for j in offsets}
                 line = f.variable(self.lines.at(fetched.get(), "i64"))
@@ -109,11 +102,12 @@ class _PackedTask(CopyingTask):
                     for _ in range(self.fetches):
                         upcoming.at(line.get().load("i64")).prefetch()
                         line.set(line.get().at(1, "i64"))
-                    x_at, rows = words_from(index), self.panel.at(index * self.tile.columns, "float")
+                    xs = [start.at(index, "float") for start in starts]
+                    rows = self.panel.at(index * self.tile.columns, "float")
                     for step in range(UNROLL):
                         weights = {j: rows.at(step * offsets.stop + j, "float").load(self.floats) for j in offsets}
                         for i in range(height):
-                            x = x_at(i, step).load("float").splat(self.lanes)
+                            x = self._word_of_x(xs, i, step).splat(self.lanes)
                             for j, weight in weights.items():
                                 sums[i, j].set(self._add_products(sums[i, j].get(), x, weight))
                 if self.is_wide:
@@ -125,19 +119,16 @@ class _PackedTask(CopyingTask):
                     self._keep(sums, panel, top)
                 position.set(top + height)
 
-    def _words_of_x(self, panel: _Panel, top: Reg, height: int) -> Callable[[Reg], Callable[[int, int], Reg]]:
-        """Given the word at which a pass starts, and then a row of the tile and a step, where that word lies."""
-        if self.x_in_place:
-            rows = [self.row(self.x, panel.block.top + top + i, self.m, self.element) for i in range(height)]
-            starts, share = [row.at(panel.start, self.element) for row in rows], 1
-        else:
-            starts, share = [self.copies.at(top * ROW_STRIDE, "float")], height
+    def _starts_of_x(self, panel: _Panel, top: Reg, height: int) -> list[Reg]:
+        """Where a tile's rows start: each of them in x, or the first among the copies."""
+        if not self.x_in_place:
+            return [self.copies.at(top * ROW_STRIDE, "float")]
+        rows = [self.row(self.x, panel.block.top + top + i, self.m, self.element) for i in range(height)]
+        return [row.at(panel.start, self.element) for row in rows]
 
-        def words_from(index: Reg) -> Callable[[int, int], Reg]:
-            firsts = [start.at(index, "float") for start in starts]
-            return lambda i, step: firsts[i // share].at(i % share * ROW_STRIDE + step, "float")
-
-        return words_from
+    def _word_of_x(self, starts: list[Reg], i: int, step: int) -> Reg:
+        place = starts[i].at(step, "float") if self.x_in_place else starts[0].at(i * ROW_STRIDE + step, "float")
+        return place.load("float")
 
     def _add_products(self, sums: Reg, x: Reg, weights: Reg) -> Reg:
         return add_pair_products(sums, weights, x) if self.paired else x.intrinsic("fmuladd", weights, sums)

@@ -15,15 +15,14 @@ from foretune.kernels.backends.cpu.host import (
     usable_cores,
 )
 from foretune.kernels.backends.cpu.matmul.blocks import block_count, blocking_of, registers_of
-from foretune.kernels.backends.cpu.matmul.copies import MAX_BLOCK_K, Packed
+from foretune.kernels.backends.cpu.matmul.copies import MAX_BLOCK_K, Packed, packed_for
 from foretune.kernels.backends.cpu.matmul.dots import MAX_ROWS, Dots, dots_source
-from foretune.kernels.backends.cpu.matmul.packed import MAX_BLOCK_N, packed_for, packed_source, scratch_size
+from foretune.kernels.backends.cpu.matmul.packed import MAX_BLOCK_N, packed_source, scratch_size
 from foretune.kernels.backends.cpu.matmul.scaled_rows import BLOCK_N, ScaledRows, scaled_rows_source
 from foretune.kernels.backends.cpu.pieces import pieces_in, with_scratch
 from foretune.kernels.backends.cpu.storage import Storage
 from foretune.kernels.backends.cpu.template import CpuTemplate, check_knobs, thread_counts, threads_for
 from foretune.kernels.config import Config, DeviceModel, Shape
-from foretune.kernels.dtypes import dtype_name
 from foretune.kernels.errors import UsageError
 from foretune.kernels.ops.geometry import Product
 from foretune.kernels.ops.matmul import Matmul
@@ -83,13 +82,14 @@ class MatmulTemplate(CpuTemplate[Matmul, Product]):
     def default(self, op: Matmul, dtype: torch.dtype, shape: Shape, model: DeviceModel) -> Config:
         (m, k, n), width = shape, 2 * lanes_of(model.arch)
         threads = threads_for(_work(m, k, n), _WORK_PER_THREAD, model)
-        paired = _pairs_by_default(dtype, model)
+        is_zen_4 = _is_like_zen_4(model)
+        paired = is_zen_4 and dtype == torch.bfloat16
         most_rows = _MOST_PAIRED_ROWS_IN_PLACE if paired and not op.transposed else _MOST_ROWS_IN_PLACE
         # Short dot products spend their time on adding up lanes.
         in_place = min(m, n) <= min(most_rows, k // width)
         if in_place:
             return _config(op, paired, "explicit_parallel", threads, width)
-        is_deep = _is_like_zen_4(model) and not op.transposed and k > _USUAL_BLOCKS["block_k"]
+        is_deep = is_zen_4 and not op.transposed and k > _USUAL_BLOCKS["block_k"]
         return _config(op, paired, "register_copy", threads, width, **({"block_k": MAX_BLOCK_K} if is_deep else {}))
 
     def trusts_default(self, op: Matmul, dtype: torch.dtype, shape: Shape, model: DeviceModel) -> bool:
@@ -100,7 +100,7 @@ class MatmulTemplate(CpuTemplate[Matmul, Product]):
             return False
         if dtype == torch.float32:
             return _beats_mkl(op, shape, model)
-        if _pairs_by_default(dtype, model):
+        if dtype == torch.bfloat16 and _is_like_zen_4(model):
             return m <= (_MOST_ROWS_ON_AMD if min(k, n) >= _LEAST_WIDE else _MOST_NARROW_ROWS)
         # Torch has no fast product of half types without instructions for them.
         if model.arch in ("x86_64-avx2", "x86_64-avx512") or _is_like_zen_4(model):
@@ -113,13 +113,6 @@ class MatmulTemplate(CpuTemplate[Matmul, Product]):
         check_knobs(config, {"elements_per_thread": widths, **_BLOCKS, "dot_products": (False, True)})
         if "block_k" in config.knobs and config.strategy != "register_copy":
             raise UsageError(f"block_k needs register_copy, since {config.strategy} copies nothing; leave it out")
-        if config.knobs.get("dot_products"):
-            if not _can_pair(dtype, model.arch):
-                raise UsageError(
-                    f"dot_products needs bfloat16 and AVX512-BF16, not {dtype_name(dtype)} on {model.arch}"
-                )
-            if config.elements_per_thread % _PAIRED_WIDTH:
-                raise UsageError(f"dot_products needs elements_per_thread to be a multiple of {_PAIRED_WIDTH}")
 
     def sources(self, op: Matmul, dtype: torch.dtype, config: Config, arch: str) -> list[compiler.Source]:
         width = config.elements_per_thread
@@ -137,7 +130,7 @@ class MatmulTemplate(CpuTemplate[Matmul, Product]):
     ) -> Launch:
         kernel = _kernel(Storage(dtype, host_model().arch), config, geometry)
         usual = _USUAL_WHEN_TRANSPOSED if geometry.transposed else _USUAL_BLOCKS
-        block_m, block_k, block_n = (config.knobs.get(name, size) for name, size in usual.items())
+        block_m, block_k, block_n = map(config.knobs.get, usual, usual.values())
         if isinstance(kernel, ScaledRows):
             block_n = BLOCK_N
         threads = min(config.threads, usable_cores())
@@ -159,12 +152,8 @@ def _can_pair(dtype: torch.dtype, arch: str) -> bool:
     return dtype == torch.bfloat16 and has_bfloat16_dot_products(arch)
 
 
-def _pairs_by_default(dtype: torch.dtype, model: DeviceModel) -> bool:
-    """Only AMD's dot products have been measured. Intel's are left to tuning."""
-    return dtype == torch.bfloat16 and _is_like_zen_4(model)
-
-
 def _is_like_zen_4(model: DeviceModel) -> bool:
+    """Only AMD's dot products have been measured. Intel's are left to tuning."""
     return "AMD" in model.name and model.arch == "x86_64-avx512-bf16"
 
 
@@ -187,9 +176,11 @@ def _work(m: int, k: int, n: int) -> int:
 
 
 def _kernel(storage: Storage, config: Config, product: Product) -> Packed | Dots | ScaledRows:
-    width, paired = config.elements_per_thread, config.knobs.get("dot_products", False)
+    width, wants_pairs = config.elements_per_thread, config.knobs.get("dot_products", False)
+    # No error, since a program may pin the config that it was given, and use it for any dtype on any machine.
+    paired = wants_pairs and width % _PAIRED_WIDTH == 0 and _can_pair(storage.dtype, storage.arch)
     if config.strategy == "register_copy":
-        return packed_for(Packed(storage, width, product.transposed, paired), product.k)
+        return packed_for(storage, width, product, paired)
     in_place, dense_axis = (ScaledRows, product.n) if product.transposed else (Dots, product.k)
     if width == 1 or dense_axis < width:
         return in_place(storage, 1, 1)

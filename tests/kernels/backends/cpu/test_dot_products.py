@@ -17,7 +17,6 @@ from foretune.kernels.backends.cpu.ir import Module, vector
 from foretune.kernels.backends.cpu.matmul import template
 from foretune.kernels.backends.cpu.storage import widen_pairs
 from foretune.kernels.config import DeviceModel
-from foretune.kernels.errors import UsageError
 from foretune.kernels.ops import get_op
 from support.fenced import OTHER_TARGETS, assert_right_within_bounds, run_by_team
 
@@ -122,7 +121,7 @@ def test_the_knob_decides_the_instruction(dot_products, strategy):
     [
         (torch.bfloat16, "AMD x86_64-avx512-bf16", True, True),
         (torch.bfloat16, "Intel x86_64-avx512-bf16", False, True),
-        (torch.bfloat16, "Intel x86_64-avx512-amx", False, True),
+        (torch.bfloat16, "Intel x86_64-avx512-amx", False, False),
         (torch.bfloat16, "Intel x86_64-avx512", False, False),
         (torch.bfloat16, "AMD x86_64-avx2", False, False),
         (torch.float16, "AMD x86_64-avx512-bf16", False, False),
@@ -136,16 +135,17 @@ def test_they_are_searched_where_they_exist_and_the_default_where_measured(dtype
 
 
 @pytest.mark.parametrize(
-    ("dtype", "arch", "strategy", "width", "cause"),
+    ("dtype", "arch", "strategy", "width"),
     [
-        (torch.float16, ARCH, "register_copy", 32, "needs bfloat16 and AVX512-BF16, not float16 on"),
-        (torch.bfloat16, "x86_64-avx2", "register_copy", 32, "not bfloat16 on x86_64-avx2"),
-        (torch.bfloat16, ARCH, "explicit_parallel", 12, "a multiple of 8"),
-        (torch.bfloat16, ARCH, "direct", 1, "a multiple of 8"),
+        (torch.float16, ARCH, "register_copy", 32),
+        (torch.float32, ARCH, "explicit_parallel", 32),
+        (torch.bfloat16, "x86_64-avx2", "register_copy", 32),
+        (torch.bfloat16, "x86_64-avx512-amx", "register_copy", 32),
+        (torch.bfloat16, ARCH, "explicit_parallel", 12),
+        (torch.bfloat16, ARCH, "direct", 1),
     ],
 )
-def test_a_config_that_cannot_use_them_is_refused(dtype, arch, strategy, width, cause):
-    with pytest.raises(UsageError, match=cause):
-        TEMPLATE.validate(
-            LINEAR, dtype, Config(strategy, 1, width, dot_products=True), DeviceModel("cpu", "x", arch, 2)
-        )
+def test_a_pinned_config_runs_without_them_where_they_cannot_be_used(dtype, arch, strategy, width):
+    pinned, plain = Config(strategy, 1, width, dot_products=True), Config(strategy, 1, width)
+    TEMPLATE.validate(LINEAR, dtype, pinned, DeviceModel("cpu", "other", arch, 2))
+    assert TEMPLATE.sources(LINEAR, dtype, pinned, arch) == TEMPLATE.sources(LINEAR, dtype, plain, arch)

@@ -12,7 +12,7 @@ from foretune import Config
 from foretune.kernels.backends.cpu import compiler
 from foretune.kernels.backends.cpu.backend import BACKEND
 from foretune.kernels.backends.cpu.host import host_model
-from foretune.kernels.backends.cpu.matmul.copies import Packed
+from foretune.kernels.backends.cpu.matmul.copies import packed_for
 from foretune.kernels.backends.cpu.storage import Storage
 from foretune.kernels.config import DeviceModel, Problem
 from foretune.kernels.configs.config_file import save_entries
@@ -238,7 +238,7 @@ def test_wide_tiles_that_read_x_in_place_are_right(transposed, monkeypatch):
     ],
 )
 def test_x_is_read_in_place_only_where_a_copy_would_not_help(dtype, arch, width, k, in_place):
-    assert Packed(Storage(dtype, arch), width, False).can_read_in_place(k) == in_place
+    assert packed_for(Storage(dtype, arch), width, Product(64, k, 64, False, False), False).x_in_place == in_place
 
 
 @pytest.mark.parametrize(
