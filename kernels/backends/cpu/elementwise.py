@@ -8,7 +8,7 @@ import torch
 from foretune.kernels.backends.approximations import precision_of
 from foretune.kernels.backends.base import Launch
 from foretune.kernels.backends.cpu import compiler, runtime
-from foretune.kernels.backends.cpu.host import host_model, lanes_of
+from foretune.kernels.backends.cpu.host import host_model, is_like_zen_4, lanes_of
 from foretune.kernels.backends.cpu.lowering import decompose
 from foretune.kernels.backends.cpu.storage import Storage
 from foretune.kernels.backends.cpu.template import CpuTemplate, check_knobs, thread_counts, threads_for
@@ -25,6 +25,7 @@ _BYTES_WORTH_STREAMING = 2**26
 # Elements times instructions: a few microseconds, which is what waking a thread costs.
 _WORK_PER_THREAD = 150_000
 _COST_OF_A_MOVE, _ELEMENTS_PAST_THE_CACHES = 9, 3 * 2**20
+_SHORT_STEP = 8
 
 
 class ElementwiseTemplate(CpuTemplate[Elementwise, Walk]):
@@ -34,6 +35,9 @@ class ElementwiseTemplate(CpuTemplate[Elementwise, Walk]):
             configs.append(Config("direct", threads))
             configs += [Config("explicit_parallel", threads, lanes * vectors) for vectors in (2, 4)]
             configs += [Config("register_copy", threads, lanes * vectors) for vectors in (1, 2, 4, 8)]
+            if "avx512" in model.arch:
+                steps = (_SHORT_STEP, lanes, 4 * lanes) if dtype == torch.float32 else (2 * lanes, 4 * lanes)
+                configs += [Config("register_copy", threads, step, prefetch=False) for step in steps]
             if op.traffic(shape) * dtype.itemsize >= _BYTES_WORTH_STREAMING:
                 sizes = [lanes * vectors for vectors in (2, 4, 8) if lanes * vectors * dtype.itemsize >= CACHE_LINE]
                 configs += [Config("register_copy", threads, size, streaming=True) for size in sizes]
@@ -42,14 +46,16 @@ class ElementwiseTemplate(CpuTemplate[Elementwise, Walk]):
     def default(self, op: Elementwise, dtype: torch.dtype, shape: Shape, model: DeviceModel) -> Config:
         threads = threads_for(math.prod(shape) * _cost(op, dtype), _WORK_PER_THREAD, model)
         is_only_moving = _cost(op, dtype) <= _COST_OF_A_MOVE and math.prod(shape) >= _ELEMENTS_PAST_THE_CACHES
-        if is_only_moving and dtype == torch.float32 and model.arch == "x86_64-avx2":
-            # Measured on a Zen 3, where longer steps take a fifth longer once memory sets the pace.
-            return Config("register_copy", threads, lanes_of(model.arch))
+        # A Zen 4 is up to a third quicker when left to its own prefetcher.
+        knobs = {"prefetch": False} if is_like_zen_4(model) else {}
+        if is_only_moving and dtype == torch.float32 and (model.arch == "x86_64-avx2" or is_like_zen_4(model)):
+            # Measured on a Zen 3 and a Zen 4, where longer steps take up to a fifth longer once memory sets the pace.
+            return Config("register_copy", threads, _SHORT_STEP, **knobs)
         # Never streaming: only a measurement can tell whether the next op would have found the output in a cache.
-        return Config("register_copy", threads, max(4 * lanes_of(model.arch), CACHE_LINE // dtype.itemsize))
+        return Config("register_copy", threads, max(4 * lanes_of(model.arch), CACHE_LINE // dtype.itemsize), **knobs)
 
     def validate(self, op: Elementwise, dtype: torch.dtype, config: Config, model: DeviceModel) -> None:
-        check_knobs(config, {"elements_per_thread": _TILE_SIZES, "streaming": (False, True)})
+        check_knobs(config, {"elements_per_thread": _TILE_SIZES, "streaming": (False, True), "prefetch": (False, True)})
         fills_lines = config.elements_per_thread * dtype.itemsize >= CACHE_LINE
         if config.knobs.get("streaming") and not (config.strategy == "register_copy" and fills_lines):
             raise UsageError(f"streaming needs register_copy, with {CACHE_LINE} bytes or more per thread")
@@ -59,7 +65,7 @@ class ElementwiseTemplate(CpuTemplate[Elementwise, Walk]):
         variants = dict.fromkeys([frozenset(), op.biases])
         return [
             *(tiles_source(_tiles(op, dtype, config, arch, uniform)) for uniform in variants),
-            walker_source(),
+            walker_source(not config.knobs.get("prefetch", True)),
         ]
 
     def specimens(self, dtype: torch.dtype, arch: str) -> list[Config]:
@@ -71,15 +77,16 @@ class ElementwiseTemplate(CpuTemplate[Elementwise, Walk]):
         uniform = frozenset(index for index, operand in enumerate(geometry.operands) if operand.strides[2] == 0)
         tiles = _tiles(op, dtype, config, host_model().arch, uniform)
         parameters = walker_parameters(tiles, compiler.load(tiles_source(tiles), "tiles"), geometry)
-        launch = runtime.bind(compiler.load(walker_source(), "task"), config.threads, geometry.elements, parameters)
+        walker = compiler.load(walker_source(not tiles.prefetch), "task")
+        launch = runtime.bind(walker, config.threads, geometry.elements, parameters)
         return runtime.with_several_outputs(launch) if geometry.results[-1].source else launch
 
 
 def _tiles(
     op: Elementwise, dtype: torch.dtype, config: Config, arch: str, uniform: frozenset[int] = frozenset()
 ) -> Tiles:
-    streaming = config.knobs.get("streaming", False)
-    return Tiles(op, Storage(dtype, arch), config.strategy, config.elements_per_thread, streaming, uniform)
+    streaming, prefetch = config.knobs.get("streaming", False), config.knobs.get("prefetch", True)
+    return Tiles(op, Storage(dtype, arch), config.strategy, config.elements_per_thread, streaming, uniform, prefetch)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -41,6 +41,11 @@ def has_bfloat16_dot_products(arch: str) -> bool:
     return arch == "x86_64-avx512-bf16"
 
 
+def is_like_zen_4(model: DeviceModel) -> bool:
+    """Whether defaults that were measured on a Zen 4 apply."""
+    return "AMD" in model.name and model.arch == "x86_64-avx512-bf16"
+
+
 @functools.cache
 def usable_cores() -> int:
     """The cores that this process may run on, or its container's quota if that is less."""

@@ -35,6 +35,7 @@ class Tiles:
     """Write the first result past the caches. It must then start on a cache line, and a tile must fill whole lines."""
     uniform: frozenset[int] = frozenset()
     """The inputs that are one value for the whole run."""
+    prefetch: bool = True
 
     @property
     def size(self) -> int:
@@ -60,7 +61,7 @@ def tiles_source(tiles: Tiles) -> Source:
     with f.loop(0, count, lanes) as start:
         sources = {index: pointer.at(start, storage.element) for index, pointer in pointers.items()}
         targets = [out.at(start, storage.element) for out in outs]
-        if tiles.strategy == "register_copy":
+        if tiles.strategy == "register_copy" and tiles.prefetch:
             # An ordinary store has to fetch its line first, so the output is prefetched too.
             streams = [*sources.values(), *targets[tiles.streaming :]]
             for stream, line in itertools.product(streams, range(0, tiles.size, CACHE_LINE)):

@@ -62,9 +62,10 @@ def _has_narrow_bias(walk: Walk) -> bool:
 
 
 @functools.cache
-def walker_source() -> Source:
+def walker_source(forwards: bool) -> Source:
+    """With `forwards`, a share is one unbroken stream for the processor's own prefetcher."""
     module = Module()
-    _Walker(Task(module)).write()
+    _Walker(Task(module)).write(forwards)
     return Source(str(module))
 
 
@@ -88,7 +89,7 @@ class _Walker:
         self.spare_pointers = self.f.buffer(8 * MAX_TENSORS)
         self.spare_tiles = self.f.buffer(self.operands * self.tile * self.size)
 
-    def write(self) -> None:
+    def write(self, forwards: bool) -> None:
         f, task = self.f, self.task
         with f.loop(0, self.operands) as index:
             self.starts.at(index, "ptr").store(self._start_of(index))
@@ -98,7 +99,8 @@ class _Walker:
         share = dealt.select(self.block, even_share)
         position = f.variable(task.worker * share)
         with f.until(position, self.elements) as begin:
-            self._cover_from_the_end(begin, (begin + share).intrinsic("smin", self.elements))
+            cover = self._cover if forwards else self._cover_from_the_end
+            cover(begin, (begin + share).intrinsic("smin", self.elements))
             position.set(self.elements)
             with f.when(dealt):
                 position.set((task.count() + task.workers) * share)

@@ -17,6 +17,7 @@ CONFIGS = [
     Config("explicit_parallel", 3, 4),
     Config("register_copy", 1, 1),
     Config("register_copy", 2, 16),
+    Config("register_copy", 2, 8, prefetch=False),
     Config("register_copy", 2, 32, streaming=True),
 ]
 shapes = st.lists(st.sampled_from([0, 1, 1, 2, 3, 5, 16, 33]), max_size=4)

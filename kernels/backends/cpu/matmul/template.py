@@ -11,6 +11,7 @@ from foretune.kernels.backends.cpu import compiler, runtime
 from foretune.kernels.backends.cpu.host import (
     has_bfloat16_dot_products,
     host_model,
+    is_like_zen_4,
     lanes_of,
     usable_cores,
 )
@@ -82,7 +83,8 @@ class MatmulTemplate(CpuTemplate[Matmul, Product]):
     def default(self, op: Matmul, dtype: torch.dtype, shape: Shape, model: DeviceModel) -> Config:
         (m, k, n), width = shape, 2 * lanes_of(model.arch)
         threads = threads_for(_work(m, k, n), _WORK_PER_THREAD, model)
-        is_zen_4 = _is_like_zen_4(model)
+        is_zen_4 = is_like_zen_4(model)
+        # Only AMD's dot products have been measured. Intel's are left to tuning.
         paired = is_zen_4 and dtype == torch.bfloat16
         most_rows = _MOST_PAIRED_ROWS_IN_PLACE if paired and not op.transposed else _MOST_ROWS_IN_PLACE
         # Short dot products spend their time on adding up lanes.
@@ -100,10 +102,10 @@ class MatmulTemplate(CpuTemplate[Matmul, Product]):
             return False
         if dtype == torch.float32:
             return _beats_mkl(op, shape, model)
-        if dtype == torch.bfloat16 and _is_like_zen_4(model):
+        if dtype == torch.bfloat16 and is_like_zen_4(model):
             return m <= (_MOST_ROWS_ON_AMD if min(k, n) >= _LEAST_WIDE else _MOST_NARROW_ROWS)
         # Torch has no fast product of half types without instructions for them.
-        if model.arch in ("x86_64-avx2", "x86_64-avx512") or _is_like_zen_4(model):
+        if model.arch in ("x86_64-avx2", "x86_64-avx512") or is_like_zen_4(model):
             return True
         # With bfloat16 dot products oneDNN is up to twice as fast as ours without them, but not on one row.
         return dtype == torch.bfloat16 and m == 1 and not op.transposed and not model.arch.endswith("-amx")
@@ -150,11 +152,6 @@ def _config(op: Matmul, paired: bool, strategy: str, threads: int, width: int, *
 
 def _can_pair(dtype: torch.dtype, arch: str) -> bool:
     return dtype == torch.bfloat16 and has_bfloat16_dot_products(arch)
-
-
-def _is_like_zen_4(model: DeviceModel) -> bool:
-    """Only AMD's dot products have been measured. Intel's are left to tuning."""
-    return "AMD" in model.name and model.arch == "x86_64-avx512-bf16"
 
 
 def _beats_mkl(op: Matmul, shape: Shape, model: DeviceModel) -> bool:

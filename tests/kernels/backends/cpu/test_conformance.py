@@ -12,6 +12,7 @@ from foretune.kernels.backends.cpu.host import host_model
 from foretune.kernels.backends.cpu.storage import Storage
 from foretune.kernels.backends.cpu.tiles import Tiles, tiles_source
 from foretune.kernels.backends.cpu.walker import walker_source
+from foretune.kernels.config import DeviceModel
 from foretune.kernels.ops import get_op
 from foretune.kernels.ops.activations import ACTIVATIONS
 from support.values import DTYPES, assert_accurate, every_value
@@ -132,7 +133,7 @@ def test_other_processors_get_full_vectors_and_no_library_calls(arch, triple, cp
         listing = compiler.assembly(tiles_source(tiles), target)
         assert register in listing
         assert not re.search(r"^\s+(callq?|bl)\s", listing, re.MULTILINE)
-    assert compiler.compile_for(walker_source(), target)
+    assert all(compiler.compile_for(walker_source(forwards), target) for forwards in (False, True))
 
 
 def test_spilled_vectors_are_aligned():
@@ -140,3 +141,28 @@ def test_spilled_vectors_are_aligned():
     listing = compiler.assembly(tiles_source(tiles), compiler.LlvmTarget("x86_64-unknown-linux-gnu", "haswell", ""))
     assert set(re.findall(r"(vmov\w+)\s+%ymm\d+, -?\d*\(%rsp\)", listing)) <= {"vmovaps", "vmovdqa"}
     assert "(%rsp)" in listing
+
+
+@pytest.mark.parametrize("prefetch", [False, True])
+def test_prefetching_can_be_left_to_the_processor(prefetch):
+    relu, config = get_op("relu"), Config("register_copy", 2, 16, prefetch=prefetch)
+    assert (
+        "llvm.prefetch" in BACKEND.template(relu).emit(relu, torch.float32, config, host_model(), "source")
+    ) == prefetch
+    x = torch.randn(200_003)
+    assert torch.equal(foretune.get_kernel("relu", x.dtype, x.shape, "cpu", config=config)(x), x.relu())
+
+
+@pytest.mark.parametrize(
+    ("processor", "size", "expected"),
+    [
+        ("AMD x86_64-avx512-bf16", 2**20, Config("register_copy", 2, 64, prefetch=False)),
+        ("AMD x86_64-avx512-bf16", 2**22, Config("register_copy", 2, 8, prefetch=False)),
+        ("AMD x86_64-avx2", 2**22, Config("register_copy", 2, 8)),
+        ("Intel x86_64-avx512-bf16", 2**22, Config("register_copy", 2, 64)),
+    ],
+)
+def test_a_memory_bound_default_suits_its_processor(processor, size, expected):
+    problem = get_op("relu"), torch.float32, (size,), DeviceModel("cpu", *processor.split(), 2)
+    assert BACKEND.templates["elementwise"].default(*problem) == expected
+    assert expected in BACKEND.templates["elementwise"].space(*problem)
