@@ -17,6 +17,8 @@ _LEARNING_STEPS = 4
 _LEADERS = 5
 # A candidate's promise grows by e to this power for each knob that it has in common with a start config.
 _PULL_OF_STARTS = 0.5
+_PATIENCE = 30
+_MARGIN = 0.02
 
 # These bound the cost of a trial, whatever the size of the space and the number of trials.
 _MOST_MODELLED = 160
@@ -76,6 +78,13 @@ class PointChooser:
         best = candidates[np.argsort(-promise, kind="stable")[: _RUNNERS_UP + 1]]
         self._runners_up = best[1:]
         return tuple(best[0].tolist())
+
+    def is_settled(self, measured: Mapping[Point, float]) -> bool:
+        """Whether the starts are measured, and the last trials gained too little for more to be likely to pay."""
+        times = list(measured.values())
+        if len(times) < self._opening_ends + _PATIENCE or any(point not in measured for point in self._starts):
+            return False
+        return min(times[:-_PATIENCE]) < min(times) * (1 + _MARGIN)
 
     def _candidates(self, leaders: Sequence[Point]) -> Points:
         """The leaders' neighbours, fresh draws from the whole space, and the last round's runners-up."""

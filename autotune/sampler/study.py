@@ -54,10 +54,12 @@ class Study:
         valid: Callable[[dict[str, Any]], object] | None,
         start: Sequence[Mapping[str, Any]],
         is_late: Callable[[], bool] = lambda: False,
+        stops_early: bool = False,
     ) -> bool:
         """Measure untried valid configs, those of `start` first, until the study has `trials` or none is left.
 
-        Returns False if it stopped sooner, because it `is_late`.
+        A search that `stops_early` is also complete once more trials are unlikely to pay.
+        Returns False if it stopped before it was complete, because it `is_late`.
         """
         rng = np.random.default_rng(seed)
         pool = Pool(self._space, valid, rng)
@@ -65,10 +67,11 @@ class Study:
         measured = times_of(known)
         dropped = known.keys() - measured.keys()
         first = [p for p in dict.fromkeys(map(pool.complete, start)) if p is not None and p not in dropped]
-        self._study.sampler = _Sampler(self._space, PointChooser(self._space, pool, rng, trials, first))
+        chooser = PointChooser(self._space, pool, rng, trials, first)
+        self._study.sampler = _Sampler(self._space, chooser)
         pool.take(known)
         for _ in range(trials - len(measured)):
-            if not pool.replenish():
+            if not pool.replenish() or (stops_early and chooser.is_settled(times_of(self.results()))):
                 break
             if is_late():
                 return False
