@@ -7,8 +7,19 @@ from foretune.kernels.backends.base import DeviceError
 from foretune.kernels.errors import CompileError, ForetuneError
 
 Kind = Literal[
-    "wrong", "dropped", "compile", "error", "out of memory", "illegal access", "device error", "crash", "hang"
+    "wrong",
+    "disputed",
+    "dropped",
+    "compile",
+    "error",
+    "out of memory",
+    "illegal access",
+    "device error",
+    "crash",
+    "hang",
 ]
+"""`wrong` holds whichever config is right. `disputed` results differ from the default's, and no reference says who is
+right: configs that agree with each other have the same cause."""
 
 # Torch and Triton raise plain RuntimeErrors for these, so only the words tell them apart.
 _NO_MEMORY = ("out of memory", "can't allocate memory", "not enough memory", "std::bad_alloc")
