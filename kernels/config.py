@@ -1,10 +1,12 @@
 """What is tuned (a `Problem`), for what (a `DeviceModel`), and the answer (a `Config`)."""
 
 import functools
+import glob
 import hashlib
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from foretune.kernels.errors import UsageError, quote, unknown
@@ -87,12 +89,13 @@ def extra_axes(dtype: str) -> int:
     return names.count("+") + 1 if found else 0
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class DeviceModel:
     """Devices that share one config file.
 
     `backend` is `cpu`, `cuda` or `hip`. `arch` is an instruction set (`x86_64-avx2`, `sm_90`, `gfx942`).
     `units` counts usable cores, streaming multiprocessors or compute units.
+    An AMD GPU's `name` is only for people to read: one chip reports several, depending on the machine's software.
     """
 
     backend: str
@@ -101,17 +104,33 @@ class DeviceModel:
     units: int
 
     @property
+    def _identity(self) -> tuple[str, str, str, int]:
+        return self.backend, "" if self.backend == "hip" else self.name, self.arch, self.units
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, DeviceModel) and self._identity == other._identity
+
+    def __hash__(self) -> int:
+        return hash(self._identity)
+
+    @property
     def file_name(self) -> str:
         """A name that is safe on every file system, and differs wherever two models do."""
-        return _file_name(f"{self.backend} {self.name} {self.arch} {self.units}", self.name.isascii())
+        return _file_name(*self._identity)
+
+    def paths_in(self, folder: Path) -> list[Path]:
+        """Where lookup reads this model's entries, in order. An AMD GPU's may also be filed under any of its names."""
+        named = glob.glob(self.file_name.replace("-", "-*-", 1), root_dir=folder) if self.backend == "hip" else ()
+        return [folder / name for name in (self.file_name, *sorted(named))]
 
     def __str__(self) -> str:
         return f"{self.name} ({self.arch}, {self.units} {'cores' if self.backend == 'cpu' else 'units'})"
 
 
 @functools.lru_cache(maxsize=64)
-def _file_name(model: str, is_ascii: bool) -> str:
+def _file_name(backend: str, name: str, arch: str, units: int) -> str:
+    model = f"{backend} {name} {arch} {units}"
     slug = "-".join(re.findall(r"[a-z0-9]+", re.sub(r"\((r|tm)\)", "", model.lower())))
-    if len(slug) > 120 or not is_ascii:
+    if len(slug) > 120 or not name.isascii():
         slug = f"{slug[:110]}-{hashlib.sha256(ascii(model).encode()).hexdigest()[:8]}"
     return f"{slug}.json"

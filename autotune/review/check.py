@@ -61,7 +61,7 @@ class Checker:
             self._workload_faults(path, file)
             return
         self._folders.setdefault(file.device, path.parent)
-        if path.name != file.device.file_name:
+        if path not in file.device.paths_in(path.parent):
             message = located(path, 0, f"lookup reads this device's entries only from {file.device.file_name}")
             if in_folder:
                 self.findings.append(Finding("misnamed", path, message, f"{_merge(path)}, then delete the file"))

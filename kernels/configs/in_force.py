@@ -149,7 +149,7 @@ class InForce:
         self.stamps: list[tuple[str, _Stamp]] = []
         faults: list[list[str]] = []
         models = [model, *filter(None, [pinned_model(model)])]
-        for owner, path in ((owner, folder / owner.file_name) for owner in models for folder in folders):
+        for owner, path in ((each, path) for each in models for folder in folders for path in each.paths_in(folder)):
             stamp = _stamp(str(path))
             self.stamps.append((str(path), stamp))
             if stamp is None:
@@ -171,7 +171,7 @@ class InForce:
             for key in file.rules.keys() & self.groups.keys():
                 self.groups[key].rule = self.groups[key].rule or file.rules[key]
         self.faults = faults
-        self.misses = MissExplainer(model, self.entries(), {owner.file_name for owner in models})
+        self.misses = MissExplainer(model, self.entries(), {Path(path).name for path, _ in self.stamps})
 
     def entries(self) -> Iterator[tuple[Entry, Path]]:
         for group in self.groups.values():

@@ -77,7 +77,7 @@ def pinned_model(model: DeviceModel) -> DeviceModel | None:
 
 def warn_of_pinned_file(path: Path, model: DeviceModel) -> None:
     """Say that an entry from the `pinned_model`'s file leaves cores idle."""
-    if path.name != model.file_name:
+    if model.backend == "cpu" and path.name != model.file_name:
         warn_once(f"{path}: it is used, but was tuned for fewer cores than {model} has; run `foretune tune` again")
 
 
