@@ -116,9 +116,9 @@ def parse_shape(text: str) -> Shape:
     if 0 in shape:
         advice = f"; did you mean {_ungrouped(text)}?" if _grouped_numbers(text) else ""
         raise UsageError(f"shape {quote(text)} has no elements; every size must be 1 or more{advice}")
-    # Commas list ops and dtypes, so people list sizes with them too. As axes, these would make terabytes.
-    if "," in inner and len(shape) > 1 and min(shape) >= 10**6:
-        raise UsageError(f"commas part the axes of shape {quote(text)}; repeat --shape for several sizes")
+    # Commas and spaces list ops and dtypes, so people list sizes with them too. As axes, these would make terabytes.
+    if {",", " "} & {*_gaps(inner)} and min(shape) >= 10**6:
+        raise UsageError(f"commas and spaces part the axes of shape {quote(text)}; repeat --shape for several sizes")
     if math.prod(shape) >= 2**60:
         raise UsageError(f"shape {quote(text)} has more elements than any device holds")
     return shape
@@ -147,7 +147,20 @@ def parse_range(text: str) -> SizeRange:
 
 
 def _unwrapped(text: str) -> str:
-    return text.strip().lower().replace("_", "").removeprefix("torch.size").strip("()[] ").removesuffix(",")
+    """One shape without its brackets. A list of shapes is refused, since it would pass for one with more axes."""
+    inner = text.strip().lower().replace("_", "").removeprefix("torch.size").strip("()[] ")
+    gaps = "".join(_gaps(inner.removesuffix(",")))
+    # Axes are parted in one way. The digits of 8x1,536 get advice of their own, but 8x64,128x64 is two shapes.
+    is_mixed = len(set(gaps)) > 1 and (not _grouped_numbers(text) or re.search(r"x[, ]+x", gaps))
+    if is_mixed or (len(inner.splitlines()) > 1 and not text.rstrip().endswith((")", "]"))):
+        raise UsageError(f"shape {quote(text)} reads as several; give one to each --shape, such as 1024x4096")
+    return inner.strip().removesuffix(",")
+
+
+def _gaps(text: str) -> list[str]:
+    """What parts each axis from the next: an x, a comma or a space."""
+    gaps = _BETWEEN_SIZES.findall(re.sub(r"\s*\.\.\s*", "..", text.strip()))
+    return [{"": " ", ",": ","}.get(gap.strip(), "x") for gap in gaps]
 
 
 def warn_of_grouped_digits(values: Iterable[str] | None, ops: Iterable[Op]) -> None:

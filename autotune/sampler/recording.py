@@ -1,6 +1,7 @@
 """A tuning space that was timed in full, read from a CSV file."""
 
 import csv
+import itertools
 import math
 import random
 from collections.abc import Callable, Mapping
@@ -49,30 +50,41 @@ class Recording:
 
 
 def read_csv(path: Path) -> tuple[list[str], dict[int, list[str]]]:
-    """The header, and the rows by their line."""
+    """The header, and the rows by their line. Spaces around a field, and empty rows and columns, are dropped."""
     try:
         with path.open(newline="", encoding="utf-8-sig") as file:
-            header, *rows = [*csv.reader(file)] or [[]]
+            lines = [[field.strip() for field in row] for row in csv.reader(file, skipinitialspace=True)]
     except (OSError, UnicodeError, csv.Error) as error:
         raise FileError(f"{path}: can't be read as CSV: {error}") from error
-    by_line = {line: row for line, row in enumerate(rows, start=2) if row}
-    for line, row in by_line.items():
+    rows = {line: row for line, row in enumerate(lines, start=1) if any(row)}
+    first = min(rows, default=1)
+    header = rows.get(first, [])
+    if sum(map(bool, header)) < 2:
+        raise FileError(f"{path}, line {first}: expected the names of the columns, with commas between them")
+    for line, row in rows.items():
         if len(row) != len(header):
             raise FileError(f"{path}, line {line}: {len(row)} fields, but the header has {len(header)}")
-    return header, by_line
+    used = [any(column) for column in zip(*rows.values(), strict=True)]
+    rows = {line: list(itertools.compress(row, used)) for line, row in rows.items()}
+    header = rows.pop(first)
+    if "" in header or len(set(header)) < len(header):
+        raise FileError(f"{path}, line {first}: every column needs a name of its own")
+    return header, rows
 
 
 def read_recording(path: Path) -> Recording:
     """Read a header, then one row per valid config: its knobs, its time and that time's deviation."""
     header, rows = read_csv(path)
-    if len(header) < 3 or len(set(header)) < len(header):
-        raise FileError(f"{path}, line 1: expected distinct names for the knobs, the time and its deviation")
+    if len(header) < 3 or not isinstance(field_value(header[-2]), str):
+        raise FileError(f"{path}, line 1: expected names for the knobs, the time and its deviation")
     timings = {}
     for line, row in rows.items():
         timing = _timing(*row[-2:])
         if timing is None:
             raise FileError(f"{path}, line {line}: expected a positive time, or none, and then its deviation")
-        timings[tuple(map(_value, row[:-2]))] = timing
+        if (config := tuple(map(field_value, row[:-2]))) in timings:
+            raise FileError(f"{path}, line {line}: an earlier row has the same {', '.join(header[:-2])}; keep one")
+        timings[config] = timing
     if not any(math.isfinite(time) for time, _ in timings.values()):
         raise FileError(f"{path}: no config has a time, so there is no optimum to score against")
     columns = zip(header, zip(*timings, strict=True), strict=False)
@@ -88,7 +100,8 @@ def _timing(time: str, deviation: str) -> tuple[float, float] | None:
     return (mean, spread) if mean > 0 and 0 <= spread < math.inf else None
 
 
-def _value(text: str) -> int | float | str:
+def field_value(text: str) -> int | float | str:
+    """The number that a field spells, as an int if it is whole, or else its text."""
     try:
         number = float(text)
     except ValueError:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from foretune.autotune.sampler.recording import read_csv
+from foretune.autotune.sampler.recording import field_value, read_csv
 from foretune.autotune.sampler.shapes import search_shapes
 from foretune.kernels.config import Shape
 from foretune.kernels.configs.shape_index import ShapeIndex
@@ -25,23 +25,31 @@ class ShapeTable:
 
 
 def read_shape_table(path: Path) -> ShapeTable:
-    """The shape is in the first columns, which have identifiers for names and whole values. The rest are configs."""
+    """The shape is in the first columns, which have words for names and whole values. The rest are configs."""
     header, rows = read_csv(path)
+    # A column of sizes with a slip in it must get an error, and not pass for a config's times.
     is_size = [
-        name.isidentifier() and all(row[i].isdecimal() for row in rows.values()) for i, name in enumerate(header)
+        (name.isidentifier() or not any(map(str.isdigit, name)))
+        and 2 * sum(isinstance(field_value(row[i]), int) for row in rows.values()) > len(rows)
+        for i, name in enumerate(header)
     ]
     rank = [*is_size, False].index(False)
     if not rows or not 0 < rank < len(header):
         raise FileError(f"{path}, line 1: expected columns of whole sizes, such as m,k,n, and then one for each config")
     times = {}
     for line, row in rows.items():
+        shape = tuple(size for size in map(field_value, row[:rank]) if isinstance(size, int) and size >= 0)
+        if len(shape) < rank:
+            raise FileError(f"{path}, line {line}: expected whole sizes for {', '.join(header[:rank])}")
+        if shape in times:
+            raise FileError(f"{path}, line {line}: an earlier row has the same {', '.join(header[:rank])}; keep one")
         try:
             found = [float(time or "inf") for time in row[rank:]]
         except ValueError:
             found = [math.nan]
         if not all(time > 0 for time in found) or min(found) == math.inf:
             raise FileError(f"{path}, line {line}: expected positive times, and none only where a config failed")
-        times[tuple(map(int, row[:rank]))] = found
+        times[shape] = found
     return ShapeTable(path, times)
 
 

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from foretune.autotune.arguments import import_modules, parse_dtypes, parse_ops, parse_shape
+from foretune.autotune.arguments import import_modules, parse_dtypes, parse_ops, parse_range, parse_shape
 from foretune.kernels.errors import UsageError
 
 
@@ -14,6 +14,9 @@ from foretune.kernels.errors import UsageError
         "(1024, 4096)",
         "torch.Size([1024, 4096])",
         "1Kx4k",
+        "1024 4096",
+        "1024x4096\r\n",
+        "(\n    1024,\n    4096,\n)",
         "2**10*2^12",
     ],
 )
@@ -39,6 +42,21 @@ def test_sizes_listed_with_commas_are_not_taken_for_a_huge_shape():
     with pytest.raises(UsageError, match="repeat --shape"):
         parse_shape("4M,16M")
     assert parse_shape("1K,4M") == (2**10, 2**22)
+
+
+@pytest.mark.parametrize("gap", ["\r", "\n", "\r\n", "\t", " ", ",", ", ", "\N{LINE SEPARATOR}"])
+@pytest.mark.parametrize("shapes", [("8x64", "128x64"), ("64x1024", "4096"), ("1..8x64", "16x64"), ("4M", "16M")])
+def test_several_shapes_in_one_argument_are_refused(gap, shapes):
+    text = gap.join(shapes)
+    with pytest.raises(UsageError, match="--shape") as raised:
+        (parse_range if ".." in text else parse_shape)(text)
+    assert len(str(raised.value).splitlines()) == 1
+
+
+@pytest.mark.parametrize("text", ["1024\r4096", "1024\n4096", "1024,\r\n4096", "8,64 16,64"])
+def test_lines_of_sizes_are_not_taken_for_axes(text):
+    with pytest.raises(UsageError, match="reads as several"):
+        parse_shape(text)
 
 
 def test_names_may_be_repeated_or_joined():

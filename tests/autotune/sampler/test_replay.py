@@ -5,6 +5,8 @@ import pytest
 from foretune.autotune.sampler.baselines import stock_gp
 from foretune.autotune.sampler.recording import read_recording
 from foretune.autotune.sampler.replay import main, score
+from foretune.autotune.sampler.replay_shapes import read_shape_table
+from foretune.kernels.errors import FileError
 
 TABLE = "block,layout,time,deviation\n16,rows,4,0.1\n16,tiles,,\n32,rows,2,5\n64,tiles,3,0\n"
 
@@ -51,6 +53,10 @@ def test_every_method_finds_the_optimum_of_a_space_within_its_budget(table, caps
         ("a,t,d\n1,2\n", "line 2: 2 fields"),
         ("a,t,d\n1,2,0\n2,fast,0\n", "line 3: expected a positive time"),
         ("a,t,d\n1,,\n", "no config has a time"),
+        ("a;t;d\n1;2;0\n", "with commas between"),
+        ("1,2,0\n2,3,0\n", "line 1: expected names"),
+        (",a,t,d\n0,1,2,0\n", "every column needs a name"),
+        ("a,b,time\n1,1,2.5\n1,2,3.5\n", "line 3: an earlier row has the same a;"),
     ],
 )
 def test_bad_file_gets_one_line(table, capsys, text, message):
@@ -59,6 +65,32 @@ def test_bad_file_gets_one_line(table, capsys, text, message):
     (line,) = capsys.readouterr().err.splitlines()
     assert str(table) in line
     assert message in line
+
+
+@pytest.mark.parametrize(
+    "retype",
+    [
+        lambda text: text.replace(",", ", "),
+        lambda text: text.replace(",", " ,\t").replace("\n", " \r"),
+        lambda text: "\n" + text.replace("\n", ",\n,,,,\n  \n"),
+        lambda text: text.replace("16,", "16.0,").replace(",n,", ', "n (columns)",'),
+    ],
+)
+def test_tables_as_people_type_them_read_as_the_clean_ones(table, retype):
+    clean = read_recording(table)
+    table.write_text(retype(TABLE))
+    assert read_recording(table) == clean
+    table.write_text(retype("m,n,64/32,128/32\n8,16,1.5,\n8,32,3,2\n"))
+    assert read_shape_table(table).times == {(8, 16): [1.5, math.inf], (8, 32): [3, 2]}
+
+
+@pytest.mark.parametrize(
+    ("row", "message"), [("8,", "whole sizes for m, n"), ("8,1.024", "whole sizes"), ("1,2", "same m, n")]
+)
+def test_slip_in_a_column_of_sizes_is_named(table, row, message):
+    table.write_text(f"m,n,64/32\n1,2,1.5\n3,4,2.5\n{row},3.5\n")
+    with pytest.raises(FileError, match=f"line 4: .*{message}"):
+        read_shape_table(table)
 
 
 def test_gp_measures_as_many_distinct_configs_as_it_may_and_returns_their_best(table):
