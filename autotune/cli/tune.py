@@ -50,7 +50,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--restarts", metavar="N", type=whole_number(0), help="start it again up to N times after a config crashed it")
     add(
         "--exempt",
-        metavar="KERNEL:OUTPUT",
+        metavar="KERNEL:OUTPUT,...",
         action="append",
         help="don't check an output whose layout follows the config",
     )
@@ -127,6 +127,7 @@ def _request(args: argparse.Namespace) -> tuple[TuningRequest, Counter[Problem]]
 
 def _tune_program(args: argparse.Namespace, deadline: float) -> int:
     # Here, since these need POSIX.
+    from foretune.autotune.program.exemptions import parse_exemptions
     from foretune.autotune.program.session import Session
     from foretune.autotune.program.tuning import tune_command
 
@@ -138,7 +139,7 @@ def _tune_program(args: argparse.Namespace, deadline: float) -> int:
     for name, value in (others | {"device": args.device, "ray": args.ray}).items():
         if value is not None:
             raise UsageError(f"--{name} can't go with a command, which decides what is launched and where")
-    ops, exempt = split_names(args.op, "op"), split_names(args.exempt, "exempt")
+    ops, exempt = split_names(args.op, "op"), [*map(":".join, parse_exemptions(args.exempt or ()))]
     settings = Session("", "", "", str(_folder(args)), ops, exempt, args.missing, args.trials, args.seed, deadline)
     return tune_command(command_of(args), settings, args.restarts or 0, args.json)
 

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from foretune.autotune.arguments import matches
 from foretune.autotune.failures import Failure
+from foretune.autotune.program.exemptions import unmatched_exemptions
 from foretune.autotune.program.session import Session
 from foretune.autotune.review.figures import format_config, ratio
 from foretune.autotune.run.agenda import Left
@@ -97,7 +98,9 @@ class Results:
         tuned = [result.outcome.problem for result in self._results.values() if result.outcome.entry]
         for line in (*self._unused_options(), *what_is_left(self.left(), tuned, bool(tuned))):
             say(line)
-        return all(result.outcome.status != "failed" for result in self._results.values())
+        for line in (unmatched := list(unmatched_exemptions(self._session))):
+            say(f"error: {line}")
+        return not unmatched and all(result.outcome.status != "failed" for result in self._results.values())
 
     def _unused_options(self) -> Iterator[str]:
         names = {result.outcome.problem.op for result in self._results.values()}

@@ -13,7 +13,6 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from foretune.autotune.arguments import matches
 from foretune.autotune.failures import Failure
 from foretune.kernels.folders import write_to_cache
 
@@ -54,11 +53,6 @@ class Session:
     @classmethod
     def from_variable(cls) -> "Session":
         return cls(**json.loads(os.environ[VARIABLE]))
-
-    def exempt_in(self, kernel: str) -> list[str]:
-        """The patterns of the kernel's arguments that go unchecked."""
-        pairs = (text.rpartition(":") for text in self.exempt)
-        return [argument for pattern, _, argument in pairs if matches(pattern or "*", kernel)]
 
     def lock_path(self, key: str) -> Path:
         return Path(self.folder, f"{key}.lock")

@@ -21,6 +21,7 @@ import torch
 from foretune.autotune.failures import CandidateError, Failure, failure_of, first_line
 from foretune.autotune.measure.measurer import Measurer
 from foretune.autotune.processes.supervisor import SETUP_LIMIT_S, RequestError
+from foretune.autotune.program.exemptions import exempt_in
 from foretune.autotune.program.session import Session, TuningStep
 from foretune.autotune.run import budget
 from foretune.autotune.run.device_tuner import LocalTuner
@@ -94,7 +95,7 @@ def _subject(
 ) -> DeviceProblem:
     if isinstance(chooser, LaunchChooser):
         device = device_of(chooser.arguments.values()) or _device_like(model)
-        exempt = session.exempt_in(chooser.tunable.name)
+        exempt = exempt_in(session, chooser.tunable.name, chooser.tunable.layout.parameters)
         return LaunchProblem(chooser.sized_problem, model, device, chooser.tunable, chooser.arguments, exempt, mark)
     assert isinstance(chooser, OpChooser)
     return OpProblem(chooser.problem, model, _device_like(model), chooser.op)

@@ -1,188 +1,257 @@
-"""One set of arguments for a user's kernel: running a config on copies of them, and judging what it did."""
+"""One set of arguments for a user's kernel, and the judging of what a config does with them."""
 
+import contextlib
 import functools
+import inspect
 import itertools
-from collections.abc import Container, Iterator
+import math
+from collections.abc import Callable, Collection, Iterator
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from foretune.autotune.failures import WrongResultError, first_line
-from foretune.autotune.targets.base import Timed
-from foretune.autotune.verify.guarded import (
-    Effects,
-    Guarded,
-    Slot,
-    WrongOutputError,
-    same_bits,
-    tensors_by_slot,
-    without_repeats,
-)
-from foretune.autotune.verify.tolerance import WithinTolerance, poison
-from foretune.kernels import triton_internals
-from foretune.kernels.errors import CompileError, DefinitionError, ForetuneError
+from foretune.autotune.failures import CandidateError, Failure, WrongResultError, failure_of
+from foretune.autotune.targets.base import Timed, knobs_key
+from foretune.autotune.targets.triton_runs import Runner
+from foretune.autotune.verify.agreement import Dissenters, Results, Run, Tolerances
+from foretune.autotune.verify.guarded import Effects, Slot, fills_its_storage, same_bits
+from foretune.autotune.verify.tolerance import WithinTolerance, poison, usual_tolerance
+from foretune.kernels.errors import DefinitionError
+from foretune.kernels.triton_kernels.candidates import describe
 from foretune.kernels.triton_kernels.definition import Tunable
-from foretune.kernels.triton_kernels.keys import Arguments, tensors_in
+from foretune.kernels.triton_kernels.keys import Arguments
 from foretune.kernels.triton_kernels.launcher import MAX_ATTEMPTS
 from foretune.kernels.triton_kernels.pruning import TritonConfig
 
 
-class NothingWrittenError(DefinitionError):
-    """The default config changed no tensor."""
+class Program(NamedTuple):
+    """What comes with the arguments of a running program. `exempt` names those that go unchecked.
+
+    `mark(step)` is called before a config runs, and raises a `CandidateError` if that one has ended a process before.
+    """
+
+    exempt: Collection[str]
+    mark: Callable[[str], None]
 
 
 class LaunchCase:
-    """The outputs are those that the reference returns, or else those that the default config changes."""
+    """Outputs that the reference names must match it. All else that a config writes is compared with the `basis`.
 
-    def __init__(self, tunable: Tunable, arguments: Arguments, slack: float = 0.0) -> None:
-        self._tunable, self._memory = tunable, Guarded(arguments, slack)
-        self.arguments, self._pristine = arguments, self._memory.originals
-        self._poisoned: list[Slot] = []
-        self._restored = [slot for slot in self._pristine if slot[0] in tunable.restore_value]
-        self._unzeroed: set[str] = set()
-        self._learn_outputs()
+    That is the default config, or the next if the default fails.
+    """
 
-    def _learn_outputs(self) -> None:
-        tunable = self._tunable
-        declared = {*tunable.reset_to_zero, *tunable.restore_value}
-        values = self._from_reference() if tunable.reference else self._from_default()
+    def __init__(
+        self, tunable: Tunable, arguments: Arguments, slack: float = 0.0, program: Program | None = None
+    ) -> None:
+        self._tunable, self.arguments, self._program = tunable, arguments, program
+        self.runner = Runner(tunable, arguments, slack)
+        self._tensors = tensors = self.runner.memory.originals
+        self._declared = {*tunable.reset_to_zero, *tunable.restore_value}
+        values = self.runner.reference(next(self._defaults(), None)) if tunable.reference else {}
+        self._written = {slot for slot in tensors if slot[0] in tunable.usage.written or slot in values}
+        self._referenced = {slot for slot in tensors if slot in values}
+        unchecked = {slot for slot in tensors if self._is_scratch(slot)}
         self._expected = {
-            output: WithinTolerance(value, self._pristine[output].dtype, tunable.tolerance)
-            for output, value in values.items()
+            slot: WithinTolerance(value, tensors[slot].dtype, tunable.tolerance)
+            for slot, value in values.items()
+            if slot not in unchecked
         }
-        self._writable = set(values)
-        if tunable.reference:
-            # An output that shares its memory with an input is read as well as written.
-            read = {storage_of(x) for output, x in self._pristine.items() if output not in values}
-            self._poisoned = [
-                output
-                for output in values
-                if output[0] not in declared and storage_of(self._pristine[output]) not in read
-            ]
-            self._writable |= {o for o, x in self._pristine.items() if o[0] in declared or _is_uninitialised(x)}
-        # A launch zeroes nothing. If `inputs` doesn't either and the default config is right all the same, the
-        # program works today, and a winner that needs the zeros would break it.
-        self._unzeroed = {
-            name for (name, _), x in self._pristine.items() if name in tunable.reset_to_zero and _is_uninitialised(x)
-        }
-        if self._unzeroed and not self._default_passes():
-            self._unzeroed = set()
+        self._inputs = {slot for slot in tensors if self._is_input(slot)}
+        self._poisoned = {slot for slot in self._written if self._may_be_poisoned(slot)}
+        ignored = {*self._referenced, *unchecked, *((name, ~index) for name, index in unchecked)}
+        self._dissenters = Dissenters(_tolerances(tunable, tensors.values()), ignored)
+        self._compared = self._written - unchecked - self._inputs
+        self.basis: TritonConfig | None = None
+        self._results: Results | None = None
+        self._overwritten: dict[Slot, Tensor] = {}
+        # Where the reference settles everything, a default that crashes is one more candidate that does.
+        settled = {slot for slot in self._poisoned.intersection(values) if fills_its_storage(tensors[slot])}
+        if not values or self._compared - settled:
+            self._find_basis()
 
-    def check(self, config: TritonConfig) -> None:
-        """Raise a `WrongResultError` unless `config` writes the right outputs and nothing else."""
-        try:
-            self._run(config, self._unzeroed).check(self._expected, self._writable)
-        except WrongOutputError as error:
-            raise WrongOutputError(f"{error}{self._hint(error.slots[0]) if error.slots else ''}", error.slots) from None
+    def _is_scratch(self, slot: Slot) -> bool:
+        if self._program:
+            return slot[0] in self._program.exempt
+        is_spare = bool(self._referenced) and slot not in self._referenced and _is_uninitialised(self._tensors[slot])
+        return is_spare and slot[0] in self._declared | self._tunable.usage.read
 
-    def _hint(self, slot: Slot) -> str:
+    def _is_input(self, slot: Slot) -> bool:
+        """Whether the kernel's author has said that it isn't written. A program's tensors come with no such word."""
+        if self._program or not self._referenced or slot[0] in self._declared or _is_uninitialised(self._tensors[slot]):
+            return False
+        return not self._referenced.intersection(self.runner.memory.aliases(slot))
+
+    def _is_read(self, slot: Slot) -> bool:
+        aliases = self.runner.memory.aliases(slot)
+        return any(alias not in self._written or alias[0] in self._tunable.usage.read for alias in aliases)
+
+    def _may_be_poisoned(self, slot: Slot) -> bool:
+        """Whether nothing should depend on what an output holds, which may be the answer from an earlier launch."""
+        tensor = self._tensors[slot]
+        if slot[0] in self._tunable.reset_to_zero or _is_blank(tensor):
+            return False
         if slot not in self._expected:
-            return "; if that is an output, return it from the reference" if self._tunable.reference else ""
-        if slot in self._poisoned and not _is_uninitialised(self._pristine[slot]):
-            return "; if the kernel relies on what it held, list it in reset_to_zero or restore_value"
-        if slot[0] in self._unzeroed:
-            return "; a launch doesn't zero it, so use torch.zeros in inputs= and where you launch"
-        return ""
+            return tensor.dtype != torch.bool and not self._is_read(slot)
+        if slot[0] in self._declared or not self._referenced.issuperset(self.runner.memory.aliases(slot)):
+            return False
+        return not self._is_read(slot) or self._expected[slot].mismatch(tensor) is None
 
-    def _run(self, config: TritonConfig, unzeroed: Container[str] = ()) -> Effects:
-        def prepare(arguments: Arguments) -> None:
-            tensors = tensors_by_slot(arguments)
-            for slot in self._poisoned:
-                if tensors[slot].dtype == torch.bool:
-                    tensors[slot].copy_(~self._expected[slot].value.view(tensors[slot].shape))
-                else:
-                    without_repeats(tensors[slot]).fill_(poison(tensors[slot].dtype))
-            self._prepare(config, arguments, unzeroed)
-
-        return self._memory.run(lambda arguments: self._launch(config, arguments), prepare)
-
-    def timed(self, config: TritonConfig) -> Timed:
-        """As in Triton's autotuner, the time includes the hooks and putting tensors back."""
-
-        def call(*arenas: Tensor) -> None:
-            arguments = self._memory.bind(arenas)
-            tensors = tensors_by_slot(arguments) if self._restored else {}
-            for output in self._restored:
-                without_repeats(tensors[output]).copy_(without_repeats(self._pristine[output]))
-            self._prepare(config, arguments)
-            self._launch(config, arguments)
-            if self._tunable.post_hook:
-                self._tunable.post_hook({**arguments, **config.all_kwargs()}, exception=None)
-
-        return Timed(call, tuple(self._arenas_to_time))
-
-    @functools.cached_property
-    def _arenas_to_time(self) -> list[Tensor]:
-        """One copy for all configs, since the finals time many at once."""
-        return self._memory.copy()
-
-    def _default_passes(self) -> bool:
-        for config in self._defaults(MAX_ATTEMPTS):
+    def _find_basis(self) -> None:
+        failure = None
+        for config in self._defaults():
             try:
                 self.check(config)
-            except CompileError:
-                continue
-            except WrongResultError:
-                break
-            return True
-        return False
+                return
+            except DefinitionError:
+                raise
+            except Exception as error:
+                if (failure := failure_of(error)).spoils_process:
+                    raise
+        # After wrong ones, the first candidate that passes will do.
+        if not self._referenced and (failure is None or failure.kind != "wrong"):
+            raise self._no_basis(
+                f"no default config can be launched ({failure.cause})" if failure else "no config is valid"
+            )
 
-    def _prepare(self, config: TritonConfig, arguments: Arguments, unzeroed: Container[str] = ()) -> None:
+    def _no_basis(self, cause: str) -> DefinitionError:
+        way_out = "" if self._tunable.is_adopted else "; give a reference="
+        return DefinitionError(f"{cause}, so there is nothing to check against{way_out}")
+
+    def _defaults(self) -> Iterator[TritonConfig]:
+        candidates = self._tunable.candidates
+        for config in itertools.islice(candidates.defaults(self.arguments), MAX_ATTEMPTS):
+            with contextlib.suppress(CandidateError):  # It ended an earlier start of the program.
+                if self._program:
+                    self._program.mark(knobs_key(candidates.knobs_of(config)))
+                yield config
+
+    def run(self, config: TritonConfig, unzeroed: Collection[Slot] = ()) -> Effects:
+        return self._runs_of(config, unzeroed)(1.0)
+
+    def _runs_of(self, config: TritonConfig, unzeroed: Collection[Slot] = ()) -> Run:
+        # With no reference to `self`, since a cycle would keep the copies alive.
+        right = {slot: expected.value for slot, expected in self._expected.items()}
+        poisoned = {slot: right.get(slot) for slot in (*self._poisoned, *unzeroed)}
+        return functools.partial(self.runner.run, config, poisoned, unzeroed=unzeroed)
+
+    def check(self, config: TritonConfig) -> Effects:
+        """Raise a `WrongResultError` if `config` is wrong, and a `CandidateError` if it only differs from the basis."""
+        ran = self.run(config)
+        try:
+            ran.check(self._expected, self._inputs | self._untouched_surroundings())
+        except WrongResultError as error:
+            raise WrongResultError(f"{error}{self._hint(ran)}") from None
+        if self._results is None:
+            return self._take_as_basis(config, ran)
+        if differences := self._results.differences(self._runs_of(config), ran):
+            name = describe(self._tunable.candidates.knobs_of(config))
+            cause = next(iter(differences.values())) + self._advice(differences)
+            raise CandidateError(
+                Failure("disputed", self._dissenters.cause_of(name, self._runs_of(config), ran, cause))
+            )
+        for slot, unsettled in self._unsettled(config, ran, self._overwritten).items():
+            if (unsettled & self._overwritten[slot]).any():
+                raise WrongResultError(
+                    f"it relies on what {slot[0]} held, and the default config doesn't; a launch doesn't zero it "
+                    "every time, so list it in reset_to_zero and make it with torch.zeros"
+                )
+        return ran
+
+    def _untouched_surroundings(self) -> set[Slot]:
+        """The storage around the reference's outputs and around inputs, where a right config has left it alone."""
+        around = {(name, ~index) for name, index in self._referenced | self._inputs}
+        return around - self._results.expected.keys() - self._dissenters.ignored if self._results else set()
+
+    def _take_as_basis(self, config: TritonConfig, ran: Effects) -> Effects:
+        if not (ran.changed or self._referenced):
+            # The outputs may hold the answer. Integers are left, since they may be indices or locks.
+            self._poisoned |= {slot for slot in self._written if self._tensors[slot].is_floating_point()}
+            if not (ran := self.run(config)).changed:
+                raise self._no_basis("the default config writes nothing")
+        doubtful = [slot for slot in self._compared if self._may_start_otherwise(slot, ran)]
+        with contextlib.suppress(WrongResultError):  # Then it needs what they hold.
+            unsettled = self._unsettled(config, ran, doubtful)
+            self._overwritten = {slot: ~mask for slot, mask in unsettled.items() if not mask.all()}
+        self.basis = config
+        self._results = Results(self._runs_of(config), ran, self._dissenters.tolerances, self._dissenters.ignored)
+        return ran
+
+    def _may_start_otherwise(self, slot: Slot, ran: Effects) -> bool:
+        """Whether an output may hold zeros or the answer by luck, or only because Triton resets it for a new key."""
+        given, tunable = self._tensors[slot], self._tunable
+        if slot in self._poisoned or not self._written.issuperset(self.runner.memory.aliases(slot)):
+            return False
+        if self._is_read(slot) and not (given.is_floating_point() or _is_uninitialised(given)):
+            return False
+        if slot[0] in tunable.reset_to_zero or (tunable.pre_hook and self._is_read(slot)):
+            return not same_bits(given, ran.before[slot])
+        return slot not in ran.changed or given.dtype == torch.bool or _is_blank(ran.before[slot])
+
+    def _unsettled(self, config: TritonConfig, ran: Effects, slots: Collection[Slot]) -> dict[Slot, Tensor]:
+        """Which elements of these outputs come out otherwise than in `ran`, if they start out poisoned."""
+        after = self.run(config, unzeroed=slots).after if slots else {}
+        # Loosely, since atomics may round differently each time.
+        loosely = Tolerances(max(usual_tolerance(torch.bfloat16), self._tunable.tolerance or 0.0))
+        return {slot: loosely.expect(ran.after[slot]).wrong(after[slot]) for slot in slots}
+
+    def _hint(self, ran: Effects) -> str:
+        if self._inputs.intersection(ran.changed):
+            return "; if that is an output, return it from the reference"
+        held = (
+            slot for slot in self._poisoned.intersection(self._expected) if not _is_uninitialised(self._tensors[slot])
+        )
+        if any(self._expected[slot].mismatch(ran.after[slot]) for slot in held):
+            return "; if the kernel relies on what it held, list it in reset_to_zero or restore_value"
+        return ""
+
+    def _advice(self, slots: Collection[Slot]) -> str:
+        if self._program:
+            flags = " ".join(dict.fromkeys(f"--exempt {self._tunable.name}:{name}" for name, _ in slots))
+            return f"; if the layout of that output depends on the config, give {flags}"
+        if not self._referenced:
+            return "; a reference= would tell which is right"
+        return (
+            "; return it from the reference, or if it is scratch, make it with torch.empty and list it in restore_value"
+        )
+
+    def timed(self, config: TritonConfig) -> Timed:
         tunable = self._tunable
-        tunable.run_config_hook(config, arguments)
-        if tunable.pre_hook:
-            tunable.pre_hook({**arguments, **config.all_kwargs()})
-        else:
-            for tensor in tensors_in([arguments.get(name) for name in tunable.reset_to_zero if name not in unzeroed]):
-                tensor.zero_()
-
-    def _launch(self, config: TritonConfig, arguments: Arguments) -> None:
-        from foretune.kernels.backends.gpu.compiler import cause_of
-
-        try:
-            # The arguments include the signature's defaults, which a config overrides.
-            self._tunable.kernel.run(**{**arguments, **config.all_kwargs()})
-        except Exception as error:
-            if self._tunable.post_hook:
-                self._tunable.post_hook({**arguments, **config.all_kwargs()}, exception=error)
-            if isinstance(error, triton_internals.TritonError):
-                raise CompileError(cause_of(error)) from error
-            raise
-
-    def _defaults(self, count: int) -> Iterator[TritonConfig]:
-        return itertools.islice(self._tunable.candidates.defaults(self.arguments), count)
-
-    def _from_reference(self) -> dict[Slot, Tensor]:
-        arguments = self._memory.bind(self._memory.copy())
-        for config in self._defaults(1):
-            self._prepare(config, arguments)
-        try:
-            with torch.no_grad():
-                return self._tunable.expected(arguments)
-        except ForetuneError:
-            raise
-        except Exception as error:
-            raise DefinitionError(f"the reference of {self._tunable.name} failed: {first_line(error)}") from error
-
-    def _from_default(self) -> dict[Slot, Tensor]:
-        cause = "no config is valid"
-        way_out = "so there is nothing to check against" + ("" if self._tunable.is_adopted else "; give a reference=")
-        for config in self._defaults(MAX_ATTEMPTS):
-            try:
-                run = self._run(config)
-            except CompileError as error:
-                cause = f"no default config can be launched ({error})"
-                continue
-            if changed := run.changed():
-                self._default = config
-                return {slot: run.after[slot] for slot in changed}
-            raise NothingWrittenError(f"the default config writes nothing, {way_out}")
-        raise DefinitionError(f"{cause}, {way_out}")
+        # Repeated launches would run a counter past the end of whatever it indexes.
+        changed = {*self._referenced, *(self._results.expected if self._results else ())} - self._poisoned
+        counters = {slot for slot in changed if slot[0] in tunable.usage.read}
+        restored = [
+            slot
+            for slot, tensor in self._tensors.items()
+            if slot[0] in tunable.restore_value or (slot in counters and not tensor.is_floating_point())
+        ]
+        return self.runner.timed(config, restored)
 
 
-def storage_of(tensor: Tensor) -> int:
-    return tensor.untyped_storage().data_ptr()
+def _tolerances(tunable: Tunable, tensors: Collection[Tensor]) -> Tolerances:
+    if tunable.tolerance is not None:
+        return Tolerances(tunable.tolerance)
+    dtypes = {x.dtype for x in tensors if x.is_floating_point() and x.itemsize > 1}
+    least = 0.0
+    if "dot" in tunable.usage.calls and torch.float32 in dtypes:
+        # TF32 has the bits of a float16. It cuts the rest off, so its errors lean one way, as a lost term's do.
+        dtypes.add(torch.float16)
+        least = 0.0 if "ieee" in inspect.getsource(tunable.function) else torch.finfo(torch.float16).eps
+    return Tolerances(None, least, max(map(usual_tolerance, dtypes), default=0.0))
 
 
 def _is_uninitialised(tensor: Tensor) -> bool:
-    return tensor.dtype != torch.bool and same_bits(tensor, torch.full_like(tensor, poison(tensor.dtype)))
+    """Whether `inputs` made it with `torch.empty`."""
+    return _is_full_of(tensor, [poison(tensor.dtype)])
+
+
+def _is_blank(tensor: Tensor) -> bool:
+    """Whether it was filled with a value that a config may count on where it has nothing to write."""
+    return _is_full_of(tensor, [0, -1, -math.inf, math.inf])
+
+
+def _is_full_of(tensor: Tensor, values: Collection[float]) -> bool:
+    if tensor.dtype == torch.bool or not tensor.numel():
+        return False
+    first = tensor[(0,) * tensor.ndim]
+    return first.item() in values and same_bits(tensor.contiguous(), first.expand_as(tensor).contiguous())

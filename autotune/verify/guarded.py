@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -13,21 +13,12 @@ from foretune.autotune.verify.tolerance import Expected
 from foretune.kernels.triton_kernels.keys import Arguments, tensors_in
 
 Slot = tuple[str, int]
-"""An argument's name, and which of its tensors."""
+"""An argument's name, and which of its tensors. The index `~i` stands for the storage around tensor `i`."""
 
-Action = Callable[[dict[str, Any]], object]
-"""Something done to a copy of the arguments."""
+OUTSIDE = "it wrote outside its tensors"
 
 # A multiple of every alignment that a kernel is specialised on.
 _GUARD = 2**14
-
-
-class WrongOutputError(WrongResultError):
-    """`slots` are the tensors that don't hold what they should: outputs, or else inputs that were changed."""
-
-    def __init__(self, message: str, slots: Sequence[Slot] = ()) -> None:
-        super().__init__(message)
-        self.slots = slots
 
 
 class _Place(NamedTuple):
@@ -37,15 +28,38 @@ class _Place(NamedTuple):
     strides: Sequence[int]
     offset: int
 
+    def within(self, memory: Tensor, start: int = 0) -> Tensor:
+        """The tensor, if its storage's bytes lie in `memory` from `start` on."""
+        typed = _typed(memory, self.dtype)
+        return typed.as_strided(self.shape, self.strides, self.offset + start // self.dtype.itemsize)
+
+
+class Effects(NamedTuple):
+    """The tensors after a launch and before it, and the slots that it changed."""
+
+    after: dict[Slot, Tensor]
+    before: dict[Slot, Tensor]
+    changed: list[Slot]
+
+    def check(self, expected: Mapping[Slot, Expected], inputs: Container[Slot]) -> None:
+        """Raise a `WrongResultError` unless the outputs are as `expected`, and the `inputs` as they were."""
+        for name, index in self.changed:
+            if (name, index) in inputs:
+                raise WrongResultError(OUTSIDE if index < 0 else f"it changed its input {name}")
+        for slot, right in expected.items():
+            if cause := right.mismatch(self.after[slot]):
+                raise WrongResultError(f"{slot[0]}: {cause}")
+
 
 class Guarded:
     """Copies each storage among the arguments into an arena of bytes, between two guard bands.
 
     Whole storages are copied, so strides, offsets and aliases stay as they were. The originals are only ever read.
-    `slack` widens the band after each by that share of its size.
+    `slack` widens the band after each by that share of its size. A storage goes by the name of an argument that lies
+    in it, and by one of the `written` if it can.
     """
 
-    def __init__(self, arguments: Arguments, slack: float = 0.0) -> None:
+    def __init__(self, arguments: Arguments, slack: float = 0.0, written: Container[str] = ()) -> None:
         self.originals = tensors_by_slot(arguments)
         self._storages: list[Tensor] = []
         self._slack = slack
@@ -56,10 +70,17 @@ class Guarded:
             index = known.setdefault((tensor.device, storage.data_ptr()), len(known))
             if index == len(self._storages):
                 self._storages.append(torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(storage))
-            offset = int(tensor.storage_offset()) + _GUARD // tensor.itemsize
-            return _Place(index, tensor.dtype, tensor.shape, tensor.stride(), offset)
+            return _Place(index, tensor.dtype, tensor.shape, tensor.stride(), int(tensor.storage_offset()))
 
         self._template = {name: _replace(value, Tensor, place) for name, value in arguments.items()}
+        self._places = {slot: place(tensor) for slot, tensor in self.originals.items()}
+        self._tenants: list[list[Slot]] = [[] for _ in self._storages]
+        for slot in sorted(self._places, key=lambda slot: slot[0] not in written):
+            self._tenants[self._places[slot].arena].append(slot)
+
+    def aliases(self, slot: Slot) -> list[Slot]:
+        """The tensors that lie in the same storage as `slot`, which is one of them."""
+        return self._tenants[self._places[slot].arena]
 
     def copy(self) -> list[Tensor]:
         """Fresh arenas."""
@@ -77,65 +98,53 @@ class Guarded:
         """The arguments, with their tensors in `arenas`."""
 
         def view(place: _Place) -> Tensor:
-            typed = arenas[place.arena].view(place.dtype)
-            return typed.as_strided(place.shape, place.strides, place.offset)
+            return place.within(arenas[place.arena], _GUARD)
 
         return {name: _replace(value, _Place, view) for name, value in self._template.items()}
 
-    def run(self, launch: Action, prepare: Action | None = None) -> "Effects":
-        """Launch on a fresh copy. What `prepare` does to the copy first is not the kernel's doing."""
-        arenas = self.copy()
-        arguments, before = self.bind(arenas), list(self._storages)
-        tensors, earlier = tensors_by_slot(arguments), dict(self.originals)
-        if prepare:
-            prepare(arguments)
-            # Only what was changed is copied again, since a storage may take most of the device's memory.
-            edited = [i for i, x in enumerate(before) if not same_bits(_parts(arenas[i], len(x))[1], x)]
-            kept = [arena.clone() if i in edited else arena for i, arena in enumerate(arenas)]
-            for index in edited:
-                before[index] = _parts(kept[index], len(before[index]))[1]
-            earlier |= {
-                slot: x for slot, x in tensors_by_slot(self.bind(kept)).items() if not x.is_set_to(tensors[slot])
-            }
-        launch(arguments)
-        return Effects(tensors, earlier, arenas, before)
+    def room(self, arenas: Sequence[Tensor], slot: Slot) -> Tensor:
+        """All that is `slot`'s alone to write: its whole storage, or its own elements if it shares that."""
+        place = self._places[slot]
+        if len(self.aliases(slot)) > 1:
+            return without_repeats(place.within(arenas[place.arena], _GUARD))
+        return _typed(self._contents(arenas)[place.arena], place.dtype)
 
+    def snapshot(self, arenas: Sequence[Tensor]) -> list[Tensor]:
+        """What the arenas hold now. Only those that were edited are copied, since one may fill most of the device."""
+        pairs = zip(self._contents(arenas), self._storages, strict=True)
+        return [old if same_bits(new, old) else new.clone() for new, old in pairs]
 
-class Effects(NamedTuple):
-    """The tensors after a launch and before it, and likewise the memory that they lie in."""
+    def effects(self, arenas: Sequence[Tensor], snapshot: Sequence[Tensor] | None = None) -> Effects:
+        """What has changed since `snapshot`, or else since `copy`. Raises a `WrongResultError` if a guard band has."""
+        snapshot = self._storages if snapshot is None else snapshot
+        after = {slot: place.within(arenas[place.arena], _GUARD) for slot, place in self._places.items()}
+        before = {slot: place.within(snapshot[place.arena]) for slot, place in self._places.items()}
+        for index, (arena, old, slots) in enumerate(zip(arenas, snapshot, self._tenants, strict=True)):
+            low, new, high = _parts(arena, len(old))
+            if not bool((torch.cat([low, high]) == _guard_byte(index)).all()):
+                raise WrongResultError(OUTSIDE)
+            if any(fills_its_storage(self.originals[slot]) for slot in slots):
+                continue
+            # A kernel may take a view as a base pointer, so the rest of the storage counts as one more tensor.
+            rest = old if same_bits(new, old) else new.clone()
+            for slot in slots if rest is not old else ():
+                without_repeats(self._places[slot].within(rest)).copy_(without_repeats(before[slot]))
+            (name, number), dtype = slots[0], after[slots[0]].dtype
+            before[name, ~number] = _typed(old, dtype)
+            after[name, ~number] = _typed(old if same_bits(rest, old) else rest, dtype)
+        return Effects(after, before, [slot for slot, tensor in after.items() if not same_bits(tensor, before[slot])])
 
-    after: dict[Slot, Tensor]
-    before: dict[Slot, Tensor]
-    arenas: list[Tensor]
-    storages: list[Tensor]
-
-    def changed(self) -> list[Slot]:
-        return [slot for slot, tensor in self.after.items() if not same_bits(tensor, self.before[slot])]
-
-    def check(self, expected: Mapping[Slot, Expected], scratch: Collection[Slot] = ()) -> None:
-        """Raise a `WrongOutputError` unless the outputs are as `expected`, and only they and `scratch` were written.
-
-        This undoes the launch's writes.
-        """
-        wrong = {slot: cause for slot, right in expected.items() if (cause := right.mismatch(self.after[slot]))}
-        for slot in {*expected, *scratch}:
-            without_repeats(self.after[slot]).copy_(without_repeats(self.before[slot]))
-        parts = [_parts(arena, len(old)) for arena, old in zip(self.arenas, self.storages, strict=True)]
-        is_kept = all(same_bits(inside, old) for (_, inside, _), old in zip(parts, self.storages, strict=True))
-        changed = [] if is_kept else self.changed()
-        is_inside = all(
-            bool((torch.cat([low, high]) == _guard_byte(index)).all()) for index, (low, _, high) in enumerate(parts)
-        )
-        if not (is_inside and (is_kept or changed)):
-            raise WrongOutputError("it wrote outside its tensors")
-        if changed:
-            raise WrongOutputError(f"it changed its input {changed[0][0]}", [*changed, *wrong])
-        for (name, _), cause in wrong.items():
-            raise WrongOutputError(f"{name}: {cause}", list(wrong))
+    def _contents(self, arenas: Sequence[Tensor]) -> list[Tensor]:
+        return [_parts(arena, len(old))[1] for arena, old in zip(arenas, self._storages, strict=True)]
 
 
 def tensors_by_slot(arguments: Arguments) -> dict[Slot, Tensor]:
     return {(name, i): x for name, value in arguments.items() for i, x in enumerate(tensors_in(value))}
+
+
+def fills_its_storage(tensor: Tensor) -> bool:
+    in_memory_order = tensor.permute(sorted(range(tensor.ndim), key=tensor.stride, reverse=True))
+    return in_memory_order.is_contiguous() and tensor.nbytes == tensor.untyped_storage().nbytes()
 
 
 def same_bits(a: Tensor, b: Tensor) -> bool:
@@ -156,6 +165,10 @@ def without_repeats(tensor: Tensor) -> Tensor:
 
 def _parts(arena: Tensor, size: int) -> Sequence[Tensor]:
     return arena.tensor_split((_GUARD, _GUARD + size))
+
+
+def _typed(memory: Tensor, dtype: torch.dtype) -> Tensor:
+    return memory[: len(memory) - len(memory) % dtype.itemsize].view(dtype)
 
 
 def _guard_byte(index: int) -> int:

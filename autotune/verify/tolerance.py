@@ -1,7 +1,8 @@
 """The two rules for how close an output must be to what was expected."""
 
+import functools
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -10,7 +11,7 @@ from torch import Tensor
 # Finite, so that it can't pass for a NaN that should survive, and exact even with two bits of mantissa.
 _POISON = -12288
 _PIECE = 2**22
-_SCALE_SAMPLES = 4099
+_SCALE_SAMPLES, _FEWEST_SAMPLES = 4099, 64
 # A shorter row has no typical element.
 _SHORTEST_ROW = 16
 # A row that is larger still is mostly masks, such as -1e9. Attention's first row is sqrt(length) times the usual.
@@ -91,42 +92,67 @@ class WithinTolerance(Expected):
     def __init__(self, value: Tensor, dtype: torch.dtype, tolerance: float | None) -> None:
         usual = max(usual_tolerance(dtype), usual_tolerance(value.dtype)) if dtype.is_floating_point else 0.0
         self.value = value.detach().to(dtype, copy=True).reshape(-1)
-        self._tolerance = tolerance if tolerance is not None and usual else usual
-        self._floor, self._width = 0.0, value.shape[-1] if value.ndim > 1 else 0
-        if self._tolerance:
-            sizes = self.value[:: len(self.value) // _SCALE_SAMPLES | 1].double().abs()
-            sizes = sizes[(sizes > 0) & sizes.isfinite() & (sizes != -poison(dtype))]
-            # The median, which a few masked values of -1e9 don't move.
-            self._floor = (float(sizes.median()) if len(sizes) else 0.0) + torch.finfo(dtype).tiny
+        self.tolerance = tolerance if tolerance is not None and usual else usual
+        self._width = value.shape[-1] if value.ndim > 1 else 0
 
     def first_wrong(self, flat: Tensor) -> tuple[int, str] | None:
-        pieces = zip(flat.split(_PIECE), self.value.split(_PIECE), strict=True)
-        for number, (got, wanted) in enumerate(pieces):
-            wanted = wanted.to(got.device)
-            wrong = self._wrong(got, wanted, self._floor).nonzero().flatten()
-            if len(wrong) and self._tolerance and self._width >= _SHORTEST_ROW:
-                floors = self._row_floors(number * _PIECE + wrong)
-                still = self._wrong(got.double()[wrong], wanted.double()[wrong], floors)
-                wrong = wrong[still]
-            if len(wrong):
-                beyond = f" (tolerance {self._tolerance:.2g})" if self._tolerance else ""
-                return number * _PIECE + int(wrong[0]), f"{wanted[int(wrong[0])].item():.9g}{beyond}"
-        return None
+        if not (wrong := self.wrong(flat)).any():
+            return None
+        index = int(wrong.view(torch.uint8).argmax())
+        wanted = self.value[index].item()
+        if wanted == poison(flat.dtype) and flat.dtype != torch.bool:
+            return index, "left unwritten"
+        return index, f"{wanted:.9g}" + (f" (tolerance {self.tolerance:.2g})" if self.tolerance else "")
 
-    def _row_floors(self, places: Tensor) -> Tensor:
-        """The typical size in the row of each of `places`, which are in order."""
-        rows = places // self._width
-        first, last = int(rows[0]), int(rows[-1])
-        medians = self.value.view(-1, self._width)[first : last + 1].double().abs().median(1).values
-        floors = medians.where(medians <= _LARGEST_ROW_RATIO * self._floor, 0.0).clamp(min=self._floor)
-        return floors.to(places.device)[rows - first]
+    def wrong(self, out: Tensor) -> Tensor:
+        """Whether each element is wrong, as a flat tensor."""
+        if not out.is_floating_point():
+            return out.reshape(-1) != self.value.to(out.device)
+        return torch.cat([~(piece.abs() <= self.tolerance) for piece in self._deviations(out, self.tolerance)])
 
-    def _wrong(self, got: Tensor, wanted: Tensor, floor: float | Tensor) -> Tensor:
-        if not got.is_floating_point():
-            return got != wanted
-        got, wanted = got.double(), wanted.double()
-        right = (got == wanted) | (got.isnan() & wanted.isnan())
-        if self._tolerance:
-            allowance = self._tolerance * (wanted.abs() + floor)
-            right |= ((got - wanted).abs() <= allowance) & wanted.isfinite()
-        return ~right
+    def deviations(self, out: Tensor) -> Tensor:
+        """The least tolerance that each element of a floating-point `out` needs, with the sign of its error."""
+        return torch.cat([piece.float() for piece in self._deviations(out, 0.0)])
+
+    def _deviations(self, out: Tensor, negligible: float) -> Iterator[Tensor]:
+        """Those up to `negligible` may be overstated, which mostly spares finding the rows' typical sizes."""
+        for number, pair in enumerate(zip(out.reshape(-1).split(_PIECE), self.value.split(_PIECE), strict=True)):
+            got, wanted = (piece.to(out.device, torch.float64) for piece in pair)
+            is_equal = (got == wanted) | (got.isnan() & wanted.isnan())
+            found = ((got - wanted) / (wanted.abs() + self._floor)).masked_fill_(is_equal, 0.0)
+            if self._width >= _SHORTEST_ROW and (found.abs() > negligible).any():
+                rows = (number * _PIECE + torch.arange(len(got), device=out.device)) // self._width
+                floors = self._row_floors.to(out.device)[rows]
+                found = ((got - wanted) / (wanted.abs() + floors)).masked_fill_(is_equal, 0.0)
+            yield found
+
+    @functools.cached_property
+    def _floor(self) -> float:
+        """The median size, which a few masked values of -1e9 don't move."""
+        sizes = _sample_sizes(self.value[:: len(self.value) // _SCALE_SAMPLES | 1])
+        if len(sizes) < _FEWEST_SAMPLES:  # Little of the output was written.
+            sizes = torch.cat([_sample_sizes(piece) for piece in self.value.split(_PIECE)])
+        return (float(_medians(sizes)) if len(sizes) else 0.0) + torch.finfo(self.value.dtype).tiny
+
+    @functools.cached_property
+    def _row_floors(self) -> Tensor:
+        pieces = self.value.view(-1, self._width).split(max(_PIECE // self._width, 1))
+        medians = torch.cat([_medians(_sizes(piece)) for piece in pieces])
+        return medians.where(medians <= _LARGEST_ROW_RATIO * self._floor, 0.0).clamp(min=self._floor)
+
+
+def _sizes(values: Tensor) -> Tensor:
+    """Their magnitudes, with zero for those that are unwritten or not finite."""
+    wide = values.double()
+    return wide.abs().where(wide.isfinite() & (wide != poison(values.dtype)), 0.0)
+
+
+def _sample_sizes(values: Tensor) -> Tensor:
+    sizes = _sizes(values)
+    sizes = sizes[sizes > 0]
+    return sizes[:: len(sizes) // _SCALE_SAMPLES | 1].clone()
+
+
+def _medians(sizes: Tensor) -> Tensor:
+    # On CUDA, `median` along an axis raises in a program that asks for deterministic algorithms.
+    return sizes.sort().values[..., (sizes.shape[-1] - 1) // 2]

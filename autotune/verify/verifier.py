@@ -43,9 +43,12 @@ class OpCase:
         inputs, scalars, options, *_ = self.call
         outs = tuple(_poisoned(output, inputs[0], offset) for output in self.outputs)
         guarded = Guarded({"tensors": inputs, "out": outs if outs[1:] else outs[0]})
+        expected = {("out", index): each for index, each in enumerate(self.expected)}
+        copy = guarded.bind(arenas := guarded.copy())
+        run(copy["tensors"], scalars, options, copy["out"])
         try:
-            ran = guarded.run(lambda copy: run(copy["tensors"], scalars, options, copy["out"]))
-            ran.check({("out", index): expected for index, expected in enumerate(self.expected)})
+            ran = guarded.effects(arenas)
+            ran.check(expected, inputs=ran.after.keys() - expected.keys())
         except WrongResultError as error:
             raise WrongResultError(f"on shape {list(inputs[0].shape)}, {error}") from None
 

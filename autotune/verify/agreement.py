@@ -1,0 +1,97 @@
+"""Comparing configs with each other, for outputs that have no reference."""
+
+from collections.abc import Callable, Container
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from foretune.autotune.verify.guarded import Effects, Slot, same_bits
+from foretune.autotune.verify.tolerance import WithinTolerance, usual_tolerance
+
+Run = Callable[[float], Effects]
+"""Launches one config, on floating-point inputs that are multiplied by the given scale."""
+
+# Unevenly spaced, and far enough apart to move a bfloat16. Below 1, so that a float that is an index stays in range.
+_SCALES = (0.9969, 0.9927, 0.9881, 0.9819, 0.9761, 0.9707)
+_NOISE_MARGIN = 3
+# A config that differs from the default is compared with a new run of each group's first, so a group holds no tensor.
+_MOST_GROUPS = 8
+
+
+class Tolerances(NamedTuple):
+    """An output is held to `given`, or else to its own dtype's tolerance, and to no less than `least` in float32.
+
+    Up to `rounding` is allowed where the difference proves to be rounding error.
+    """
+
+    given: float | None
+    least: float = 0.0
+    rounding: float = 0.0
+
+    def expect(self, value: Tensor) -> WithinTolerance:
+        usual = max(usual_tolerance(value.dtype), self.least if value.dtype == torch.float32 else 0.0)
+        return WithinTolerance(value, value.dtype, usual if self.given is None else self.given)
+
+
+class Results:
+    """What one config wrote, other than to the arguments that are `ignored`."""
+
+    def __init__(self, run: Run, ran: Effects, tolerances: Tolerances, ignored: Container[Slot]) -> None:
+        self.run, self._tolerances, self._ignored = run, tolerances, ignored
+        self.expected = {slot: tolerances.expect(ran.after[slot]) for slot in ran.changed if slot not in ignored}
+
+    def differences(self, run: Run, ran: Effects) -> dict[Slot, str]:
+        """How each tensor differs after another config's launch, where it does by more than rounding."""
+        found, slight = {}, {}
+        for slot, out in ran.after.items():
+            if slot in self._ignored or (slot not in self.expected and slot not in ran.changed):
+                continue
+            expected = self.expected.get(slot) or self._tolerances.expect(ran.before[slot])
+            if not same_bits(out, expected.value) and (cause := expected.mismatch(out)):
+                found[slot] = f"{slot[0]}{', beyond its view' * (slot[1] < 0)}: {cause}"
+                if 0 < expected.tolerance < self._tolerances.rounding:
+                    deviations = expected.deviations(out)
+                    if deviations.abs().max() <= self._tolerances.rounding:
+                        slight[slot] = deviations
+        rounded = self._rounded(run, slight)
+        return {slot: cause for slot, cause in found.items() if slot not in rounded}
+
+    def _rounded(self, run: Run, deviations: dict[Slot, Tensor]) -> set[Slot]:
+        """The slots whose deviations are rounding errors.
+
+        A kernel may round intermediate values to its inputs' dtype, or may not. Such errors come out quite
+        differently when the inputs change a little, whereas the error from a lost term stays as it is.
+        """
+        rounded: set[Slot] = set()
+        for scale in _SCALES:
+            if not (left := deviations.keys() - rounded):
+                break
+            ran = self.run(scale)
+            expected = {slot: self._tolerances.expect(ran.after[slot]) for slot in left}
+            del ran
+            after = run(scale).after
+            for slot, ours in expected.items():
+                noise = (ours.deviations(after[slot]) - deviations[slot]).nan_to_num(0.0, 0.0, 0.0).abs().max()
+                if deviations[slot].abs().max() <= ours.tolerance + _NOISE_MARGIN * noise:
+                    rounded.add(slot)
+        return rounded
+
+
+@dataclass
+class Dissenters:
+    """The configs that differ from the default, in groups that agree. Each group is known by its cause."""
+
+    tolerances: Tolerances
+    ignored: Container[Slot]
+    _firsts: dict[str, Run] = field(default_factory=dict)
+
+    def cause_of(self, name: str, run: Run, ran: Effects, difference: str) -> str:
+        """The cause of the group that the config `name` joins. A new group's is its `difference` from the default."""
+        for cause, first in list(self._firsts.items())[:_MOST_GROUPS]:
+            if not Results(first, first(1.0), self.tolerances, self.ignored).differences(run, ran):
+                return cause
+        cause = f"with {name}, {difference}" if difference in self._firsts else difference
+        self._firsts[cause] = run
+        return cause
