@@ -64,6 +64,7 @@ class LaunchCase:
         self._compared = self._written - unchecked - self._inputs
         self.basis: TritonConfig | None = None
         self._results: Results | None = None
+        # For an output that may start out otherwise at another launch: the elements that the basis gets right anyway.
         self._overwritten: dict[Slot, Tensor] = {}
         # Where the reference settles everything, a default that crashes is one more candidate that does.
         settled = {slot for slot in self._poisoned.intersection(values) if fills_its_storage(tensors[slot])}
@@ -110,9 +111,8 @@ class LaunchCase:
                     raise
         # After wrong ones, the first candidate that passes will do.
         if not self._referenced and (failure is None or failure.kind != "wrong"):
-            raise self._no_basis(
-                f"no default config can be launched ({failure.cause})" if failure else "no config is valid"
-            )
+            cause = f"no default config can be launched ({failure.cause})" if failure else "no config is valid"
+            raise self._no_basis(cause)
 
     def _no_basis(self, cause: str) -> DefinitionError:
         way_out = "" if self._tunable.is_adopted else "; give a reference="
@@ -135,7 +135,7 @@ class LaunchCase:
         poisoned = {slot: right.get(slot) for slot in (*self._poisoned, *unzeroed)}
         return functools.partial(self.runner.run, config, poisoned, unzeroed=unzeroed)
 
-    def check(self, config: TritonConfig) -> Effects:
+    def check(self, config: TritonConfig) -> None:
         """Raise a `WrongResultError` if `config` is wrong, and a `CandidateError` if it only differs from the basis."""
         ran = self.run(config)
         try:
@@ -143,39 +143,39 @@ class LaunchCase:
         except WrongResultError as error:
             raise WrongResultError(f"{error}{self._hint(ran)}") from None
         if self._results is None:
-            return self._take_as_basis(config, ran)
+            self._take_as_basis(config, ran)
+            return
         if differences := self._results.differences(self._runs_of(config), ran):
             name = describe(self._tunable.candidates.knobs_of(config))
-            cause = next(iter(differences.values())) + self._advice(differences)
-            raise CandidateError(
-                Failure("disputed", self._dissenters.cause_of(name, self._runs_of(config), ran, cause))
-            )
+            difference = next(iter(differences.values())) + self._advice(differences)
+            cause = self._dissenters.cause_of(name, self._runs_of(config), ran, difference)
+            raise CandidateError(Failure("disputed", cause))
         for slot, unsettled in self._unsettled(config, ran, self._overwritten).items():
             if (unsettled & self._overwritten[slot]).any():
                 raise WrongResultError(
-                    f"it relies on what {slot[0]} held, and the default config doesn't; a launch doesn't zero it "
-                    "every time, so list it in reset_to_zero and make it with torch.zeros"
+                    f"it relies on what {slot[0]} held, and the default config doesn't; a launch doesn't zero it, "
+                    "so list it in reset_to_zero and make it with torch.zeros"
                 )
-        return ran
 
     def _untouched_surroundings(self) -> set[Slot]:
         """The storage around the reference's outputs and around inputs, where a right config has left it alone."""
-        around = {(name, ~index) for name, index in self._referenced | self._inputs}
-        return around - self._results.expected.keys() - self._dissenters.ignored if self._results else set()
+        around = {(name, ~index) for name, index in (*self._expected, *self._inputs)}
+        return around - self._results.expected.keys() if self._results else set()
 
-    def _take_as_basis(self, config: TritonConfig, ran: Effects) -> Effects:
+    def _take_as_basis(self, config: TritonConfig, ran: Effects) -> None:
         if not (ran.changed or self._referenced):
             # The outputs may hold the answer. Integers are left, since they may be indices or locks.
             self._poisoned |= {slot for slot in self._written if self._tensors[slot].is_floating_point()}
             if not (ran := self.run(config)).changed:
                 raise self._no_basis("the default config writes nothing")
-        doubtful = [slot for slot in self._compared if self._may_start_otherwise(slot, ran)]
+        doubtful = {slot for slot in self._compared if self._may_start_otherwise(slot, ran)}
         with contextlib.suppress(WrongResultError):  # Then it needs what they hold.
+            if doubtful.difference(ran.changed):  # Some may be inputs, whose poison would reach the outputs.
+                doubtful.intersection_update(self.run(config, doubtful).changed)
             unsettled = self._unsettled(config, ran, doubtful)
             self._overwritten = {slot: ~mask for slot, mask in unsettled.items() if not mask.all()}
         self.basis = config
         self._results = Results(self._runs_of(config), ran, self._dissenters.tolerances, self._dissenters.ignored)
-        return ran
 
     def _may_start_otherwise(self, slot: Slot, ran: Effects) -> bool:
         """Whether an output may hold zeros or the answer by luck, or only because Triton resets it for a new key."""

@@ -2,6 +2,7 @@ import math
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from foretune.autotune.verify.tolerance import WithinTolerance, poison
 
@@ -70,3 +71,30 @@ def test_row_that_is_mostly_masked_is_held_to_the_usual_size():
     wrong = scores.clone()
     wrong[0, 0] = 1.01
     assert "element 0 " in WithinTolerance(scores, torch.float32, None).mismatch(wrong)
+
+
+class DeterministicCuda(TorchDispatchMode):
+    """Raises as CUDA does under `torch.use_deterministic_algorithms(True)`."""
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func.name().startswith(("aten::median.dim", "aten::nanmedian.dim", "aten::kthvalue", "aten::histc")):
+            raise RuntimeError(f"{func} does not have a deterministic implementation")
+        return func(*args, **kwargs or {})
+
+
+def test_rows_are_judged_in_a_program_that_asks_for_deterministic_algorithms():
+    wanted = torch.ones(4, 32)
+    with DeterministicCuda():
+        assert "element 0 " in mismatch(wanted + 1, wanted)
+
+
+def test_unwritten_elements_do_not_loosen_their_row():
+    wanted = torch.full((4, 32), 100.0)
+    wanted[0, 4:] = poison(torch.float32)
+    assert mismatch(wanted.where(wanted < 0, wanted + (torch.arange(4) == 0)[:, None]), wanted)
+
+
+def test_few_values_in_a_large_output_may_cancel():
+    wanted = torch.zeros(2**16)
+    wanted[1:4] = torch.tensor([1, 1, 1e-9])
+    assert mismatch(wanted.where(wanted != wanted[3], -1e-9), wanted) is None
