@@ -92,7 +92,7 @@ def test_wrong_config_is_rejected_though_the_output_already_holds_the_answer(tun
     with tuning():
         autotuned([*blocks(32, 64), triton.Config({"BLOCK": 128, "FAULT": fault})])[grid](x, out[:200], 200)
     assert (winners(config_dir), x.tolist(), out[200:].tolist()) == ([64], [*range(1, 201)], [*range(1, 201)])
-    assert "1 config rejected (wrong)" in tuning.said
+    assert "1 config rejected (disputed)" in tuning.said
 
 
 @pytest.mark.parametrize(("unsteady", "winner"), [((64,), 32), ((32, 64), 64)])
@@ -218,7 +218,8 @@ def test_configs_are_compiled_together_before_any_but_the_default_runs(tuning, c
         patch.setattr(triton.JITFunction, "run", TRITONS_RUN)
         patch.setattr(triton.knobs.runtime, "jit_post_compile_hook", lambda **_: compiled_at.append(len(gpu.launches)))
         assert launch(kernel, 100) == 64
-    assert compiled_at == [0, 1, 1]
+    ran_before = [{each.arguments["BLOCK"] for each in gpu.launches[:count]} for count in compiled_at]
+    assert ran_before == [set(), {32}, {32}]
 
 
 @pytest.mark.parametrize("make", [autotuned, user.define])
