@@ -3,7 +3,6 @@
 import re
 from typing import Literal, NamedTuple
 
-from foretune.kernels.backends.base import DeviceError
 from foretune.kernels.errors import CompileError, ForetuneError
 
 Kind = Literal[
@@ -74,7 +73,7 @@ def failure_kind(error: BaseException) -> Kind:
         return "out of memory"
     if any(words in text for words in _DEVICE_FAULTS):
         return "illegal access"
-    if isinstance(error, DeviceError) or _DRIVER_ERROR.search(text):
+    if _DRIVER_ERROR.search(text):
         return "device error"
     return "compile" if isinstance(error, CompileError) else "error"
 

@@ -142,6 +142,13 @@ def without_modes() -> Iterator[None]:
         yield
 
 
+def leave_graph_pool(index: int, pool: Any) -> None:
+    """Tell a GPU's allocator that a broken capture is over, which older versions of torch leave undone."""
+    with contextlib.suppress(RuntimeError, TypeError):
+        _find("torch._C:_cuda_endAllocateToPool")(index, pool)
+        _find("torch._C:_cuda_releasePool")(index, pool)
+
+
 def is_saving_hooked() -> bool:
     """Whether hooks on saved tensors are on, as they are inside a checkpoint."""
     return _saving_hooks(True) is not None

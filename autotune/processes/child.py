@@ -65,7 +65,7 @@ def listen(pipe: IO[bytes], on_close: Callable[[], object] | None = None) -> "qu
         if on_close:
             on_close()
 
-    threading.Thread(target=read, daemon=True).start()
+    threading.Thread(target=read, name="foretune-listener", daemon=True).start()
     return messages
 
 

@@ -19,10 +19,6 @@ Sampler = Callable[[], float]
 """Takes one measurement: microseconds per call."""
 
 
-class DeviceError(RuntimeError):
-    """The device, or torch's state for it, may be unusable in this process from now on."""
-
-
 class Template(ABC, Generic[AnOp, AGeometry]):
     """One family of ops on one backend. Only `prepare` and `warm` need the device to be present."""
 

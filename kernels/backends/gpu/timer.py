@@ -7,13 +7,16 @@ from collections.abc import Callable, Sized
 import torch
 from torch import Tensor
 
-from foretune.kernels.backends.base import DeviceError, Sampler, Timer
+from foretune.kernels.backends.base import Sampler, Timer
+from foretune.kernels.backends.gpu.capture import capture, may_capture, own_stream
 from foretune.kernels.backends.gpu.launching import ceil_div
 from foretune.kernels.backends.gpu.targets import index_of
 from foretune.kernels.ops.geometry import Tensors
 
 _MOST_CALLS = 128
 """In one graph. This many kernels of 2 us are long beside an event's resolution of about 0.5 us."""
+_EAGER_CALLS = 16
+"""Without a graph. The host can queue this many Triton launches during the longest flush."""
 _HOST_CALLS = 32
 """Too few to fill the launch queue, which would make the host wait for the device."""
 _FLUSHES = (4, 16, 64)
@@ -25,13 +28,15 @@ _INFINITY_CACHE = 256 * 2**20
 class GraphTimer(Timer):
     """Replays a CUDA graph of calls between two events, so that no launch is in the time.
 
-    The cache is flushed before each replay, and each call in it has inputs and an output of its own.
+    The cache is flushed before each replay, and each call in it has inputs and an output of its own. Where a capture
+    isn't safe, or one breaks, the calls are queued one by one while the flush keeps the device busy.
     """
 
     def __init__(self, device: torch.device, clock: Callable[[], float] = time.perf_counter) -> None:
         self._device, self._index, self._clock = device, index_of(device), clock
         reported: int = torch.cuda.get_device_properties(self._index).L2_cache_size
         self._cache_bytes = max(reported, _INFINITY_CACHE if torch.version.hip else 1)
+        self._uses_graphs = may_capture()
 
     @functools.cached_property
     def _ballast(self) -> Tensor:
@@ -39,39 +44,36 @@ class GraphTimer(Timer):
         size = max(2 * self._cache_bytes, 2**27)
         return torch.zeros(size // 4, dtype=torch.float32, device=self._device)
 
-    @functools.cached_property
-    def _capture_stream(self) -> torch.cuda.Stream:
-        # Torch's default one stays on whichever device captured first.
-        return torch.cuda.Stream(self._index)
-
     def sampler(self, call: Callable[..., object], tensors: Tensors) -> Sampler:
         with torch.cuda.device(self._index):
-            rounds, stream = self._rounds(call, tensors), self._capture_stream
-            graph = torch.cuda.CUDAGraph()
-            capture = torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local")
-            try:
-                # A capture that fails doesn't restore the current stream by itself.
-                with torch.cuda.stream(stream), capture:
-                    # Outputs are held, or the allocator would give every call the same one, warm in the cache.
-                    calls = [(inputs, call(*inputs)) for inputs in rounds]
-            except Exception as error:
-                # Torch's allocator and generator may be left in mid-capture, whatever the error was.
-                raise DeviceError(f"graph capture failed: {error}") from error
+            rounds = self._rounds(call, tensors)
+            eager = self._eager(call, rounds[:_EAGER_CALLS])
+            # Outputs are held, or the allocator would give every call the same one, warm in the cache.
+            captured = self._uses_graphs and capture(self._index, lambda: [(x, call(*x)) for x in rounds])
+            if not captured:
+                self._uses_graphs = False
+                eager()  # If the call itself is at fault, it fails here too, with its own error.
+                return eager
+            graph, calls = captured
             graph.replay()  # The first replay also uploads the graph.
-        return self._sampling(graph.replay, calls)
+        replayed = self._sampling(graph.replay, calls)
+        # Rivals must be timed alike, so one broken capture ends the use of the earlier graphs too.
+        return lambda: replayed() if self._uses_graphs else eager()
 
     def alone_sampler(self, call: Callable[..., object], tensors: Tensors) -> Sampler:
         """The quicker of a graph and eager calls. A graph turns `copy_` into a node of its own, which may be slower."""
         with torch.cuda.device(self._index):
-            rounds = self._rounds(call, tensors)
-        eager = self._sampling(lambda: [call(*inputs) for inputs in rounds], rounds)
+            eager = self._eager(call, self._rounds(call, tensors))
         captured = self.sampler(call, tensors)
         return lambda: min(eager(), captured())
+
+    def _eager(self, call: Callable[..., object], rounds: list[Tensors]) -> Sampler:
+        return self._sampling(lambda: [call(*inputs) for inputs in rounds], rounds)
 
     def _rounds(self, call: Callable[..., object], tensors: Tensors) -> list[Tensors]:
         """Make a first call, and give the inputs of each call in a sample."""
         torch.cuda.synchronize()
-        with torch.cuda.stream(self._capture_stream):
+        with torch.cuda.stream(own_stream(self._index) if self._uses_graphs else None):
             # Compiles, and a library's set-up for this stream, can't happen during a capture.
             result = call(*tensors)
         torch.cuda.synchronize()

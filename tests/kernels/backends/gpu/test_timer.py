@@ -1,6 +1,9 @@
 """The timer's method, on a simulated device whose clock moves only when it is given work."""
 
 import contextlib
+import ctypes
+import functools
+import threading
 import weakref
 from types import SimpleNamespace
 
@@ -10,7 +13,7 @@ import torch
 pytest.importorskip("triton")
 
 from foretune.autotune.failures import failure_of
-from foretune.kernels.backends.gpu import timer
+from foretune.kernels.backends.gpu import capture, timer
 
 pytestmark = pytest.mark.triton
 
@@ -25,6 +28,9 @@ class Device:
         """How long the device takes over a call that isn't in a graph."""
         self.replay_us = 0.0
         """How long the host takes to queue a graph."""
+        self.breaks = 0
+        """How many captures will be broken from outside."""
+        self.capture_streams, self.open_pools, self.is_generator_stuck, self.state_copies = [], set(), False, 0
 
     def call(self, *tensors):
         out = torch.empty_like(tensors[0])
@@ -47,10 +53,28 @@ class Device:
         self.host_us = max(self.host_us, self.device_us)
 
     @contextlib.contextmanager
-    def capture(self, graph, stream, capture_error_mode):
-        self.capturing = True
-        yield
-        self.capturing = False
+    def capture(self, graph, stream, capture_error_mode, pool=None):
+        """As in torch 2.11, only a capture that succeeds releases the allocator and the generator."""
+        self.capture_streams.append(stream)
+        self.open_pools.add(pool)
+        self.capturing = self.is_generator_stuck = True
+        try:
+            yield
+        finally:
+            self.capturing = False
+        if self.breaks:
+            self.breaks -= 1
+            raise RuntimeError("HIP error: operation failed due to a previous error during capture")
+        self.open_pools.remove(pool)
+        self.is_generator_stuck = False
+
+    def set_generator_state(self, state):
+        self.is_generator_stuck, self.state_copies = False, self.state_copies + 1
+
+    def new_timer(self):
+        made = timer.GraphTimer(torch.device("cuda", 0), clock=lambda: self.host_us / 1e6)
+        made._ballast = SimpleNamespace(sum=lambda: self.work("flush", FLUSH_US))
+        return made
 
     def graph(self):
         return SimpleNamespace(replay=self.replay)
@@ -68,6 +92,8 @@ def device(recorded, monkeypatch):
     stand_ins = {
         "graph": device.capture,
         "CUDAGraph": device.graph,
+        "graph_pool_handle": object,
+        "default_generators": (SimpleNamespace(clone_state=object, graphsafe_set_state=device.set_generator_state),),
         "Event": device.event,
         "Stream": lambda index: None,
         "stream": contextlib.nullcontext,
@@ -75,9 +101,22 @@ def device(recorded, monkeypatch):
     }
     for name, value in stand_ins.items():
         monkeypatch.setattr(torch.cuda, name, value)
-    device.timer = timer.GraphTimer(torch.device("cuda", 0), clock=lambda: device.host_us / 1e6)
-    device.timer._ballast = SimpleNamespace(sum=lambda: device.work("flush", FLUSH_US))
-    return device
+    allocator = {
+        "_cuda_endAllocateToPool": lambda index, pool: device.open_pools.remove(pool),
+        "_cuda_releasePool": lambda index, pool: None,
+    }
+    for name, value in allocator.items():
+        monkeypatch.setattr(torch._C, name, value, raising=False)
+    monkeypatch.setattr(torch, "zeros", functools.partial(_on_cpu, torch.zeros))
+    monkeypatch.setattr(threading, "enumerate", lambda: [threading.current_thread()])
+    capture.own_stream.cache_clear()
+    device.timer = device.new_timer()
+    yield device
+    capture.own_stream.cache_clear()
+
+
+def _on_cpu(factory, *args, device=None, **kwargs):
+    return factory(*args, **kwargs)
 
 
 def test_a_sample_follows_a_flush_and_counts_neither_it_nor_the_launches(device):
@@ -125,11 +164,56 @@ def test_a_copy_that_a_graph_slows_down_counts_with_its_eager_time(device, eager
     assert device.timer.alone_sampler(device.call, (torch.zeros(8),))() == pytest.approx(expected)
 
 
-def test_any_error_during_a_capture_spoils_the_process(device):
-    def call(x):
-        if device.capturing:
-            raise ValueError("no such tile")
+@pytest.mark.parametrize("breaks", [1, 2, 100])
+def test_a_broken_capture_costs_no_config_its_time_and_leaves_torch_able_to_draw(device, breaks):
+    device.eager_us, device.breaks = 4.0, breaks
+    assert device.timer.sampler(device.call, (torch.zeros(8),))() == pytest.approx(4.0)
+    assert not device.is_generator_stuck
+    assert not device.open_pools
+    assert device.state_copies == (breaks == 100)
 
-    with pytest.raises(RuntimeError, match="no such tile") as raised:
+
+def test_after_a_broken_capture_all_rivals_are_timed_alike(device):
+    device.eager_us = 4.0
+    earlier = device.timer.sampler(device.call, (torch.zeros(8),))
+    device.breaks = 1
+    broken, later = (device.timer.sampler(device.call, (torch.zeros(8),)) for _ in range(2))
+    assert [earlier(), broken(), later()] == pytest.approx([4.0] * 3)
+
+
+def test_a_call_that_also_fails_outside_a_capture_raises_its_own_error(device):
+    def call(x):
+        if device.log:
+            raise ValueError("no such tile")
+        device.call(x)
+
+    with pytest.raises(ValueError, match="no such tile") as raised:
         device.timer.sampler(call, (torch.zeros(8),))
-    assert failure_of(raised.value).spoils_process
+    assert not failure_of(raised.value).spoils_process
+
+
+@pytest.mark.parametrize("neighbour", ["thread", "process group"])
+def test_nothing_is_captured_while_another_thread_may_use_the_gpu(device, monkeypatch, neighbour):
+    if neighbour == "thread":
+        monkeypatch.setattr(threading, "enumerate", lambda: [threading.current_thread(), threading.Thread()])
+    else:
+        monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
+    device.eager_us = 4.0
+    assert device.new_timer().sampler(device.call, (torch.zeros(8),))() == pytest.approx(4.0)
+    assert not device.capture_streams
+
+
+@pytest.mark.parametrize(("hip", "function"), [(None, "cudaStreamCreateWithFlags"), ("7", "hipStreamCreateWithFlags")])
+def test_captures_share_one_non_blocking_stream_from_outside_torchs_pool(device, monkeypatch, hip, function):
+    flags_given = []
+
+    def create(handle, flags):
+        handle._obj.value = 0xABC0
+        flags_given.append(flags)
+
+    monkeypatch.setattr(torch.version, "hip", hip)
+    monkeypatch.setattr(ctypes, "CDLL", lambda path: SimpleNamespace(**{function: create}))
+    monkeypatch.setattr(torch.cuda, "ExternalStream", lambda handle, index: handle)
+    for _ in range(2):
+        device.new_timer().sampler(device.call, (torch.zeros(8),))
+    assert (device.capture_streams, flags_given) == ([0xABC0] * 2, [1])
