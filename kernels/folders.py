@@ -5,6 +5,7 @@ import functools
 import os
 import uuid
 from pathlib import Path
+from typing import BinaryIO, Literal
 
 import platformdirs
 
@@ -88,12 +89,25 @@ def cache_folder() -> Path:
     return _named_cache(named).path() if named else platformdirs.user_cache_path("foretune", appauthor=False)
 
 
+def make_folder(folder: Path) -> None:
+    """Make a folder of the cache, and those above it. Whatever the umask, only their owner can write to them."""
+    for part in (*reversed(folder.parents), folder):
+        if not part.is_dir():
+            part.mkdir(0o755, exist_ok=True)
+
+
+def open_in_cache(path: Path, mode: Literal["ab", "xb"]) -> BinaryIO:
+    """Open a file for writing, never through a link. Others may read a new one, as an image's users must."""
+    make_folder(path.parent)
+    return open(path, mode, opener=lambda name, flags: os.open(name, flags | getattr(os, "O_NOFOLLOW", 0), 0o644))
+
+
 def write_to_cache(path: Path, content: bytes) -> None:
-    """Write a file that readers see whole or not at all. Unlike a temporary file's, its mode lets others read it."""
-    path.parent.mkdir(parents=True, exist_ok=True)
+    """Write a file that readers see whole or not at all."""
     draft = path.with_name(f"{uuid.uuid4().hex}.tmp")
     try:
-        draft.write_bytes(content)
+        with open_in_cache(draft, "xb") as file:
+            file.write(content)
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+import stat
 import sys
 import tempfile
 import threading
@@ -148,4 +149,9 @@ def lock_path(device: torch.device) -> Path:
     name = device.type
     if device.type == "cuda":
         name = f"gpu-{getattr(torch.cuda.get_device_properties(device), 'uuid', device.index)}"
-    return Path(_LOCK_FOLDER, f"foretune-{re.sub(r'[^A-Za-z0-9-]', '', name)}.lock")
+    path = Path(_LOCK_FOLDER, f"foretune-{re.sub(r'[^A-Za-z0-9-]', '', name)}.lock")
+    # Locking changes a file's mode, and may empty it. Every tuner passes over the same things that are no lock.
+    with contextlib.suppress(OSError):
+        while not stat.S_ISREG((found := path.lstat()).st_mode) or found.st_size or found.st_nlink > 1:
+            path = path.with_stem(f"{path.stem}_")
+    return path

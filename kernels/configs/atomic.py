@@ -38,6 +38,7 @@ def update_file(path: Path, new_content: Callable[[], bytes | None], saved: _Act
         if target.exists() and not os.access(target, os.W_OK):
             raise OSError(errno.EACCES, "it is read-only")
         scratch = target.with_name(f".{target.name}.saving")
+        _check_is_ours(scratch)
 
         def update() -> None:
             draft = scratch / "draft"
@@ -50,6 +51,13 @@ def update_file(path: Path, new_content: Callable[[], bytes | None], saved: _Act
     except OSError as error:
         cause = "a file is in the place of its folder" if error.errno == errno.EEXIST else error.strerror
         raise FileError(located(path, 0, f"can't be saved: {cause or error}; nothing was changed")) from error
+
+
+def _check_is_ours(scratch: Path) -> None:
+    """A save overwrites and removes files in `scratch`, so it must be missing, or as another save left it."""
+    with suppress(FileNotFoundError):
+        if scratch.is_symlink() or (scratch / ".gitignore").read_bytes().strip() not in (b"", b"*"):
+            raise OSError(errno.EPERM, f"{scratch.name} is in the way, and is not ours; move it")
 
 
 def _replace(target: Path, draft: Path, content: bytes, saved: _Action) -> None:

@@ -160,3 +160,18 @@ def test_what_is_not_a_folder_or_a_regular_file_is_refused(tmp_path):
     os.mkfifo(tmp_path / "pipe")
     with pytest.raises(FileError, match="not a regular file"):
         add_to_workload(tmp_path / "pipe", {})
+
+
+@pytest.mark.parametrize("is_link", [False, True])
+def test_somebodys_folder_under_the_name_of_our_scratch_folder_is_left_alone(tmp_path, is_link):
+    scratch = tmp_path / f".{DEVICE.file_name}.saving"
+    theirs = tmp_path / "project" if is_link else scratch
+    theirs.mkdir()
+    if is_link:
+        scratch.symlink_to(theirs)
+    files = {"draft": "chapter 1", ".gitignore": "*\n" if is_link else "build/\n"}
+    for name, text in files.items():
+        (theirs / name).write_text(text)
+    with pytest.raises(FileError, match="is not ours"):
+        save_entries(tmp_path, DEVICE, [made_up_entry(0, "op0")])
+    assert {path.name: path.read_text() for path in theirs.iterdir()} == files
