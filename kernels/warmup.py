@@ -13,6 +13,7 @@ import torch
 
 from foretune.kernels import backends
 from foretune.kernels.backends.base import Backend
+from foretune.kernels.backends.trust import exposure
 from foretune.kernels.config import Config, DeviceModel, Problem, Shape, extra_axes
 from foretune.kernels.configs.in_force import in_force
 from foretune.kernels.configs.lookup import choose, entries_in_force
@@ -22,7 +23,7 @@ from foretune.kernels.configs.validity import config_of, typo_in, typo_of
 from foretune.kernels.configs.workload import as_called_now, read_workload
 from foretune.kernels.dtypes import DTYPES, parse_dtype, torch_dtype
 from foretune.kernels.errors import CompileError, FileError, ForetuneWarning, UsageError, quote
-from foretune.kernels.folders import cache_folder
+from foretune.kernels.folders import cache_folder, make_folder
 from foretune.kernels.ops import Op, all_ops, find_op, get_op, matmul
 from foretune.kernels.ops.registry import UserKernel, find
 
@@ -137,7 +138,9 @@ def _check_cache() -> None:
     # Backends shrug off a cache that they can't write, which here would leave the user with nothing.
     folder = cache_folder()
     try:
-        folder.mkdir(parents=True, exist_ok=True)
+        make_folder(folder)
+        if cause := exposure(folder, folder):
+            raise FileError(f"{cause}, so no code in the cache would be loaded; make it yours alone (chmod go-w)")
         with tempfile.TemporaryFile(dir=folder) as probe:
             probe.write(bytes(2**16))
     except OSError as error:

@@ -1,10 +1,10 @@
 """Object code on disk. Whatever goes wrong here costs a compile and nothing else."""
 
-import contextlib
 import hashlib
 from pathlib import Path
 
-from foretune.kernels.folders import cache_folder, write_to_cache
+from foretune.kernels.backends.trust import may_load, store
+from foretune.kernels.folders import cache_folder
 
 _DIGEST_SIZE = 32
 
@@ -15,7 +15,9 @@ def key_of(*parts: str) -> str:
 
 
 def read(key: str) -> bytes | None:
-    """The code stored under `key`, unless it is missing or damaged."""
+    """The code stored under `key`, unless it is missing or damaged, or others could have written it."""
+    if not may_load(_path(key), cache_folder()):
+        return None
     try:
         content = _path(key).read_bytes()
     except OSError:
@@ -25,8 +27,7 @@ def read(key: str) -> bytes | None:
 
 
 def write(key: str, code: bytes) -> None:
-    with contextlib.suppress(OSError):
-        write_to_cache(_path(key), _digest(key, code) + code)
+    store(_path(key), _digest(key, code) + code, cache_folder())
 
 
 def _path(key: str) -> Path:

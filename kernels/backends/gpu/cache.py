@@ -1,8 +1,8 @@
 """Where Triton keeps our compiled code.
 
-Triton's own cache fails a compile if it can't be written, trusts damaged files, and can't be moved, because it
-records absolute paths. So inside `our_cache()` its files go through `_CacheManager`. Other compiles in the process, on
-this thread or another, are left as they were.
+Triton's own cache fails a compile if it can't be written, trusts damaged files and other users', and can't be moved,
+because it records absolute paths. So inside `our_cache()` its files go through `_CacheManager`. Other compiles in the
+process, on this thread or another, are left as they were.
 """
 
 import contextlib
@@ -17,7 +17,8 @@ from pathlib import Path
 from typing import Any
 
 from foretune.kernels import triton_internals
-from foretune.kernels.folders import cache_folder, write_to_cache
+from foretune.kernels.backends.trust import exposure, may_load, store
+from foretune.kernels.folders import cache_folder
 
 _ours = contextvars.ContextVar("foretune.compiling", default=False)
 
@@ -54,24 +55,26 @@ class _CacheManager:
     """The files of one compile, behind the interface of Triton's `CacheManager`."""
 
     def __init__(self, key: str) -> None:
-        self._key = key
-        self._folder = compiled_folder() / key
-
-    def _places(self) -> list[Path]:
-        spare = [Path(_spare_folder().name, self._key)] if _spare_folder.cache_info().currsize else []
-        return [*spare, self._folder]
+        self._key, self._folder = key, compiled_folder()
+        self._cache = cache_folder() if self._folder.parent == cache_folder() else self._folder
 
     def get_file(self, filename: str) -> str | None:
-        paths = (str(place / filename) for place in self._places())
-        return next((path for path in paths if os.access(path, os.R_OK)), None)
+        spare = [self._in_spare(filename)] if _spare_folder.cache_info().currsize else []
+        places = (*spare, (self._folder / self._key / filename, self._cache))
+        return next((str(path) for path, cache in places if may_load(path, cache) and os.access(path, os.R_OK)), None)
 
     def put(self, data: object, filename: str, binary: bool = True) -> str:
         content = data if isinstance(data, bytes) else str(data).encode()
-        try:
-            write_to_cache(path := self._folder / filename, content)
-        except OSError:
-            write_to_cache(path := Path(_spare_folder().name, self._key, filename), content)
-        return str(path)
+        if store(path := self._folder / self._key / filename, content, self._cache):
+            return str(path)
+        path, spare = self._in_spare(filename)
+        if store(path, content, spare):
+            return str(path)
+        raise OSError(f"can't write to {self._folder} or {spare}")
+
+    def _in_spare(self, filename: str) -> tuple[Path, Path]:
+        spare = Path(_spare_folder().name)
+        return spare / self._key / filename, spare
 
     def get_group(self, filename: str) -> dict[str, str] | None:
         try:
@@ -87,8 +90,12 @@ class _CacheManager:
 
 @functools.cache
 def _spare_folder() -> tempfile.TemporaryDirectory[str]:
-    """Stands in for a cache that can't be written, until the process ends."""
-    return tempfile.TemporaryDirectory(prefix="foretune-", ignore_cleanup_errors=True)
+    """Stands in for a cache that can't be written or trusted, until the process ends."""
+    for parent in (tempfile.gettempdir(), "/tmp", "/var/tmp", "/dev/shm"):
+        with contextlib.suppress(OSError):
+            if not exposure(Path(parent), Path(parent, "foretune")):
+                return tempfile.TemporaryDirectory(prefix="foretune-", dir=parent, ignore_cleanup_errors=True)
+    raise OSError("there is no folder for compiled code that is safe from other users; set FORETUNE_CACHE_DIR")
 
 
 def _digests(paths: dict[str, str]) -> dict[str, str]:

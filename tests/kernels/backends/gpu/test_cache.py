@@ -1,6 +1,8 @@
 """Where compiled code goes, and what a bad cache costs."""
 
 import os
+import tempfile
+from pathlib import Path
 
 import pytest
 import torch
@@ -15,6 +17,7 @@ from foretune.kernels.backends.gpu.backend import BACKEND
 from foretune.kernels.backends.gpu.compiler import compile_variant
 from foretune.kernels.backends.gpu.targets import target_of
 from foretune.kernels.config import Config
+from foretune.kernels.errors import ForetuneWarning
 from foretune.kernels.ops import get_op
 from support.recording_driver import H100
 
@@ -38,7 +41,7 @@ def test_a_baked_cache_serves_from_another_place_with_no_write(build, monkeypatc
     binary, hit = build()
     assert not hit
     monkeypatch.setenv("FORETUNE_CACHE_DIR", str((tmp_path / "ours").rename(tmp_path / "moved")))
-    monkeypatch.setattr(cache, "write_to_cache", None)
+    monkeypatch.setattr(cache, "store", None)
     assert build() == (binary, True)
 
 
@@ -71,3 +74,29 @@ def test_other_compiles_keep_tritons_own_cache(build, monkeypatch, tmp_path):
     assert dict(os.environ) == environment
     monkeypatch.setenv("TRITON_HOME", str(tmp_path))
     assert get_cache_manager("ab").cache_dir.startswith(str(tmp_path / ".triton"))
+
+
+@pytest.mark.parametrize("opened", ["ours", "ours/triton", "ours/triton/*", "ours/triton/*/*.cubin"])
+def test_a_kernel_that_others_could_have_written_is_compiled_again(build, tmp_path, opened):
+    binary, _ = build()
+    (path,) = tmp_path.glob(opened)
+    path.chmod(0o777)
+    with pytest.warns(ForetuneWarning, match="other users can write") as caught:
+        assert [build(), build()] == [(binary, False), (binary, True)]
+    assert len(caught) == 1
+
+
+@pytest.mark.parametrize("variable", ["FORETUNE_CACHE_DIR", "TRITON_CACHE_DIR"])
+def test_a_launcher_is_kept_in_no_cache_or_temporary_folder_that_others_can_write(
+    build, monkeypatch, tmp_path, variable
+):
+    monkeypatch.setenv(variable, str(tmp_path / "open"))
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "open"))
+    with cache.our_cache():
+        planted = Path(get_cache_manager("ab").put(b"theirs", "launcher.so"))
+        (tmp_path / "open").chmod(0o777)
+        with pytest.warns(ForetuneWarning, match="other users can write"):
+            assert get_cache_manager("ab").get_file("launcher.so") is None
+        built = Path(get_cache_manager("ab").put(b"ours", "launcher.so"))
+    assert not built.is_relative_to(tmp_path)
+    assert (built.read_bytes(), planted.read_bytes()) == (b"ours", b"theirs")
