@@ -20,10 +20,11 @@ from foretune.kernels.backends.cpu.matmul.copies import MAX_BLOCK_K, Packed, pac
 from foretune.kernels.backends.cpu.matmul.dots import MAX_ROWS, Dots, dots_source
 from foretune.kernels.backends.cpu.matmul.packed import MAX_BLOCK_N, packed_source, scratch_size
 from foretune.kernels.backends.cpu.matmul.scaled_rows import BLOCK_N, ScaledRows, scaled_rows_source
+from foretune.kernels.backends.cpu.matmul.subnormals import scanner_source, with_subnormals
 from foretune.kernels.backends.cpu.pieces import pieces_in, with_scratch
 from foretune.kernels.backends.cpu.storage import Storage
 from foretune.kernels.backends.cpu.template import CpuTemplate, check_knobs, thread_counts, threads_for
-from foretune.kernels.config import Config, DeviceModel, Shape
+from foretune.kernels.config import Config, DeviceModel, Shape, parse_config
 from foretune.kernels.errors import UsageError
 from foretune.kernels.ops.geometry import Product
 from foretune.kernels.ops.matmul import Matmul
@@ -140,7 +141,17 @@ class MatmulTemplate(CpuTemplate[Matmul, Product]):
         threads = min(threads, block_count(blocking))
         work = _work(geometry.m, geometry.k, geometry.n) // _ROWS_PER_READ
         launch = runtime.bind(compiler.load(_source(kernel), "task"), threads, work, blocking)
-        return with_scratch(launch, scratch_size(kernel, blocking, threads)) if isinstance(kernel, Packed) else launch
+        if isinstance(kernel, Packed):
+            launch = with_scratch(launch, scratch_size(kernel, blocking, threads))
+        if isinstance(kernel, ScaledRows) or not kernel.paired:
+            return launch
+        unpaired = parse_config(config.as_dict() | {"dot_products": False})
+        return with_subnormals(launch, lambda: self.prepare(op, dtype, unpaired, geometry, device), geometry)
+
+    def warm(self, op: Matmul, dtype: torch.dtype, config: Config, device: torch.device) -> None:
+        super().warm(op, dtype, config, device)
+        if config.knobs.get("dot_products"):
+            compiler.object_code(scanner_source())
 
 
 def _config(op: Matmul, paired: bool, strategy: str, threads: int, width: int, **blocks: int) -> Config:

@@ -28,12 +28,18 @@ each_strategy = pytest.mark.parametrize("strategy", STRATEGIES)
 each_layout = pytest.mark.parametrize("transposed", [False, True])
 
 
+def flushed(x):
+    return (x.intrinsic("fabs") < 2.0**-126).select(x.like(0), x)
+
+
 def written_out(declaration):
     lanes = int(declaration[1]) // 32
     pairs, floats, words = vector(2 * lanes, "bfloat"), vector(lanes, "float"), vector(lanes, "i32")
     f = Module().function(f"dot{declaration[1]}", floats, floats, pairs, pairs)
     sums, *factors = f.parameters
-    (a_even, a_odd), (b_even, b_odd) = (widen_pairs(f.emit(words, f"bitcast {x} to {words}")) for x in factors)
+    (a_even, a_odd), (b_even, b_odd) = (
+        map(flushed, widen_pairs(f.emit(words, f"bitcast {x} to {words}"))) for x in factors
+    )
     f.give_back(sums + a_odd * b_odd + a_even * b_even)
     return str(f).replace("define", "define internal")
 
@@ -98,6 +104,21 @@ class TestValues:
         weight[-1, -1], weight[3, 30], weight[9, 0], bias[5] = math.inf, -math.inf, math.inf, math.nan
         expected = ((x[:, None].double() * weight.double()).sum(2) + bias).bfloat16()
         torch.testing.assert_close(kernel(strategy)(x, weight, bias), expected, rtol=0, atol=0, equal_nan=True)
+
+    @each_strategy
+    @each_layout
+    @pytest.mark.parametrize(
+        ("in_x", "in_weight"), [(2.0**-127, 2.0**127), (-(2.0**120), 2.0**-133), (math.inf, 1e-39)]
+    )
+    def test_a_subnormal_number_times_a_huge_one_counts_and_changes_no_other_row(
+        self, in_x, in_weight, transposed, strategy
+    ):
+        x, weight, _ = operands((5, 777, 67), transposed)
+        x[:, -1], x[3], weight[:, -1] = 0, 0, in_weight
+        before = kernel(strategy)(x, weight)
+        x[3, -1] = in_x
+        before[3] = x[3, -1].double() * weight[:, -1].double()
+        assert torch.equal(kernel(strategy)(x, weight), before)
 
     @each_strategy
     def test_no_bit_depends_on_the_threads(self, strategy, monkeypatch):
