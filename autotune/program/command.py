@@ -13,11 +13,12 @@ from pathlib import Path
 from typing import NamedTuple, NoReturn
 
 from foretune.autotune.failures import Failure
-from foretune.autotune.program.session import Session, TuningStep
+from foretune.autotune.program.session import Process, Session, TuningStep
 from foretune.kernels.backends.cpu.host import unpinned
 from foretune.kernels.errors import UsageError, quote
 
 _STARTUP = str(Path(__file__).with_name("startup"))
+_INTERRUPTIONS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _POLL_S = 0.1
 _WIND_DOWN_S = 10.0
 """How long the rest of a program gets to end by itself, after a candidate has ended one of its processes."""
@@ -54,7 +55,8 @@ class RunningCommand:
     def __init__(self, session: Session) -> None:
         self._session = session
         self.deaths: list[Death] = []
-        self._ages: dict[int, tuple[TuningStep | None, float]] = {}
+        self._ages: dict[Process, tuple[TuningStep | None, float]] = {}
+        self._seen_alive: set[Process] = set()
         self._is_interrupted = False
 
     def run(
@@ -63,7 +65,8 @@ class RunningCommand:
         """The command's exit status, as a shell gives it. With `as_json`, its output goes to stderr."""
         sys.stdout.flush()
         with unpinned():
-            process = subprocess.Popen(command, env=environment, stdout=2 if as_json else None)
+            # It gets the descriptors that we were given, such as the one by which an MPI rank reaches its launcher.
+            process = subprocess.Popen(command, env=environment, stdout=2 if as_json else None, close_fds=False)
         since_death_s = 0.0
         with self._passing_on_signals(process):
             try:
@@ -74,7 +77,7 @@ class RunningCommand:
                     self._look()
                     on_poll()
                     since_death_s += _POLL_S * bool(self.deaths)
-                self._look()
+                self._look(has_ended=process.poll() is not None)
             finally:
                 self._end(process)
         if self._is_interrupted:
@@ -82,33 +85,26 @@ class RunningCommand:
         status = process.returncode
         return status if status >= 0 else 128 - status
 
-    def _look(self) -> None:
-        for pid, step in self._session.current_steps():
-            last, age_s = self._ages.get(pid, (None, 0.0))
-            self._ages[pid] = step, (age_s := age_s + _POLL_S if step == last else 0.0)
+    def _look(self, has_ended: bool = False) -> None:
+        for process in self._session.processes():
+            step, (last, age_s) = process.step(), self._ages.get(process, (None, 0.0))
+            self._ages[process] = step, (age_s := age_s + _POLL_S if step == last else 0.0)
+            if is_locked := _is_locked(process):
+                self._seen_alive.add(process)
             if step is None or self._is_interrupted or step in (death.step for death in self.deaths):
                 continue
-            if not self._is_alive(pid):
+            # Some cluster file systems don't show one node's locks to another.
+            if not is_locked and (has_ended or process.pid or process in self._seen_alive):
                 # Read again, since it may have gone on and ended in the meantime.
-                step = dict(self._session.current_steps()).get(pid)
-                if step and not self._session.terminated_path(pid).stat().st_size:
+                if (step := process.step()) and not process.ending_path.stat().st_size:
                     self._blame(step, Failure(*step.failure or ("crash", "it ended the process")))  # type: ignore[arg-type]
             elif age_s > step.limit_s:
                 self._blame(step, Failure("hang", f"no answer in {step.limit_s:g} s"))
-                _kill(pid)
+                _kill(process)
 
     def _blame(self, step: TuningStep, failure: Failure) -> None:
         self._session.record_death(step, failure)
         self.deaths.append(Death(step, failure))
-
-    def _is_alive(self, pid: int) -> bool:
-        """By its lock, since its id may be a zombie's, or by now another process's."""
-        with self._session.step_path(pid).open("rb") as file:
-            try:
-                fcntl.lockf(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-            except OSError:
-                return True
-        return False
 
     def _end(self, process: "subprocess.Popen[bytes]") -> None:
         if process.poll() is None:
@@ -118,17 +114,19 @@ class RunningCommand:
             process.kill()
             process.wait()
         # Ranks that wait for a dead one would hold their devices.
-        for pid in filter(self._is_alive, self._ages if self.deaths else ()):
-            _kill(pid)
+        for rank in filter(_is_locked, self._ages if self.deaths else ()):
+            _kill(rank)
 
     @contextlib.contextmanager
     def _passing_on_signals(self, process: "subprocess.Popen[bytes]") -> Iterator[None]:
         def pass_on(number: int, frame: object) -> None:
-            self._is_interrupted = True
-            if number != signal.SIGINT or not _is_in_the_foreground():  # A terminal's Ctrl-C has reached it too.
+            self._is_interrupted |= number in _INTERRUPTIONS
+            # A terminal's Ctrl-C has reached it too.
+            if number not in (signal.SIGINT, signal.SIGQUIT) or not _is_in_the_foreground():
                 process.send_signal(number)
 
-        numbers = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+        # A scheduler sends the last two to warn a job of its end.
+        numbers = (*_INTERRUPTIONS, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
         is_main = threading.current_thread() is threading.main_thread()
         heeded = [number for number in numbers if is_main and signal.getsignal(number) != signal.SIG_IGN]
         before = {number: signal.signal(number, pass_on) for number in heeded}
@@ -147,6 +145,18 @@ def _is_in_the_foreground() -> bool:
         return False
 
 
-def _kill(pid: int) -> None:
-    with contextlib.suppress(ProcessLookupError):
-        os.kill(pid, signal.SIGKILL)
+def _is_locked(process: Process) -> bool:
+    """This tells whether it lives, since its id may be a zombie's, or by now another process's."""
+    with process.step_path.open("rb") as file:
+        try:
+            fcntl.lockf(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except OSError:
+            return True
+    return False
+
+
+def _kill(process: Process) -> None:
+    """One on another machine ends itself if it finds that it was blamed, and is otherwise left to its launcher."""
+    if process.pid:
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(process.pid, signal.SIGKILL)

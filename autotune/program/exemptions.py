@@ -6,8 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from foretune.autotune.arguments import matches
-from foretune.autotune.program.session import Session
-from foretune.autotune.run.journal import digest
+from foretune.autotune.program.session import Session, short_digest
 from foretune.kernels.errors import UsageError, quote, suggestion, unknown
 from foretune.kernels.folders import write_to_cache
 
@@ -28,7 +27,7 @@ def parse_exemptions(values: Iterable[str]) -> list[tuple[str, str]]:
 
 def exempt_in(session: Session, kernel: str, parameters: Sequence[str]) -> list[str]:
     """The kernel's parameters that go unchecked. The kernel is noted for `unmatched_exemptions`."""
-    if session.exempt and not (path := Path(session.folder, f"{digest(kernel)}.parameters")).exists():
+    if session.exempt and not (path := Path(session.folder, f"{short_digest(kernel)}.parameters")).exists():
         write_to_cache(path, json.dumps([kernel, list(parameters)]).encode())
     outputs = [output for pattern, output in parse_exemptions(session.exempt) if matches(pattern, kernel)]
     return [name for name in parameters if any(fnmatch.fnmatchcase(name, output) for output in outputs)]

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from foretune.autotune.arguments import matches
 from foretune.autotune.failures import Failure
 from foretune.autotune.program.exemptions import unmatched_exemptions
-from foretune.autotune.program.session import Session
+from foretune.autotune.program.session import NOTE, Session
 from foretune.autotune.review.figures import format_config, ratio
 from foretune.autotune.run.agenda import Left
 from foretune.autotune.run.problem import TuningOutcome
@@ -60,7 +60,14 @@ class Results:
         keys = (key for key in self._session.outcome_keys() if key not in self._results)
         new = {key: _parse(fields) for key in keys if (fields := self._session.outcome(key))}
         self._results |= new
-        return list(new.values())
+        if new:
+            # One process's note that it couldn't tune a problem is void once another has.
+            tuned = {(model, outcome.problem) for model, outcome, _ in self._results.values() if outcome.entry}
+            for key, (model, outcome, _) in list(self._results.items()):
+                if key.startswith(NOTE) and (model, outcome.problem) in tuned:
+                    self._session.forget_outcome(key)
+                    del self._results[key]
+        return [result for key, result in new.items() if key in self._results]
 
     def by_model(self) -> dict[DeviceModel, list[TuningOutcome]]:
         by_model: dict[DeviceModel, list[TuningOutcome]] = defaultdict(list)

@@ -1,16 +1,18 @@
 """In each of the command's processes: tuning a problem when it is first looked up."""
 
-import datetime
 import functools
+import os
+import socket
 import sys
 import threading
 from collections import defaultdict
 from typing import Any
 
-import torch
-
 from foretune.autotune.arguments import matches
+from foretune.autotune.program import own_thread
 from foretune.autotune.program.session import Session
+from foretune.autotune.program.timeouts import let_ranks_wait
+from foretune.kernels import torch_overrides
 from foretune.kernels.config import DeviceModel, Problem
 from foretune.kernels.configs import lookup
 from foretune.kernels.configs.shape_index import ShapeIndex
@@ -18,74 +20,94 @@ from foretune.kernels.ops.registry import base_name
 from foretune.kernels.triton_kernels.choosing import LaunchChooser
 from foretune.kernels.triton_kernels.patching import patch_triton
 
-_COLLECTIVE_TIMEOUT = datetime.timedelta(days=1)
-
 
 def start() -> None:
     """Tune from now on. It is called again after each import that may give it more to do."""
-    if lookup.tuner is None:
-        lookup.tuner = ProgramTuner(Session.from_variable())
-        patch_triton()
-        _let_collectives_wait()
-    if "torch._dynamo" in sys.modules:
+    _join_session()
+    if lookup.tuner and "torch._dynamo" in sys.modules:
         # A traced launch has no values to tune on.
-        torch.compiler.set_stance("force_eager")
+        torch_overrides.compile_only_where_needed()
 
 
-def _let_collectives_wait() -> None:
-    """While one rank tunes, the others may wait in a collective for longer than the program allows."""
-    module = sys.modules.get("torch.distributed.distributed_c10d")
-    # Every group is made here. If that changes, `foretune tune` still explains a timeout afterwards.
-    if make_group := getattr(module, "_new_process_group_helper", None):
+@functools.cache
+def _join_session() -> None:
+    session = Session.from_variable()
+    if os.access(session.steps, os.W_OK):
+        lookup.tuner = tuner = ProgramTuner(session)
+        os.register_at_fork(after_in_child=tuner.start_afresh)
+        own_thread.heed_forks_and_exits()
+    else:
+        cause = f"it can't write to {session.out}; give an --out that every node shares"
+        _warn(f"{socket.gethostname()} takes no part in tuning, as {cause}")
+    patch_triton()
+    let_ranks_wait()
 
-        @functools.wraps(make_group)
-        def make_patient_group(*args: Any, **kwargs: Any) -> Any:
-            if isinstance(timeout := kwargs.get("timeout"), datetime.timedelta):
-                kwargs["timeout"] = max(timeout, _COLLECTIVE_TIMEOUT)
-            return make_group(*args, **kwargs)
 
-        vars(module)["_new_process_group_helper"] = make_patient_group
+@functools.cache
+def _warn(message: str) -> None:
+    """Not by `warnings`, which the program may have turned into errors."""
+    print(f"warning: {message}", file=sys.stderr, flush=True)
 
 
 class ProgramTuner:
     def __init__(self, session: Session) -> None:
         self._session = session
-        self._lock, self._is_busy = threading.RLock(), False
         self._met: set[tuple[DeviceModel, Problem]] = set()
         self._op_shapes: dict[tuple[DeviceModel, str, str], ShapeIndex] = defaultdict(ShapeIndex)
+        self._callers: set[int] = set()
+        self._was_forked_while_busy = False
+        self.start_afresh()
+
+    def start_afresh(self) -> None:
+        """In a fork, the other threads are gone, and whatever they had locked stays so."""
+        self._turn, self._notes_lock = threading.Lock(), threading.Lock()
+        self._was_forked_while_busy |= bool(self._callers)
+        self._callers = set()
 
     def names(self, op: str) -> bool:
         patterns = [pattern for pattern in self._session.ops if pattern != "all"]
         return any(matches(pattern, name) for pattern in patterns for name in (op, base_name(op)))
 
     def tune(self, chooser: lookup.ConfigChooser[Any]) -> None:
-        model, ops = chooser.model, self._session.ops
+        model, ops, caller = chooser.model, self._session.ops, threading.get_ident()
         if model is None or (ops and "all" not in ops and not self.names(chooser.problem.op)):
             return
-        if not chooser.is_real:
+        # A caller comes again only from a signal handler.
+        if not chooser.is_real or own_thread.is_current() or caller in self._callers:
             return
-        with self._lock:
-            if self._is_busy:  # The call is the tuner's own.
-                return
-            self._is_busy = True
-            try:
-                self._tune(chooser, model)
-            finally:
-                self._is_busy = False
+        if self._was_forked_while_busy:
+            _warn("a process that was forked in the middle of tuning tunes nothing itself")
+            return
+        self._callers.add(caller)
+        try:
+            self._tune(chooser, model)
+        finally:
+            self._callers.discard(caller)
 
     def _tune(self, chooser: lookup.ConfigChooser[Any], model: DeviceModel) -> None:
-        # Only now, since most of a command's processes launch nothing, and these load Optuna.
-        from foretune.autotune.program.worker import tune_here
+        # Only now, since most of a command's processes launch nothing.
+        from foretune.autotune.program.call import ProgramCall
+
+        call = ProgramCall(self._session, chooser, model)
+        if self._has_met(model, call.problem):
+            return
+        # With nothing locked, since that work may be waiting for a rank or a thread that has yet to tune.
+        call.finish_queued_work()
+        with self._turn:
+            if self._has_met(model, call.problem):
+                return
+            call.tune()
+            with self._notes_lock:
+                self._met.add((model, call.problem))
+                if not isinstance(chooser, LaunchChooser):
+                    self._op_shapes[model, call.problem.op, call.problem.dtype].add(call.problem.shape)
+
+    def _has_met(self, model: DeviceModel, problem: Problem) -> bool:
+        """As in a workload, an op's near sizes share a winner. Otherwise generating text would tune at every token."""
         from foretune.autotune.run.plan import near_shape
 
-        problem = chooser.sized_problem if isinstance(chooser, LaunchChooser) else chooser.problem
-        if (model, problem) in self._met:
-            return
-        if not isinstance(chooser, LaunchChooser):
-            # As in a workload, near sizes share a winner. Otherwise generating text would tune at every token.
-            shapes = self._op_shapes[model, problem.op, problem.dtype]
-            if near_shape(problem.shape, shapes) is not None:
-                return
-            shapes.add(problem.shape)
-        self._met.add((model, problem))
-        tune_here(self._session, chooser, model)
+        with self._notes_lock:
+            shapes = self._op_shapes.get((model, problem.op, problem.dtype))
+            return (model, problem) in self._met or (
+                shapes is not None and near_shape(problem.shape, shapes) is not None
+            )

@@ -69,6 +69,7 @@ class LocalTuner:
         self._device, self._say = device, say
         self._worker = worker or ChildWorker(imports)
         self._closed = threading.Event()
+        self._lock = filelock.FileLock(lock_path(device), mode=0o666)
         self._handicap = _missing_threads(self.model) if self.model.backend == "cpu" else ""
         forget_old_runs()
 
@@ -93,7 +94,7 @@ class LocalTuner:
         return replace(outcome, remark=outcome.remark or self._handicap)
 
     def _tune(self, task: TuningTask, subject: DeviceProblem | None) -> TuningOutcome:
-        with self._device_to_ourselves():
+        with self.device_to_ourselves(self._closed.is_set):
             try:
                 return tune_problem(task, subject or self._subject(task.problem), self._worker)
             except Exception as error:  # A user's rule that raises must not cost the other problems.
@@ -107,25 +108,28 @@ class LocalTuner:
         self._worker.close()
 
     @contextlib.contextmanager
-    def _device_to_ourselves(self) -> Iterator[None]:
-        """Hold a lock that every tuner on this machine shares, and that the system frees if we die."""
-        lock = filelock.FileLock(lock_path(self._device), mode=0o666)
-        try:
+    def device_to_ourselves(self, should_stop: Callable[[], bool]) -> Iterator[None]:
+        """Hold a lock that every tuner on this machine shares, and that the system frees if we die. Blocks may nest."""
+        with contextlib.ExitStack() as stack:
             try:
-                lock.acquire(blocking=False)
-            except filelock.Timeout:
-                if self._say:
-                    self._say(f"waiting for another tuner that is using {self._device}")
-                lock.acquire(poll_interval=_LOCK_POLL_S, cancel_check=self._closed.is_set)
-        except filelock.Timeout:
-            raise Stopped from None
-        except (OSError, NotImplementedError) as error:
-            message = f"can't lock {self._device} ({first_line(error)}); run no other tuner on it meanwhile"
-            warnings.warn(message, ForetuneWarning, stacklevel=1)
-        try:
+                try:
+                    stack.enter_context(self._lock.acquire(blocking=False))
+                except filelock.Timeout:
+                    if self._say:
+                        self._say(f"waiting for another tuner that is using {self._device}")
+                    stack.enter_context(waiting_for(self._lock, should_stop))
+            except (OSError, NotImplementedError) as error:
+                message = f"can't lock {self._device} ({first_line(error)}); run no other tuner on it meanwhile"
+                warnings.warn(message, ForetuneWarning, stacklevel=1)
             yield
-        finally:
-            lock.release()
+
+
+def waiting_for(lock: filelock.BaseFileLock, should_stop: Callable[[], bool]) -> filelock.AcquireReturnProxy:
+    """Take `lock` for a `with` block, or raise `Stopped` once there is no more reason to wait."""
+    try:
+        return lock.acquire(poll_interval=_LOCK_POLL_S, cancel_check=should_stop)
+    except filelock.Timeout:
+        raise Stopped from None
 
 
 def _missing_threads(model: DeviceModel) -> str:

@@ -15,6 +15,7 @@ from typing import Any
 import torch
 
 from foretune.kernels import triton_internals
+from foretune.kernels.configs import lookup
 from foretune.kernels.errors import warn_once
 from foretune.kernels.folders import config_folders
 from foretune.kernels.modes import current_mode
@@ -69,7 +70,7 @@ def _hook() -> bool:
 
 def _tag_compile_caches() -> None:
     """Torch's cache of traced `triton_op`s goes by their source, so it would go on serving the configs of old files."""
-    digest = hashlib.sha256(f"{current_mode()} {_find_launcher is None}".encode())
+    digest = hashlib.sha256(f"{current_mode()} {_find_launcher is None} {lookup.tuner is None}".encode())
     for folder in config_folders():
         with contextlib.suppress(OSError):
             for path in sorted(folder.glob("*.json")):
@@ -91,6 +92,9 @@ def _with_config(tracer: Any, variable: Any, args: Any, kwargs: Kwargs, frame: A
     if not isinstance(launcher, Launcher):
         launcher = None
     if variable.grid is None or not (launcher or _find_launcher):
+        return variable, args, kwargs
+    if lookup.tuner and frame and type(kernel) is triton_internals.Autotuner and not torch.compiler.is_exporting():
+        # While tuning, only a branch of `torch.cond` or the like is traced. Its graph makes an ordinary launch.
         return variable, args, kwargs
     example = _example if frame else lambda value: value
     launch = (

@@ -7,6 +7,7 @@ import time
 
 import torch
 import torch.distributed as dist
+from torch.distributed.distributed_c10d import _set_pg_timeout
 
 from foretune.autotune.run import device_tuner
 from support.user_kernels import autotuned, blocks, launch
@@ -23,8 +24,12 @@ def dawdle(arguments):
 
 
 kernel = autotuned(blocks(32, 64, 128, pre_hook=dawdle))
-timeout = datetime.timedelta(seconds=TIMEOUT_S)
-dist.init_process_group("gloo", store=dist.FileStore(sys.argv[1], 2), rank=rank, world_size=2, timeout=timeout)
+timeout, store = datetime.timedelta(seconds=TIMEOUT_S), dist.FileStore(sys.argv[1], 2)
+store.set_timeout(timeout)
+dist.init_process_group("gloo", store=store, rank=rank, world_size=2, timeout=timeout)
+_set_pg_timeout(timeout)
+group, day = dist.group.WORLD, datetime.timedelta(days=1)
+assert (store.timeout, group._get_backend(torch.device("cpu")).options._timeout) == (day, day)
 block = torch.tensor([launch(kernel, 100)])
 launch(kernel, 10 if rank else 1000)
 dist.all_gather(both := [block.clone(), block.clone()], block)

@@ -3,6 +3,7 @@
 import itertools
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -70,6 +71,50 @@ def test_two_ranks_tune_each_problem_once_and_outwait_each_other(tune, tmp_path,
     assert len(set(timed)) == 2
     assert len(list(itertools.groupby(timed))) <= 3, "the ranks timed at once"
     assert said.count("(3 configs in") == 3
+
+
+def test_program_keeps_its_forks_signals_and_status_and_no_config_is_blamed_for_its_end(tune, tmp_path, config_dir):
+    status, said = tune(program=["busy_threads.py", tmp_path])
+    assert (status, "stopped the program" in said, "Traceback" in said) == (3, False, False), said
+    assert (said.count("a child ended with 0"), "Stack (most recent call first)" in said) == (3, True), said
+    assert not list(config_dir.glob("*/*.deaths"))
+    subprocess.run(["git", "init", "-q", config_dir], check=True)
+    seen = subprocess.check_output(["git", "-C", config_dir, "ls-files", "--others", "--exclude-standard"], text=True)
+    assert {Path(name).suffix for name in seen.split()} == {".json"}
+
+
+def test_compiled_functions_compute_what_they_would_and_their_kernels_are_tuned(tune, tmp_path, config_dir):
+    status, said = tune(program=["compiled.py", tmp_path])
+    assert status == 0, said
+    assert sorted(entry.problem.shape[0] for entry in saved(config_dir)) == [10, 100]
+    assert [path.suffix for path in config_dir.iterdir()] == [".json"]
+
+
+def test_node_that_shares_only_the_output_folder_takes_part(tune, tmp_path, config_dir, monkeypatch):
+    for name in ("TMPDIR", "FORETUNE_CACHE_DIR"):
+        (tmp_path / "local" / name).mkdir(parents=True)
+        monkeypatch.setenv(name, str(tmp_path / "local" / name))
+    monkeypatch.setattr("tempfile.tempdir", None)
+    # Its own disk, process ids and uptime. The last command keeps the program from being process 1.
+    node = ("unshare", "--mount", "--pid", "--fork", "--time", "--monotonic=100000", "sh", "-c")
+    node += (f'mount -t tmpfs none {tmp_path / "local"} && mkdir "$TMPDIR" && "$@"; exit $?', "sh")
+    if not shutil.which("unshare") or subprocess.run([*node, "true"], capture_output=True).returncode:
+        pytest.skip("needs namespaces")
+    options, program = ("--budget", "1h", "--restarts", "1"), ["faulty.py", "hang", tmp_path / "starts"]
+    status, said = tune(*options, program=program, before=node)
+    assert (status, len(saved(config_dir)), "1 config rejected (hang)" in said) == (0, 2, True), said
+
+
+def test_command_gets_our_open_files_and_a_schedulers_warning(tmp_path, capfd):
+    with (tmp_path / "kept").open("w") as file:
+        os.set_inheritable(file.fileno(), True)
+        script = f"echo hello > /dev/fd/{file.fileno()}; trap 'kill $!; exit 9' USR1; sleep 60 & kill -USR1 $PPID; wait"
+        before = signal.signal(signal.SIGUSR1, lambda *_: None)
+        try:
+            status = main(["tune", "--", "sh", "-c", script])
+        finally:
+            signal.signal(signal.SIGUSR1, before)
+    assert (status, (tmp_path / "kept").read_text()) == (9, "hello\n")
 
 
 @pytest.mark.triton

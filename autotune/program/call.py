@@ -1,0 +1,105 @@
+"""A call of the program's that has a new problem, as the thread that makes it sees it."""
+
+import contextlib
+import sys
+from collections.abc import Callable
+from dataclasses import asdict
+from typing import Any
+
+import torch
+
+from foretune.autotune.failures import first_line
+from foretune.autotune.program.exemptions import exempt_in
+from foretune.autotune.program.own_thread import TuningThread
+from foretune.autotune.program.session import Session
+from foretune.autotune.run import budget
+from foretune.autotune.tables import plain
+from foretune.autotune.targets.base import DeviceProblem
+from foretune.autotune.targets.op import OpProblem
+from foretune.autotune.targets.triton_launch import LaunchProblem
+from foretune.kernels.backends import require_backend
+from foretune.kernels.config import DeviceModel
+from foretune.kernels.configs.in_force import in_force
+from foretune.kernels.configs.lookup import ConfigChooser, OpChooser
+from foretune.kernels.triton_kernels.choosing import LaunchChooser
+from foretune.kernels.triton_kernels.keys import device_of
+
+
+class ProgramCall:
+    """`obstacle` says why it can't be tuned, if it can't."""
+
+    obstacle = ""
+
+    def __init__(self, session: Session, chooser: ConfigChooser[Any], model: DeviceModel) -> None:
+        self.session, self.chooser, self.model = session, chooser, model
+        self.problem, device = chooser.problem, None
+        if isinstance(chooser, LaunchChooser):
+            self.problem, device = chooser.sized_problem, device_of(chooser.arguments.values())
+        self.device = device or _device_like(model)
+
+    def subject(self, mark: Callable[[str], None]) -> DeviceProblem:
+        chooser, where = self.chooser, (self.problem, self.model, self.device)
+        if isinstance(chooser, LaunchChooser):
+            exempt = exempt_in(self.session, chooser.tunable.name, chooser.tunable.layout.parameters)
+            return LaunchProblem(*where, chooser.tunable, chooser.arguments, exempt, mark)
+        assert isinstance(chooser, OpChooser)
+        return OpProblem(*where, chooser.op)
+
+    def is_late(self) -> bool:
+        return budget.now() >= self.session.deadline
+
+    def finish_queued_work(self) -> None:
+        """The arguments may still be being written, and an error of the program's must not be blamed on a config."""
+        if self.device.type != "cuda" or self.is_late():
+            return
+        with torch.cuda.device(self.device):
+            if torch.cuda.is_current_stream_capturing():
+                self.obstacle = (
+                    "it was first launched while a CUDA graph was being captured; launch it once before that"
+                )
+            else:
+                torch.cuda.synchronize()
+
+    def tune(self) -> None:
+        if not self.is_late():
+            try:
+                thread = TuningThread(self.session, self.is_late)
+            except OSError as error:  # `foretune tune` may have ended before this process.
+                return self.give_up(error)
+            if thread.finish(self._tune):
+                return None
+        return self._note_if_left()
+
+    def give_up(self, error: Exception) -> None:
+        print(f"error: {self.problem} was not tuned: {plain(first_line(error))}", file=sys.stderr, flush=True)
+        with contextlib.suppress(OSError):
+            self._note("failed", first_line(error))
+
+    def _tune(self, thread: TuningThread) -> None:
+        # Only now, since it loads Optuna.
+        from foretune.autotune.program.worker import tune_here
+
+        tune_here(self, thread)
+
+    def _note_if_left(self) -> None:
+        """It waits for no lock and reads no file again, since the program must now run at its usual speed."""
+        if not self.is_late():
+            return
+        with contextlib.suppress(Exception):  # Only a line of the report is lost.
+            group = in_force(self.model, may_lag=True).groups.get(self.problem[:2])
+            filed = group and group.by_shape.get(self.problem.shape)
+            entry, subject = filed.entry if filed else None, self.subject(lambda step: None)
+            if not (entry and not entry.is_coarse and subject.is_current(entry)):
+                self._note("left", "the budget was spent")
+
+    def _note(self, status: str, cause: str) -> None:
+        fields = {**self.problem._asdict(), "status": status, "cause": cause, "trials": 0, "failures": []}
+        self.session.record_note((self.model, self.problem), {**fields, "device": asdict(self.model)})
+
+
+def _device_like(model: DeviceModel) -> torch.device:
+    """The current GPU if it is of this model, else any that is."""
+    if model.backend == "cpu" or not torch.cuda.is_available():
+        return torch.device("cpu")
+    devices = (torch.device("cuda", i) for i in (torch.cuda.current_device(), *range(torch.cuda.device_count())))
+    return next(device for device in devices if require_backend(device).identify(device) == model)

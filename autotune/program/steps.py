@@ -1,0 +1,110 @@
+"""How a process writes down what it is doing, so that `foretune tune` can tell whether a config ended it."""
+
+import contextlib
+import ctypes
+import faulthandler
+import fcntl
+import functools
+import itertools
+import json
+import os
+import signal
+import sys
+from collections.abc import Iterator
+from typing import NoReturn
+
+from foretune.autotune.failures import Failure
+from foretune.autotune.program.session import Process, Session, TuningStep
+
+_SPOILT_STATUS = 70
+# What launchers, schedulers and users end a process with. No kernel raises these.
+_SENT_BY_OTHERS = (signal.SIGTERM, signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
+
+# Unlike `signal.getsignal`, these see handlers that were installed from C.
+_handler_of = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int)(("PyOS_getsig", ctypes.pythonapi))
+_set_handler = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int, ctypes.c_void_p)(("PyOS_setsig", ctypes.pythonapi))
+
+_numbers = itertools.count()
+
+
+class StepFile:
+    """This process's files, while it tunes one problem."""
+
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._steps, self._ending = _open(session.steps, os.getpid())
+        os.ftruncate(self._ending, 0)
+        self._step: TuningStep | None = None
+        self._last_seen: TuningStep | None = None
+        self._noted: list[int] = []
+
+    def write(self, key: str, problem: str, name: str, limit_s: float) -> None:
+        self._write(TuningStep(key, problem, name, limit_s, next(_numbers)))
+
+    def clear(self) -> None:
+        self._write(None)
+
+    def _write(self, step: TuningStep | None) -> None:
+        self._step = step
+        os.pwrite(self._steps, f"{json.dumps(step)}\n".encode(), 0)
+
+    def end_process(self, failure: Failure | None = None) -> NoReturn:
+        """The device can't be trusted now. An exception would let the program save a checkpoint from it."""
+        if failure and self._step:
+            self._write(self._step._replace(failure=failure))
+        for stream in (sys.stdout, sys.stderr):
+            with contextlib.suppress(Exception):
+                stream.flush()
+        os._exit(_SPOILT_STATUS)
+
+    def end_if_blamed(self) -> None:
+        """`foretune tune` can't kill a hung process on another machine."""
+        step, last, self._last_seen = self._step, self._last_seen, self._step
+        if step and step == last and step.name in self._session.deaths(step.key):
+            self.end_process()
+
+    def note_ending(self) -> None:
+        """Say that the process is ending for a reason of the program's."""
+        with contextlib.suppress(OSError):
+            os.write(self._ending, b"\n")
+
+    @contextlib.contextmanager
+    def noting_signals(self) -> Iterator[None]:
+        """Have a signal from outside `note_ending`, and then do what it would have done.
+
+        Unlike a handler in Python, faulthandler's can be set from any thread, and runs while a kernel holds the GIL.
+        """
+        # It has only one registration for a signal, so the program's own must stay.
+        left_alone = (int(signal.SIG_IGN), _faulthandlers_handler(self._ending))
+        self._noted = [number for number in _SENT_BY_OTHERS if _handler_of(number) not in left_alone]
+        for number in self._noted:
+            faulthandler.register(number, self._ending, all_threads=False, chain=True)
+        try:
+            yield
+        finally:
+            self.stop_noting_signals()
+
+    def stop_noting_signals(self) -> None:
+        noted, self._noted = self._noted, []
+        for number in noted:
+            handler = _handler_of(number)
+            faulthandler.unregister(number)
+            if handler != _faulthandlers_handler(self._ending):  # The program has set its own in the meantime.
+                _set_handler(number, handler)
+
+
+@functools.cache
+def _faulthandlers_handler(descriptor: int) -> int:
+    faulthandler.register(signal.SIGURG, descriptor, chain=True)
+    address: int = _handler_of(signal.SIGURG)
+    faulthandler.unregister(signal.SIGURG)
+    return address
+
+
+@functools.cache
+def _open(folder: str, pid: int) -> tuple[int, int]:
+    process = Process.new(folder, pid)
+    ending = os.open(process.ending_path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+    steps = os.open(process.step_path, os.O_RDWR | os.O_CREAT, 0o666)
+    fcntl.lockf(steps, fcntl.LOCK_EX)
+    return steps, ending

@@ -1,0 +1,106 @@
+"""The changes to torch that tuning a program needs, with their private names. Serving never imports this."""
+
+import contextlib
+import functools
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+# All that takes or gives a timeout of a group or a store. A `wait` that is given its own is the program's way to poll.
+_TIMED_FUNCTIONS = (
+    *("init_process_group", "new_group", "split_group", "barrier", "monitored_barrier"),
+    *("_new_process_group_helper", "_get_default_timeout", "_set_pg_timeout", "set_timeout"),
+)
+_TIMED_METHODS = {
+    "Store": ("set_timeout",),
+    "TCPStore": ("__init__",),
+    "FileStore": ("__init__",),
+    "ProcessGroup": ("set_timeout",),
+    "Backend": ("set_timeout", "_set_default_timeout"),
+    "ProcessGroupGloo": ("__init__", "_set_default_timeout"),
+    "ProcessGroupNCCL": ("_set_default_timeout",),
+}
+
+
+def wrap_timeouts(wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
+    """Put `wrap(function)` in the place of each function of `torch.distributed` that deals in timeouts."""
+    modules = [vars(module) for name, module in list(sys.modules.items()) if name.startswith("torch.distributed")]
+    for name in _TIMED_FUNCTIONS:
+        if torchs := getattr(torch.distributed.distributed_c10d, name, None):
+            wrapped = wrap(torchs)
+            for module in modules:
+                if module.get(name) is torchs:
+                    module[name] = wrapped
+    for owner, names in _TIMED_METHODS.items():
+        kind = getattr(torch._C._distributed_c10d, owner, None)
+        for name in names:
+            if name in getattr(kind, "__dict__", ()):
+                setattr(kind, name, wrap(getattr(kind, name)))
+
+
+@functools.cache
+def compile_only_where_needed() -> None:
+    """Have `torch.compile`d functions run eagerly, whatever stance the program sets.
+
+    Export still traces. So do `cond`, `flex_attention` and their like, which find their inputs by compiling themselves.
+    """
+    frames: Any = torch._dynamo.eval_frame
+    operators: Any = torch._higher_order_ops.utils
+
+    def callback_from_stance(callback: Any) -> Any:
+        # Older versions of torch have no flag of their own for it, and set this option.
+        sign = torch._dynamo.config.allow_empty_graphs
+        is_operator = getattr(getattr(operators, "_hop_compile_tls", None), "in_hop_compile", sign)
+        if is_operator or torch.compiler.is_exporting():
+            return callback
+        frames._stance.stance = "force_eager"  # Or `fullgraph=True` would complain that nothing was compiled.
+        return None
+
+    frames._callback_from_stance = callback_from_stance
+
+
+@contextlib.contextmanager
+def own_random_stream() -> Iterator[None]:
+    """Have this thread's ops draw from generators of their own. Other threads go on with the global ones."""
+    # Not `with mode`, which sets flags for the whole process.
+    torch._C._push_on_torch_dispatch_stack(_OwnGenerators())
+    try:
+        yield
+    finally:
+        torch._C._pop_torch_dispatch_stack(None)
+
+
+class _OwnGenerators(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self._generator = functools.cache(torch.Generator)
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # That would import the compiler.
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = dict(kwargs or {})
+        is_random = torch.Tag.nondeterministic_seeded in op.tags and kwargs.get("generator") is None
+        if is_random and (seeded := _with_generator(op)):
+            devices = [kwargs.get("device"), *(x.device for x in args if isinstance(x, torch.Tensor))]
+            device = next(filter(None, devices), torch.device("cpu"))
+            # A CUDA graph knows only the generators that it was told of.
+            if device.type == "cpu" or (device.type == "cuda" and not torch.cuda.is_current_stream_capturing()):
+                op, kwargs["generator"] = seeded, self._generator(device)
+        return op(*args, **kwargs)
+
+
+@functools.cache
+def _with_generator(op: Any) -> Any:
+    """The overload that takes what `op` does, and a generator."""
+
+    def parameters(overload: Any) -> set[tuple[str, str]]:
+        return {(argument.name, str(argument.type)) for argument in overload._schema.arguments}
+
+    wanted = parameters(op) | {("generator", "Optional[Generator]")}
+    overloads = (getattr(op.overloadpacket, name) for name in op.overloadpacket.overloads())
+    return next((overload for overload in overloads if parameters(overload) == wanted), None)
