@@ -93,8 +93,9 @@ def _with_config(tracer: Any, variable: Any, args: Any, kwargs: Kwargs, frame: A
         launcher = None
     if variable.grid is None or not (launcher or _find_launcher):
         return variable, args, kwargs
-    if lookup.tuner and frame and type(kernel) is triton_internals.Autotuner and not torch.compiler.is_exporting():
-        # While tuning, only a branch of `torch.cond` or the like is traced. Its graph makes an ordinary launch.
+    # While tuning, only a branch of `torch.cond` or the like is traced, and its graph can make an ordinary launch.
+    is_simple = type(kernel) is triton_internals.Autotuner and not (kernel.early_config_prune or kernel.perf_model)
+    if lookup.tuner and frame and is_simple and not torch.compiler.is_exporting():
         return variable, args, kwargs
     example = _example if frame else lambda value: value
     launch = (

@@ -3,6 +3,7 @@
 import sys
 
 import torch
+import torch.utils._triton
 from torch.nn.attention.flex_attention import flex_attention
 
 import foretune
@@ -11,6 +12,7 @@ from foretune.kernels.configs import lookup
 from support.user_kernels import autotuned, grid
 
 device_tuner._LOCK_FOLDER = sys.argv[1]  # So that no real tuner holds the test up.
+torch.utils._triton.has_triton = lambda *args, **kwargs: True  # Or Dynamo wouldn't know a kernel when it saw one.
 kernel, met, tune = autotuned(), [], lookup.tuner.tune
 # Tuning an op takes minutes in the interpreter, so it is only noted.
 lookup.tuner.tune = lambda chooser: met.append(str(chooser.problem)) if chooser.op else tune(chooser)
@@ -35,6 +37,9 @@ assert met == ["relu float32 64"]
 weight = torch.randn(3, requires_grad=True)
 torch.cond(x.sum() > 100, lambda x: x * weight, lambda x: x * weight * 2, (x[:3],)).sum().backward()
 torch.testing.assert_close(weight.grad, 2 * x[:3])
+
+exported = torch.export.export(torch.nn.Sequential(torch.nn.Tanh()), (x,), strict=True)
+torch.testing.assert_close(exported.module()(x), x.tanh())
 
 q, bias = torch.randn(1, 1, 4, 16), torch.randn(4, 4, requires_grad=True)
 got = torch.compile(flex_attention)(q, q, q, lambda score, b, h, i, j: score + bias[i, j])
