@@ -4,12 +4,6 @@ import re
 import sys
 from collections.abc import Iterable, Sequence
 
-from rich import box
-from rich.cells import cell_len
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
-
 # An underscore inside a word is no emphasis, and is left readable. `://` and `www.` would start a link.
 _MARKDOWN_SYNTAX = re.compile(r"[\\`*\[\]<>|~&$#]|(?<![^\W_])_|_(?![^\W_])|:(?=\S)|(?<=www)\.", re.IGNORECASE)
 _FIGURE = re.compile(r"[-+]?[\d,.]+(e[-+]\d+)?(x|%| \S+)?|-|")
@@ -43,6 +37,13 @@ def print_text(text: str) -> None:
 
 def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]], title: str | None = None) -> None:
     """Print a table to stdout. A terminal wraps long cells, and a pipe gets one whole row a line."""
+    # Only here, since importing it draws from Python's global generator, and a program that is tuned imports `plain`.
+    from rich import box
+    from rich.cells import cell_len
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
     head, *body = ([_encodable(plain(cell)) for cell in row] for row in (headers, *rows))
     figures = _figure_columns(len(head), body)
     if title:
@@ -57,7 +58,8 @@ def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]], title:
         return
     widths = [max(map(cell_len, column)) for column in zip(head, *body, strict=True)]
     for row in (head, *body):
-        print("  ".join(map(_padded, row, widths, figures)).rstrip())
+        gaps = [width - cell_len(cell) for cell, width in zip(row, widths, strict=True)]
+        print("  ".join(map(_padded, row, gaps, figures)).rstrip())
 
 
 def markdown_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
@@ -71,9 +73,8 @@ def _figure_columns(count: int, body: Sequence[Sequence[str]]) -> list[bool]:
     return [bool(body) and all(_FIGURE.fullmatch(row[column]) for row in body) for column in range(count)]
 
 
-def _padded(cell: str, width: int, to_the_right: bool) -> str:
-    padding = " " * (width - cell_len(cell))
-    return padding + cell if to_the_right else cell + padding
+def _padded(cell: str, gap: int, to_the_right: bool) -> str:
+    return " " * gap + cell if to_the_right else cell + " " * gap
 
 
 def _encodable(text: str) -> str:
