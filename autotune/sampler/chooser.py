@@ -6,19 +6,24 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from foretune.autotune.sampler.features import Features
-from foretune.autotune.sampler.model import Model, merits
+from foretune.autotune.sampler.features import Features, Floats
+from foretune.autotune.sampler.model import Model, merit_of_gain, merits
 from foretune.autotune.sampler.pool import Points, Pool
 from foretune.autotune.sampler.space import Point, Space
 
-_LONGEST_OPENING = 10
+_LONGEST_OPENING = 6
 _LEARN_EVERY = 3
 _LEARNING_STEPS = 4
 _LEADERS = 5
+# Before any trial, a size that is a power of two is expected to add this much merit. The model learns the difference.
+_MERIT_OF_POWER = 1.0
+# Sizes that are all small starve a device, and sizes that are all large overflow it, so the opening avoids both.
+_FEAR_OF_EXTREMES = 0.3
 # A candidate's promise grows by e to this power for each knob that it has in common with a start config.
 _PULL_OF_STARTS = 0.5
-_PATIENCE = 30
-_MARGIN = 0.02
+# A gain below this share of the time would not decide the finals.
+_MARGIN = 0.01
+_LONGEST_PATIENCE = 40
 
 # These bound the cost of a trial, whatever the size of the space and the number of trials.
 _MOST_MODELLED = 160
@@ -46,6 +51,8 @@ class PointChooser:
         # However many start configs there are, half the opening stays: a model that saw only them would
         # stay near them.
         self._opening_ends = len(starts) + min(trials // 5, _LONGEST_OPENING) // (2 if starts else 1)
+        # Long enough to have changed each knob of a leader to each other value, twice.
+        self._patience = min(2 * sum(size - 1 for size in space.shape), _LONGEST_PATIENCE)
         self._modelled_choices = 0
         self._runners_up: Points = np.empty((0, len(space.shape)), np.intp)
 
@@ -54,21 +61,27 @@ class PointChooser:
         for point in self._starts:
             if point not in measured:
                 return point
-        points, times = list(measured), list(measured.values())
+        points, times = list(measured), np.array(list(measured.values()))
         if len(points) < self._opening_ends or len(set(times)) < 2:
             untried = self._pool.untried()
-            return tuple(untried[self._draw(untried, 1)[0]].tolist())
+            return tuple(
+                untried[self._draw(untried, 1, _FEAR_OF_EXTREMES * self._features.extremeness(untried))[0]].tolist()
+            )
 
-        merit = merits(np.array(times))
+        merit = merits(times)
         ranking = np.argsort(-merit, kind="stable")
         candidates = self._candidates([points[index] for index in ranking[:_LEADERS]])
-        modelled = _thinned(ranking)
-        known, merit = self._features.encode(np.array(points)[modelled]), merit[modelled]
+        bar = merit.max() + merit_of_gain(times[ranking], merit[ranking])
+        rows = _thinned(ranking)
+        modelled = np.array(points)[rows]
+        known, surprise = self._features.encode(modelled), merit[rows] - self._expected(modelled)
         if self._modelled_choices % _LEARN_EVERY == 0:
-            self._model.learn(known, merit, _LEARNING_STEPS * (1 if self._modelled_choices else 3))
+            self._model.learn(known, surprise, _LEARNING_STEPS * (1 if self._modelled_choices else 3))
         self._modelled_choices += 1
 
-        promise = self._model.expected_improvement(known, merit, self._features.encode(candidates))
+        promise = self._model.expected_improvement(
+            known, surprise, self._features.encode(candidates), bar - self._expected(candidates)
+        )
         hints = [point for point in self._starts if math.isfinite(measured[point])]
         if hints:
             likeness = self._features.likeness(candidates, np.array(hints))
@@ -80,11 +93,17 @@ class PointChooser:
         return tuple(best[0].tolist())
 
     def is_settled(self, measured: Mapping[Point, float]) -> bool:
-        """Whether the starts are measured, and the last trials gained too little for more to be likely to pay."""
+        """Whether the starts are measured, and the last trials gained too little for more to be likely to pay.
+
+        The model is not asked: on a plateau it expects nothing, whether or not there is a peak elsewhere.
+        """
         times = list(measured.values())
-        if len(times) < self._opening_ends + _PATIENCE or any(point not in measured for point in self._starts):
+        if len(times) < self._opening_ends + self._patience or any(point not in measured for point in self._starts):
             return False
-        return min(times[:-_PATIENCE]) < min(times) * (1 + _MARGIN)
+        return min(times[: len(times) - self._patience]) < min(times) * (1 + _MARGIN)
+
+    def _expected(self, points: Points) -> Floats:
+        return _MERIT_OF_POWER * self._features.powers_of_two(points)
 
     def _candidates(self, leaders: Sequence[Point]) -> Points:
         """The leaders' neighbours, fresh draws from the whole space, and the last round's runners-up."""
@@ -104,9 +123,9 @@ class PointChooser:
         candidates: Points = untried[np.unique(np.concatenate(rows))]
         return candidates
 
-    def _draw(self, points: Points, count: int) -> NDArray[np.intp]:
+    def _draw(self, points: Points, count: int, penalty: Floats | float = 0) -> NDArray[np.intp]:
         """Draw rows at random, with repeats, favouring powers of two."""
-        log_odds = self._features.log_odds(points)
+        log_odds = self._features.log_odds(points) - penalty
         odds = np.exp(log_odds - log_odds.max())
         return self._rng.choice(len(points), count, p=odds / odds.sum())
 

@@ -24,7 +24,10 @@ _PRODUCT = 0.5
 _FEW_KNOBS = 7
 
 # Random draws give a size's powers of two this many times the chance of all its other values together.
-_POWER_OF_TWO_ODDS = 2.0
+_POWER_OF_TWO_ODDS = 4.0
+# Warps, cache lines and vectors come in powers of two, and so do the sizes that fit them. A knob that stays this
+# small is a count, such as of stages, and 3 is then as good a guess as 4.
+_LARGEST_COUNT = 8
 # Two values of a knob are not alike at all from this share of its range apart.
 _REACH = 0.5
 # Bounds on the number of columns, and with it on the cost of a trial.
@@ -43,7 +46,8 @@ class Features:
         self._tables: list[tuple[int, Floats]] = []
         self._sizes: list[tuple[int, Floats]] = []
         self._magnitudes: list[list[Floats]] = [[] for _ in space.shape]
-        self._odds = [np.zeros(size) for size in space.shape]
+        self._odds: list[tuple[int, Floats]] = []
+        self._powers: list[tuple[int, Floats]] = []
         self._expected: list[float] = []
         for axis, knob in enumerate(space.knobs):
             self._describe(axis, knob.values)
@@ -66,11 +70,17 @@ class Features:
 
     def log_odds(self, points: Points) -> Floats:
         """How strongly a random draw favours each point."""
-        total = np.zeros(len(points))
-        for axis, odds in enumerate(self._odds):
-            if odds.any():
-                total += odds[points[:, axis]]
-        return total
+        return _total(self._odds, points)
+
+    def powers_of_two(self, points: Points) -> Floats:
+        """Count each point's sizes that are a power of two, of the knobs that have other sizes too."""
+        return _total(self._powers, points)
+
+    def extremeness(self, points: Points) -> Floats:
+        """How far the product of each point's sizes is from the usual among `points`, in deviations squared."""
+        logs = _total(self._sizes, points)
+        squares: Floats = np.square(logs - logs.mean()) / (logs.var() + 1e-9)
+        return squares
 
     def likeness(self, points: Points, examples: Points) -> Floats:
         """Count each point's knobs whose value some example has. A value close in size counts in part."""
@@ -86,7 +96,9 @@ class Features:
             self._add(axis, np.arange(2.0), _SWITCH)
         elif len(values) > 2:
             identities = np.eye(min(len(values), _MOST_IDENTITIES))
-            self._add(axis, identities[np.arange(len(values)) % len(identities)] * math.sqrt(0.5), _IDENTITY)
+            # Neighbours in a long knob share a column, so the model can see detail that their magnitudes blur.
+            columns = np.arange(len(values)) * len(identities) // len(values)
+            self._add(axis, identities[columns] * math.sqrt(0.5), _IDENTITY)
             for quantity in _quantities(values):
                 self._describe_quantity(axis, quantity)
 
@@ -108,7 +120,9 @@ class Features:
         others = known & ~powers
         if powers.any() and others.any() and (levels % 1 == 0).all():
             self._add(axis, powers * 1.0, _POWER_OF_TWO)
-            self._odds[axis] += powers * math.log(max(_POWER_OF_TWO_ODDS * others.sum() / powers.sum(), 1))
+            if levels[-1] > _LARGEST_COUNT:
+                self._powers.append((axis, powers * 1.0))
+                self._odds.append((axis, powers * math.log(max(_POWER_OF_TWO_ODDS * others.sum() / powers.sum(), 1))))
 
     def _add_magnitude(self, axis: int, shares: Floats) -> None:
         self._magnitudes[axis].append(shares)
@@ -119,6 +133,11 @@ class Features:
         # Centred, so that distances lose few digits in float32.
         self._tables.append((axis, (table - table.mean(axis=0)).astype(np.float32)))
         self._expected.append(relevance)
+
+
+def _total(tables: Sequence[tuple[int, Floats]], points: Points) -> Floats:
+    """Add up what each table says of a point's value on its axis."""
+    return sum((table[points[:, axis]] for axis, table in tables), np.zeros(len(points)))
 
 
 def _product_columns(spans: Sequence[float]) -> Floats:

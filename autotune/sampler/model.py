@@ -9,10 +9,14 @@ from foretune.autotune.sampler.features import Features, Floats
 
 # The prior on each hyperparameter's logarithm is normal, with this deviation.
 _PRIOR_SPREAD = 0.8
-_EXPECTED_NOISE = 0.04
+_EXPECTED_NOISE = 0.015
 _LEAST_NOISE = 1e-4
 _STEP_SIZE = 0.16
 _LONGEST_STEP = 0.4
+# The search aims at a gain of this share of the best time, but never at more merit than the highest bar.
+_WORTH_HAVING = 0.05
+_HIGHEST_BAR = 2.0
+_FASTEST_FEW = 4
 
 _erfc = np.vectorize(math.erfc, otypes=[float])
 
@@ -28,6 +32,16 @@ def merits(times: Floats) -> Floats:
     scores = -np.array(list(map(NormalDist().inv_cdf, ranks)))
     standard: Floats = (scores - scores.mean()) / scores.std()
     return standard
+
+
+def merit_of_gain(times: Floats, merit: Floats) -> float:
+    """How much merit a gain worth having would add, going by the gaps between the fastest few, which come first.
+
+    Ranks make a plateau look like a slope, and a search that asked for any gain at all would never leave it.
+    """
+    last = min(_FASTEST_FEW, len(times)) - 1
+    gain, gap = _WORTH_HAVING * abs(float(times[0])), float(times[last]) - float(times[0])
+    return min(float(merit[0] - merit[last]) * gain / gap, _HIGHEST_BAR) if gap else _HIGHEST_BAR
 
 
 class Model:
@@ -47,8 +61,8 @@ class Model:
             gradient = self._gradient(known, merit) - (self._logs - self._prior) / _PRIOR_SPREAD**2
             self._logs += np.clip(_STEP_SIZE * gradient / damping, -_LONGEST_STEP, _LONGEST_STEP)
 
-    def expected_improvement(self, known: Floats, merit: Floats, candidates: Floats) -> Floats:
-        """By how much each candidate is expected to beat the best merit so far."""
+    def expected_improvement(self, known: Floats, merit: Floats, candidates: Floats, bar: Floats | float) -> Floats:
+        """By how much each candidate's merit is expected to exceed its `bar`."""
         scale, signal, noise = self._hyperparameters()
         scaled = known * scale
         whitener, level, weights = _solve(signal * _matern(_distances(scaled, scaled)), noise, merit)
@@ -59,7 +73,7 @@ class Model:
         explained = np.square(covariance @ whitener.T.astype(np.float32)).sum(axis=1, dtype=float)
         # What the model calls noise is mostly a config's own quirk, which can make it the winner.
         deviation = np.sqrt(np.maximum(signal - explained, 0) + noise)
-        lead = (mean - merit.max()) / deviation
+        lead = (mean - bar) / deviation
         density = np.exp(-lead * lead / 2) / math.sqrt(2 * math.pi)
         improvement: Floats = deviation * (lead * _erfc(-lead / math.sqrt(2)) / 2 + density)
         return improvement

@@ -19,7 +19,9 @@ from foretune.autotune.sampler.baselines import Measure, random_search, stock_gp
 from foretune.autotune.sampler.recording import Recording, read_recording
 from foretune.autotune.sampler.replay_shapes import print_scores, read_shape_table
 from foretune.autotune.sampler.result import AllTrialsFailedError
-from foretune.autotune.sampler.search import search
+from foretune.autotune.sampler.search import search, try_measuring
+from foretune.autotune.sampler.space import Space
+from foretune.autotune.sampler.study import Study, times_of
 from foretune.kernels.errors import FileError
 
 Method = Callable[[Recording, Measure, int, int], dict[str, Any] | None]
@@ -28,24 +30,31 @@ _USUAL_METHODS = ("random", "tpe", "foretune", "warm")
 
 @dataclass(frozen=True)
 class Score:
-    """The mean share of the optimum over seeds, its standard error, and the search's own CPU time."""
+    """The mean share of the optimum over seeds, its standard error, the search's own CPU time, and its mean length."""
 
     share: float
     error: float
     ms_per_trial: float
+    trials: float
 
 
 def score(method: Method, recording: Recording, noisy: bool, trials: int, seeds: range) -> Score:
     """Judge each choice by its recorded mean, whatever noise the search saw."""
     optimum = recording.time(recording.winner())
     shares = []
+    measured = set()
+
+    def measure(seed: int, config: dict[str, Any]) -> float:
+        measured.add((seed, *config.values()))
+        return recording.noisy(seed)(config) if noisy else recording.time(config)
+
     began = time.process_time()
     for seed in seeds:
-        found = method(recording, recording.noisy(seed) if noisy else recording.time, trials, seed)
+        found = method(recording, partial(measure, seed), trials, seed)
         shares.append(optimum / recording.time(found) if found and recording.valid(found) else 0.0)
-    cost = 1000 * (time.process_time() - began) / (len(seeds) * min(trials, len(recording.timings)))
+    cost = 1000 * (time.process_time() - began) / max(len(measured), 1)
     error = statistics.stdev(shares) / math.sqrt(len(shares)) if len(shares) > 1 else math.nan
-    return Score(statistics.fmean(shares), error, cost)
+    return Score(statistics.fmean(shares), error, cost, len(measured) / len(seeds))
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -66,7 +75,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except FileError as error:
         print(error, file=sys.stderr)
         return 1
-    print(f"{'method':<9} {'noise':<6} {'space':<24} share  error  ms/trial")
+    print(f"{'method':<9} {'noise':<6} {'space':<24} share  error  ms/trial  trials")
     for name in args.method or _USUAL_METHODS:
         for noise in [args.noise] if args.noise else ["off", "on"]:
             shares = []
@@ -74,7 +83,9 @@ def main(argv: Sequence[str] | None = None) -> int:
                 if method := _method(name, recording, recordings):
                     result = score(method, recording, noise == "on", args.trials, seeds)
                     shares.append(result.share)
-                    figures = f"{result.share:.3f}  {result.error:.3f}  {result.ms_per_trial:8.1f}"
+                    figures = (
+                        f"{result.share:.3f}  {result.error:.3f}  {result.ms_per_trial:8.1f}  {result.trials:6.1f}"
+                    )
                     print(f"{name:<9} {noise:<6} {recording.name:<24} {figures}", flush=True)
             if len(shares) > 1:
                 print(f"{name:<9} {noise:<6} {'mean':<24} {statistics.fmean(shares):.3f}")
@@ -87,7 +98,13 @@ def _method(name: str, recording: Recording, recordings: Sequence[Recording]) ->
         peers = [other for other in recordings if other is not recording]
         start = [peer.winner() for peer in peers if peer.space.keys() == recording.space.keys()]
         return partial(_foretune, start=start) if start else None
-    methods: dict[str, Method] = {"random": random_search, "tpe": stock_tpe, "gp": stock_gp, "foretune": _foretune}
+    methods: dict[str, Method] = {
+        "random": random_search,
+        "tpe": stock_tpe,
+        "gp": stock_gp,
+        "foretune": _foretune,
+        "early": _stopping_early,
+    }
     return methods[name]
 
 
@@ -98,6 +115,17 @@ def _foretune(
         return search(measure, recording.space, trials, seed, recording.valid, start).best
     except AllTrialsFailedError:
         return None
+
+
+def _stopping_early(recording: Recording, measure: Measure, trials: int, seed: int) -> dict[str, Any]:
+    """The search as the tuner runs it when no number of trials is asked for."""
+    space = Space(recording.space)
+    study = Study(space)
+    study.extend(
+        lambda point: try_measuring(measure, space.config(point)), trials, seed, recording.valid, (), stops_early=True
+    )
+    times = times_of(study.results())
+    return space.config(min(times, key=times.__getitem__))
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -118,7 +146,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument(
         "--method",
         action="append",
-        choices=[*_USUAL_METHODS, "gp"],
-        help="repeatable (default: all but gp, which is slow); warm starts from other files' winners",
+        choices=[*_USUAL_METHODS, "early", "gp"],
+        help="repeatable (default: all but early and gp); warm starts from other files' winners, and early stops early",
     )
     return parser

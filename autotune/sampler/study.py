@@ -58,7 +58,8 @@ class Study:
     ) -> bool:
         """Measure untried valid configs, those of `start` first, until the study has `trials` or none is left.
 
-        A search that `stops_early` is also complete once more trials are unlikely to pay.
+        A search that `stops_early` is also complete once more trials are unlikely to pay, unless
+        `trials` are enough to measure every config.
         Returns False if it stopped before it was complete, because it `is_late`.
         """
         rng = np.random.default_rng(seed)
@@ -70,6 +71,7 @@ class Study:
         chooser = PointChooser(self._space, pool, rng, trials, first)
         self._study.sampler = _Sampler(self._space, chooser)
         pool.take(known)
+        stops_early = stops_early and len(measured) + len(pool.untried()) > trials
         for _ in range(trials - len(measured)):
             if not pool.replenish() or (stops_early and chooser.is_settled(times_of(self.results()))):
                 break

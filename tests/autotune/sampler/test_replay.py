@@ -93,6 +93,14 @@ def test_slip_in_a_column_of_sizes_is_named(table, row, message):
         read_shape_table(table)
 
 
+def test_stopping_early_is_scored_with_the_trials_that_it_took(table, capsys):
+    table.write_text("a,b,time,deviation\n" + "".join(f"{a},{b},{1 + a + b},0\n" for a in range(8) for b in range(8)))
+    assert main([str(table), "--trials=60", "--seeds=1", "--noise=off", "--method=foretune", "--method=early"]) == 0
+    whole, early = (line.split() for line in capsys.readouterr().out.splitlines()[1:])
+    assert whole[3] == early[3] == "1.000"
+    assert float(early[-1]) < float(whole[-1]) == 60
+
+
 def test_gp_measures_as_many_distinct_configs_as_it_may_and_returns_their_best(table):
     pytest.importorskip("scipy")
     table.write_text("a,b,time,deviation\n" + "".join(f"{a},{b},{a + b or ''},0\n" for a in range(5) for b in range(5)))
