@@ -75,7 +75,7 @@ def own_random_stream() -> Iterator[None]:
 
 class _OwnGenerators(TorchDispatchMode):
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._generator = functools.cache(torch.Generator)
 
     @classmethod

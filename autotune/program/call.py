@@ -1,6 +1,7 @@
 """A call of the program's that has a new problem, as the thread that makes it sees it."""
 
 import contextlib
+import functools
 import sys
 from collections.abc import Callable
 from dataclasses import asdict
@@ -60,13 +61,14 @@ class ProgramCall:
             else:
                 torch.cuda.synchronize()
 
-    def tune(self) -> None:
+    def tune(self, work: Callable[["ProgramCall", TuningThread], None]) -> None:
+        """Wait while another thread does `work`, or else note why the problem is left."""
         if not self.is_late():
             try:
                 thread = TuningThread(self.session, self.is_late)
             except OSError as error:  # `foretune tune` may have ended before this process.
                 return self.give_up(error)
-            if thread.finish(self._tune):
+            if thread.finish(functools.partial(work, self)):
                 return None
         return self._note_if_left()
 
@@ -74,12 +76,6 @@ class ProgramCall:
         print(f"error: {self.problem} was not tuned: {plain(first_line(error))}", file=sys.stderr, flush=True)
         with contextlib.suppress(OSError):
             self._note("failed", first_line(error))
-
-    def _tune(self, thread: TuningThread) -> None:
-        # Only now, since it loads Optuna.
-        from foretune.autotune.program.worker import tune_here
-
-        tune_here(self, thread)
 
     def _note_if_left(self) -> None:
         """It waits for no lock and reads no file again, since the program must now run at its usual speed."""

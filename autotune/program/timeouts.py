@@ -20,6 +20,8 @@ def let_ranks_wait() -> None:
 
 
 def _patient(function: Callable[..., Any]) -> Callable[..., Any]:
+    from torch.distributed import Store  # type: ignore[attr-defined]
+
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
         # torchrun never waits for a rank that is tuning, and its timeouts are how it learns that a node has died.
@@ -28,7 +30,8 @@ def _patient(function: Callable[..., Any]) -> Callable[..., Any]:
         result = function(*map(_raised, args), **{name: _raised(value) for name, value in kwargs.items()})
         # A store has a timeout of its own, even where it was given none.
         if function.__name__ != "set_timeout":
-            for store in (value for value in (*args, *kwargs.values()) if isinstance(value, torch.distributed.Store)):
+            stores: list[Any] = [value for value in (*args, *kwargs.values()) if isinstance(value, Store)]
+            for store in stores:
                 store.set_timeout(store.timeout)
         return _raised(result)
 

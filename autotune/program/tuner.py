@@ -49,6 +49,13 @@ def _warn(message: str) -> None:
     print(f"warning: {message}", file=sys.stderr, flush=True)
 
 
+def _tune_here(call: Any, thread: own_thread.TuningThread) -> None:
+    # Only now, since it loads Optuna.
+    from foretune.autotune.program.worker import tune_here
+
+    tune_here(call, thread)
+
+
 class ProgramTuner:
     def __init__(self, session: Session) -> None:
         self._session = session
@@ -96,7 +103,7 @@ class ProgramTuner:
         with self._turn:
             if self._has_met(model, call.problem):
                 return
-            call.tune()
+            call.tune(_tune_here)
             with self._notes_lock:
                 self._met.add((model, call.problem))
                 if not isinstance(chooser, LaunchChooser):

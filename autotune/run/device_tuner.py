@@ -9,6 +9,7 @@ import tempfile
 import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from pathlib import Path
 from typing import Protocol
@@ -124,7 +125,7 @@ class LocalTuner:
             yield
 
 
-def waiting_for(lock: filelock.BaseFileLock, should_stop: Callable[[], bool]) -> filelock.AcquireReturnProxy:
+def waiting_for(lock: filelock.BaseFileLock, should_stop: Callable[[], bool]) -> AbstractContextManager[object]:
     """Take `lock` for a `with` block, or raise `Stopped` once there is no more reason to wait."""
     try:
         return lock.acquire(poll_interval=_LOCK_POLL_S, cancel_check=should_stop)
