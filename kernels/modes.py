@@ -2,10 +2,16 @@
 
 import contextlib
 import contextvars
+import functools
 import os
-from collections.abc import Iterator
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch.autograd.function import BackwardCFunction
 
 from foretune.kernels.errors import UsageError, unknown
+from foretune.kernels.torch_internals import never_compiled_alone
 
 MODES = ("tuned", "default", "torch", "strict")
 
@@ -15,13 +21,15 @@ chosen_mode: contextvars.ContextVar[str | None] = contextvars.ContextVar("foretu
 
 @contextlib.contextmanager
 def mode(name: str) -> Iterator[None]:
-    """Use mode `name` in this thread or task, until the block ends.
+    """Use mode `name` in this thread or task, until the block ends, and in the backward pass of what it computes.
 
     `tuned` follows the config files, `default` ignores them, `torch` sends every call to torch, and `strict` is
     like `tuned` but raises `NotTunedError` where no valid entry applies.
     """
     if name not in MODES:
         raise UsageError(unknown("mode", str(name), MODES))
+    if "__init__" not in vars(BackwardCFunction):  # Not before, so that a program with no such block pays nothing.
+        BackwardCFunction.__init__ = _carry_mode_to_backward  # type: ignore[assignment, method-assign]
     token = chosen_mode.set(name)
     try:
         yield
@@ -35,3 +43,19 @@ def current_mode() -> str:
     if name not in MODES:
         raise UsageError(f"FORETUNE_MODE: {unknown('mode', name, MODES)}")
     return name
+
+
+def _carry_mode_to_backward(node: BackwardCFunction) -> None:
+    """Called in the forward pass of each `autograd.Function`. On a GPU, its backward runs in a thread of torch's."""
+    if name := chosen_mode.get():
+        # A weak reference, or a cycle would keep the node's saved tensors alive.
+        vars(node)["apply"] = functools.partial(_apply_in_mode, name, type(node).apply, weakref.ref(node))
+
+
+@never_compiled_alone
+def _apply_in_mode(name: str, apply: Callable[..., Any], node: Callable[[], Any], *gradients: Any) -> Any:
+    token = chosen_mode.set(name)
+    try:
+        return apply(node(), *gradients)
+    finally:
+        chosen_mode.reset(token)

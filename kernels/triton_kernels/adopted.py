@@ -1,13 +1,11 @@
 """Kernels that don't know of Foretune, defined by what they show: Triton's autotuners, and plain jit functions."""
 
-import copy
 import hashlib
 import inspect
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
 from foretune.kernels import triton_internals
@@ -15,67 +13,14 @@ from foretune.kernels.config import Problem
 from foretune.kernels.errors import UsageError
 from foretune.kernels.ops import registry
 from foretune.kernels.triton_kernels.candidates import Candidates, ConfigList, Finder, Knobs, describe
-from foretune.kernels.triton_kernels.definition import LaunchArguments, Tunable, layers_of, layout_of
+from foretune.kernels.triton_kernels.definition import Tunable, fields_of, layers_of, layout_of
 from foretune.kernels.triton_kernels.keys import Arguments, KeyLayout
-from foretune.kernels.triton_kernels.launcher import Args, Kwargs, Launcher, LaunchPlan
-from foretune.kernels.triton_kernels.pruning import Pruning, TritonConfig, copy_config
+from foretune.kernels.triton_kernels.pruning import Pruning, TritonConfig
 from foretune.kernels.triton_kernels.source import python_function, source_hash
 from foretune.kernels.triton_kernels.spelling import spell
 
 _LAUNCH_OPTIONS = {"num_warps": (1, 2, 4, 8, 16, 32), "num_stages": (1, 2, 3, 4)}
 _USUAL_WARPS = 4
-
-
-class AutotunersLauncher(Launcher):
-    """Launches for one of Triton's autotuners."""
-
-    _forgotten: frozenset[object] = frozenset()
-    """Keys that we took out of `cache`. Triton would still hold them, and so would not reset their tensors again."""
-
-    def __init__(self, autotuner: Any) -> None:
-        if hasattr(autotuner, "configs_timings"):  # What Triton timed before the patch differs from rank to rank.
-            autotuner.cache.clear()
-        super().__init__(autotuner, define_autotuned(autotuner))
-
-    def define(self, tunable: Tunable) -> None:
-        super().define(tunable)
-        self._knobs = []
-        kernel = self.kernel
-        is_inherited = type(kernel).prune_configs is triton_internals.Autotuner.prune_configs
-        if kernel.early_config_prune or kernel.perf_model or not is_inherited:
-            # Triton prunes once for each key. Here each length is pruned for too, in case the key leaves it out.
-            self._key_places += self._places(tunable.bounds)
-
-    def follow_edits(self) -> None:
-        self.define(define_autotuned(self.kernel, self.tunable.name))
-
-    def forget_plans(self) -> None:
-        self._forgotten = self._forgotten.union(self._cached_by_us)
-        super().forget_plans()
-
-    def _before_first_launch(self, plan: LaunchPlan, args: Args, kwargs: Kwargs) -> None:
-        super()._before_first_launch(plan, args, kwargs)
-        if (
-            not kwargs.get("warmup")
-            and plan.cache_key not in self.kernel.cache
-            and plan.cache_key not in self._forgotten
-        ):
-            # Triton does this after it has timed a key, and a program that launches only once may rely on it.
-            self.kernel.pre_hook({**self.tunable.named(args, kwargs), **plan.settings}, reset_only=True)
-
-
-class PlainLauncher(Launcher):
-    """Launches a plain jit function with other `num_warps` and `num_stages` than its caller gives."""
-
-    def __init__(self, jitted: Any, name: str) -> None:
-        super().__init__(SimpleNamespace(configs=[], cache={}), define_plain(jitted, name))
-        self._key_places += self._places(_LAUNCH_OPTIONS)
-
-    def _refuse_to_set_twice(self, knobs: Iterable[str], args: Args, kwargs: Kwargs) -> None:
-        pass
-
-    def _cache_key(self, args: Args, kwargs: Kwargs) -> None:
-        return None
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,20 +32,8 @@ class Adopted(Tunable):
 
 
 def define_autotuned(autotuner: Any, name: str | None = None) -> Adopted:
-    candidates = ConfigList(autotuner.configs, _AutotunersPruning(autotuner), None)
-    key = [name for name in autotuner.keys if name in autotuner.arg_names]
-    # Its own hooks zero and restore the arguments that it lists, unless the author replaced them.
-    own_hooks = autotuner.user_defined_pre_hook, autotuner.user_defined_post_hook
-    return Adopted(
-        name := name or name_of(autotuner),
-        autotuner.fn,
-        layout_of(autotuner.fn, name, key, candidates.values),
-        candidates,
-        reset_to_zero=tuple(autotuner.reset_to_zero),
-        restore_value=tuple(autotuner.restore_value),
-        pre_hook=autotuner.pre_hook if own_hooks[0] else None,
-        post_hook=autotuner.post_hook if own_hooks[1] else None,
-    )
+    candidates = ConfigList(list(autotuner.configs), Pruning(autotuner), None)
+    return Adopted(**fields_of(autotuner, name or name_of(autotuner), candidates))
 
 
 def define_plain(jitted: Any, name: str) -> Adopted:
@@ -142,27 +75,6 @@ def _under_heuristics(kernel: Any) -> Any:
     while issubclass(type(kernel), heuristics):
         kernel = kernel.fn
     return kernel
-
-
-class _AutotunersPruning(Pruning):
-    """The autotuner's own `prune_configs`, with the arguments that it would get from Triton."""
-
-    def __init__(self, autotuner: Any) -> None:
-        super().__init__()
-        self._autotuner = autotuner
-        self.makes_configs = autotuner.early_config_prune is not None
-
-    def allowed(self, configs: Sequence[TritonConfig], arguments: Arguments) -> list[TritonConfig]:
-        assert isinstance(arguments, LaunchArguments)
-        if arguments.pruned is None:
-            # On a copy, because other threads may be launching, and because some rules edit what they are given.
-            twin = copy.copy(self._autotuner)
-            twin.configs, twin.is_pruning = list(map(copy_config, configs)), True
-            twin.nargs = dict(zip(twin.arg_names, arguments.args, strict=False))
-            kept = twin.prune_configs(dict(arguments.kwargs))
-            originals = dict(zip(map(id, twin.configs), configs, strict=False))
-            arguments.pruned = [old if (old := originals.get(id(new), new)) == new else new for new in kept]
-        return arguments.pruned
 
 
 class _LaunchOptions(Candidates):

@@ -8,7 +8,7 @@ from typing import Any
 from foretune.kernels.config import Knob
 from foretune.kernels.errors import DefinitionError, UsageError, quote, unknown
 from foretune.kernels.triton_kernels.keys import Arguments
-from foretune.kernels.triton_kernels.pruning import Pruning, TritonConfig
+from foretune.kernels.triton_kernels.pruning import Pruning, Rule, TritonConfig
 from foretune.kernels.triton_kernels.spelling import as_knob
 
 Knobs = Mapping[str, Knob]
@@ -17,9 +17,6 @@ Knobs = Mapping[str, Knob]
 Finder = Callable[[Knobs], TritonConfig | None]
 """Gives Triton's config for a file's, or None."""
 
-Rule = Callable[[dict[str, Any]], object]
-"""Says whether a config is valid, given one dict of the arguments and the knobs."""
-
 # What `triton.Config` takes beside its dict. With no value for the stages, Triton picks one for the device.
 _OPTIONS = {"num_warps": 4, "num_stages": None, "num_ctas": 1, "maxnreg": None}
 # Options that stand in a config's dict, beside the kernel's own arguments.
@@ -27,20 +24,21 @@ _AMD_OPTIONS = ("waves_per_eu", "matrix_instr_nonkdim", "kpack")
 
 
 class Candidates(ABC):
-    """`configs` is the list that the program sees and may edit. A space has neither a list nor pruning."""
+    """`rule` is the kernel's `valid`."""
+
+    pruning: Pruning | None = None
 
     def __init__(self, rule: Rule | None) -> None:
         self.rule = rule
         self.default: Knobs | None = None
-        self.configs: list[TritonConfig] = []
-        self.pruning = Pruning()
 
     @property
     @abstractmethod
     def values(self) -> Mapping[str, Sequence[Any]]:
         """Every value of each knob."""
 
-    def set_default(self, default: Any) -> None:
+    def complete_default(self, default: Any) -> Knobs:
+        """The candidate that the decorator's `default` stands for."""
         is_config = hasattr(default, "all_kwargs")
         if not (is_config or isinstance(default, Mapping)):
             raise DefinitionError("default must be a dict of knob values or a triton.Config")
@@ -49,14 +47,14 @@ class Candidates(ABC):
             self.validate(knobs)
         except UsageError as error:
             raise DefinitionError(f"the default is no candidate: {error}") from None
-        self.default = knobs
+        return knobs
 
     def obeys_rule(self, config: TritonConfig, arguments: Arguments) -> bool:
         return self.rule is None or bool(self.rule({**arguments, **config.all_kwargs()}))
 
     def prunes(self, config: TritonConfig, arguments: Arguments) -> bool:
-        """Whether `config` is one of the list that the pruning rule drops for `arguments`."""
-        return config in self.configs and config not in self.pruning.allowed(self.configs, arguments)
+        """Whether `config` is one of a list that pruning drops for `arguments`."""
+        return False
 
     @abstractmethod
     def validate(self, knobs: Knobs, parameters: Collection[str] = ()) -> None:
@@ -94,11 +92,11 @@ class Candidates(ABC):
 
 
 class ConfigList(Candidates):
-    def __init__(self, configs: Iterable[TritonConfig], pruning: Pruning, rule: Rule | None) -> None:
-        import triton
+    pruning: Pruning
 
+    def __init__(self, configs: Sequence[TritonConfig], pruning: Pruning, rule: Rule | None) -> None:
         super().__init__(rule)
-        self.configs, self.pruning = list(configs) or [triton.Config({})], pruning
+        self.configs, self.pruning = configs, pruning
         for config in self.configs:
             if not hasattr(config, "all_kwargs"):
                 raise DefinitionError(f"configs must hold triton.Config objects, not {quote(repr(config))}")
@@ -113,12 +111,15 @@ class ConfigList(Candidates):
 
     def validate(self, knobs: Knobs, parameters: Collection[str] = ()) -> None:
         # A pruning function may return configs of its own making, so only a launch can tell.
-        if (self.pruning.early_config_prune or self.pruning.makes_configs) and knobs:
+        if self.pruning.makes_configs and knobs:
             possible = {*self.values, *parameters, *_OPTIONS, *_AMD_OPTIONS}
             if knobs.keys() <= possible:
                 return
         if identity(knobs) not in self._index(self.configs):
             raise UsageError(f"{describe(knobs)} is not among the kernel's configs")
+
+    def prunes(self, config: TritonConfig, arguments: Arguments) -> bool:
+        return config in self.configs and config not in self.pruning.allowed(self.configs, arguments)
 
     def set_by_all(self, arguments: Arguments) -> set[str]:
         """The names that every config sets, once the pruning rule has made or edited them."""
@@ -132,21 +133,9 @@ class ConfigList(Candidates):
         index = self._index(self.pruning.allowed(self.configs, arguments))
         return lambda knobs: index.get(identity(knobs))
 
-    def worth_timing(self, arguments: Arguments) -> list[TritonConfig]:
-        """The valid configs, cut to the performance model's `top_k`."""
-        configs, top_k = self._in_order(arguments), self.pruning.top_k
-        if self.pruning.perf_model is None:
-            return configs
-        return configs[: top_k if isinstance(top_k, int) else max(1, int(len(configs) * top_k))]
-
     def _in_order(self, arguments: Arguments) -> list[TritonConfig]:
-        configs = [
-            config for config in self.pruning.allowed(self.configs, arguments) if self.obeys_rule(config, arguments)
-        ]
-        model = self.pruning.perf_model
-        if model is None or len(configs) < 2:
-            return configs
-        return sorted(configs, key=lambda config: model(**{**arguments, **config.all_kwargs()}))
+        allowed = self.pruning.allowed(self.configs, arguments)
+        return [config for config in allowed if self.obeys_rule(config, arguments)]
 
     def _complete(self, settings: Mapping[str, Any], is_config: bool) -> Knobs:
         wanted = {name: as_knob(value) for name, value in settings.items()}

@@ -79,7 +79,7 @@ class LaunchChooser(ConfigChooser[TritonConfig]):
 
     def choices(self, mode: str, may_lag: bool = False) -> Iterator[Choice[TritonConfig]]:
         candidates, pinned = self.tunable.candidates, self._pinned
-        if pinned is not None and not candidates.prunes(pinned, self.arguments) and self._obeys(pinned):
+        if pinned is not None and self._obeys(pinned):
             yield Choice(pinned, "explicit", reason="the program put it in the kernel's cache")
         if self.tunable.is_adopted and mode in ("tuned", "strict"):
             configs = list(map(candidates.knobs_of, candidates.worth_timing(self.arguments)))

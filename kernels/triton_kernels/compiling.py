@@ -19,9 +19,11 @@ from foretune.kernels.configs import lookup
 from foretune.kernels.errors import warn_once
 from foretune.kernels.folders import config_folders
 from foretune.kernels.modes import current_mode
+from foretune.kernels.triton_kernels.autotuner_state import Args, Kwargs, would_time
 from foretune.kernels.triton_kernels.choosing import model_of
-from foretune.kernels.triton_kernels.launcher import Args, Kwargs, Launcher
-from foretune.kernels.triton_kernels.pruning import TritonConfig
+from foretune.kernels.triton_kernels.launcher import Launcher
+from foretune.kernels.triton_kernels.pruning import LaunchArguments, TritonConfig
+from foretune.kernels.triton_kernels.resetting import define_op, trace_reset
 from foretune.kernels.triton_kernels.symbolic import chooser_for_symbols
 
 LauncherFinder = Callable[[Any, Args, Kwargs], Launcher | None]
@@ -64,6 +66,7 @@ def _hook() -> bool:
     def call_triton_kernel(tracer: Any, variable: Any, args: Any, kwargs: Kwargs, frame: Any) -> Any:
         return torchs(tracer, *_with_config(tracer, variable, args, kwargs, frame), frame)
 
+    define_op()
     TritonHOPifier.call_triton_kernel = call_triton_kernel  # type: ignore[method-assign, assignment]
     return True
 
@@ -112,12 +115,19 @@ def _with_config(tracer: Any, variable: Any, args: Any, kwargs: Kwargs, frame: A
             raise
         # The graph breaks, and the launch is an ordinary one, which raises any error as it is.
         tracer.raise_unsupported(str(error))
+    tunable, examples = launcher.tunable, launcher.tunable.named(*launch)
+    if not _is_traced(examples):
+        launcher.state.enter(key := launcher.state.key(*launch), config, tunable, examples)
+        launcher.state.note(key, config, examples)
+    # An exported program must run without us.
+    elif tunable.reset_to_zero and not torch.compiler.is_exporting() and would_time(tunable, examples):
+        trace_reset(tunable, examples, dict(zip(kernel.arg_names, args, strict=False)) | kwargs, frame)
+    if launcher.is_plain:
+        config = _complete(config, launch[1])
+        kwargs = {name: value for name, value in kwargs.items() if name not in config.all_kwargs()}
     known = _with_one_config.setdefault(launcher, {})
     if (text := repr(config.all_kwargs())) not in known:
-        known[text] = triton.autotune([config if config.num_ctas else _complete(config, launch[1])], key=[])(
-            launcher.tunable.kernel
-        )
-    kwargs = {name: value for name, value in kwargs.items() if name not in known[text].configs[0].all_kwargs()}
+        known[text] = triton.autotune([config], key=[])(launcher.tunable.kernel)
     return type(variable)(known[text], None, variable.grid), args, kwargs
 
 
@@ -133,12 +143,17 @@ def _choose(launcher: Launcher, args: Args, kwargs: Kwargs, frame: Any) -> Trito
     if (mode == "torch" and tunable.reference) or not isinstance(tunable.jitted, triton_internals.JITFunction):
         raise NotImplementedError(f"{tunable.name} can't be in a graph in mode torch, or under TRITON_INTERPRET")
     arguments = tunable.named(args, kwargs)
-    if torch.compiler.is_compiling() or any(type(value) is not torch.Tensor for value in arguments.tensors()):
+    if _is_traced(arguments):
         chooser = chooser_for_symbols(tunable, arguments, model_of(arguments), mode)
     else:
         chooser = launcher.chooser(args, kwargs)
     config = launcher.kernel.best_config = next(chooser.choices(mode)).config
     return config
+
+
+def _is_traced(arguments: LaunchArguments) -> bool:
+    real = (torch.Tensor, torch.nn.Parameter)
+    return torch.compiler.is_compiling() or any(type(value) not in real for value in arguments.tensors())
 
 
 def _complete(options: TritonConfig, kwargs: Kwargs) -> TritonConfig:

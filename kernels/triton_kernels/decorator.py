@@ -6,26 +6,16 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from foretune.kernels import triton_internals
-from foretune.kernels.errors import DefinitionError, UsageError, quote, unknown
+from foretune.kernels.errors import DefinitionError, quote, unknown
 from foretune.kernels.ops.registry import is_free
-from foretune.kernels.triton_kernels.candidates import Candidates, ConfigList, ConfigSpace, Rule
-from foretune.kernels.triton_kernels.definition import (
-    Inputs,
-    Reference,
-    Tunable,
-    argument_names,
-    as_list,
-    layers_of,
-    layout_of,
-    register,
-)
-from foretune.kernels.triton_kernels.keys import KeyLayout
-from foretune.kernels.triton_kernels.pruning import Pruning
+from foretune.kernels.triton_kernels.definition import Inputs, Reference, argument_names, as_list, layers_of
+from foretune.kernels.triton_kernels.pruning import Rule
 from foretune.kernels.triton_kernels.source import python_function
 from foretune.kernels.triton_kernels.spelling import plain_value, spell
 
 # How `triton.autotune` times and caches, which is the tuner's business here.
 _IGNORED = ("warmup", "rep", "use_cuda_graph", "do_bench", "cache_results")
+_PRUNING_FIELDS = ("early_config_prune", "perf_model", "top_k")
 
 
 def tunable(
@@ -76,55 +66,46 @@ def tunable(
             raise DefinitionError(f"{option} must be a function, not {quote(repr(function))}")
     if not (tolerance is None or (isinstance(tolerance, int | float) and 0 <= tolerance < 1)):
         raise DefinitionError(f"tolerance is relative, so it must be from 0 to under 1, not {tolerance!r}")
-    candidates = _candidates(configs, space, prune_configs_by, valid)
-    if default is not None:
-        candidates.set_default(default)
-    sizes = tuple(size if isinstance(size, tuple) else (size,) for size in map(plain_value, shapes))
-    spellings = tuple(dtype if isinstance(dtype, str) else spell(dtype) for dtype in as_list(dtypes))
+    _check_configs(configs, space, prune_configs_by or {})
+    metadata = {
+        "inputs": inputs,
+        "reference": reference,
+        "tolerance": tolerance,
+        "shapes": tuple(size if isinstance(size, tuple) else (size,) for size in map(plain_value, shapes)),
+        "dtypes": tuple(dtype if isinstance(dtype, str) else spell(dtype) for dtype in as_list(dtypes)),
+    }
+    listed = configs if isinstance(configs, list) else list(configs or ())
+    pruning = {field: value for field, value in (prune_configs_by or {}).items() if value is not None}
 
     def decorate(kernel: Any) -> Any:
         from foretune.kernels.triton_kernels.tunable_kernel import TunableKernel
 
-        layout = _layout(kernel, name, key, candidates)
-        definition = Tunable(
-            name=layout.op,
-            kernel=kernel,
-            layout=layout,
-            candidates=candidates,
-            reset_to_zero=argument_names("reset_to_zero", reset_to_zero, kernel),
-            restore_value=argument_names("restore_value", restore_value, kernel),
-            pre_hook=pre_hook,
-            post_hook=post_hook,
-            inputs=inputs,
-            reference=reference,
-            tolerance=tolerance,
-            shapes=sizes,
-            dtypes=spellings,
-        )
-        try:
-            for dtype in spellings:
-                layout.parse_dtype(dtype)
-        except UsageError as error:
-            raise DefinitionError(f"dtypes: {error}") from None
-        register(definition)
-        return TunableKernel(definition)
+        op = _name_for(kernel, name)
+        tritons = {"key": key, "reset_to_zero": reset_to_zero, "restore_value": restore_value}
+        tritons = {option: argument_names(option, names, kernel) for option, names in tritons.items()}
+        options = {"configs": listed, "prune_configs_by": pruning, "pre_hook": pre_hook, "post_hook": post_hook}
+        return TunableKernel(kernel, tritons | options, op, space, valid, default, metadata)
 
     return decorate
 
 
-def _candidates(configs: Any, space: Any, pruning: Mapping[str, Any] | None, valid: Rule | None) -> Candidates:
+def _check_configs(configs: Any, space: Any, pruning: Mapping[str, Any]) -> None:
     if hasattr(configs, "arg_names") or callable(configs):
         raise DefinitionError("tunable takes arguments: write @foretune.tunable(configs=[...], key=[...])")
     if (configs is None) == (space is None):
         raise DefinitionError("give tunable either configs=[triton.Config(...)] or space={knob: values}")
-    if space is None:
-        return ConfigList(configs, Pruning.parse(pruning), valid)
-    if pruning:
+    if space is not None and pruning:
         raise DefinitionError("prune_configs_by needs a list of configs; with a space, give valid=")
-    return ConfigSpace(space, valid)
+    for field in pruning:
+        if field not in _PRUNING_FIELDS:
+            raise DefinitionError(unknown("field of prune_configs_by", field, _PRUNING_FIELDS))
+    if pruning.get("perf_model") and (top_k := pruning.get("top_k")) is not None:
+        is_count, is_share = isinstance(top_k, int) and top_k >= 1, isinstance(top_k, float) and 0 < top_k <= 1
+        if not (is_count or is_share):
+            raise DefinitionError(f"top_k must be a count of 1 or more or a share up to 1.0, not {top_k!r}")
 
 
-def _layout(kernel: Any, name: str | None, key: Sequence[str], candidates: Candidates) -> KeyLayout:
+def _name_for(kernel: Any, name: str | None) -> str:
     function = python_function(kernel)
     if function is None or not hasattr(kernel, "arg_names"):
         raise DefinitionError("@foretune.tunable must stand above @triton.jit")
@@ -135,4 +116,4 @@ def _layout(kernel: Any, name: str | None, key: Sequence[str], candidates: Candi
         raise DefinitionError(f"name must be one word of letters, digits, dots, - and _, not {op!r}")
     if not is_free(op) or op == "all":
         raise DefinitionError(f"the name {quote(op)} is taken; give the kernel another, as in name={quote(f'my_{op}')}")
-    return layout_of(kernel, op, argument_names("key", key, kernel), candidates.values)
+    return op

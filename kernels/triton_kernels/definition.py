@@ -19,7 +19,7 @@ from foretune.kernels.factory import forget_plans
 from foretune.kernels.ops import Op, registry
 from foretune.kernels.triton_kernels.candidates import Candidates, Knobs
 from foretune.kernels.triton_kernels.keys import Arguments, KeyLayout, flattened, tensors_in
-from foretune.kernels.triton_kernels.pruning import TritonConfig
+from foretune.kernels.triton_kernels.pruning import LaunchArguments, TritonConfig
 from foretune.kernels.triton_kernels.source import python_function, source_hash
 from foretune.kernels.triton_kernels.usage import Usage, usage_of
 
@@ -31,17 +31,6 @@ Reference = Callable[[dict[str, Any]], Mapping[str, Any]]
 
 Output = tuple[str, int]
 """An argument's name, and which of its tensors."""
-
-
-class LaunchArguments(dict[str, Any]):
-    """A launch's arguments by name, which remembers how they were passed, and what pruning made of them."""
-
-    args: Sequence[Any]
-    kwargs: Arguments
-    pruned: list[TritonConfig] | None = None
-
-    def tensors(self) -> list[Tensor]:
-        return tensors_in(list(self.values()))
 
 
 @dataclass(frozen=True, eq=False)
@@ -162,6 +151,22 @@ class Tunable(registry.UserKernel):
         return shlex.join(["foretune", "tune", "--import", source, *selecting_words(problem)])
 
 
+def fields_of(autotuner: Any, name: str, candidates: Candidates) -> dict[str, Any]:
+    """The fields of a `Tunable` that Triton's autotuner holds."""
+    key = [parameter for parameter in autotuner.keys if parameter in autotuner.arg_names]
+    return {
+        "name": name,
+        "kernel": autotuner.fn,
+        "layout": layout_of(autotuner.fn, name, key, candidates.values),
+        "candidates": candidates,
+        "reset_to_zero": tuple(autotuner.reset_to_zero),
+        "restore_value": tuple(autotuner.restore_value),
+        # Its own hooks zero and restore the arguments that it lists, unless the author replaced them.
+        "pre_hook": autotuner.pre_hook if autotuner.user_defined_pre_hook else None,
+        "post_hook": autotuner.post_hook if autotuner.user_defined_post_hook else None,
+    }
+
+
 def layers_of(kernel: Any) -> list[Any]:
     """A kernel's decorators, from the outermost to what `triton.jit` returned."""
     layers = [kernel]
@@ -183,13 +188,13 @@ def layout_of(kernel: Any, name: str, key: Sequence[str], knobs: Collection[str]
     )
 
 
-def argument_names(option: str, names: Sequence[str] | None, kernel: Any) -> tuple[str, ...]:
+def argument_names(option: str, names: Sequence[str] | None, kernel: Any) -> list[str]:
     """The distinct `names`, which `option` gave and which must be the kernel's arguments."""
     listed = as_list(names or ())
     for name in listed:
         if name not in kernel.arg_names:
             raise DefinitionError(f"{option}: {unknown('argument', str(name), kernel.arg_names)}")
-    return tuple(dict.fromkeys(listed))
+    return list(dict.fromkeys(listed))
 
 
 def as_list(values: Any) -> list[Any]:
@@ -210,4 +215,4 @@ def register(tunable: Tunable) -> None:
     registry.register(tunable)
     if is_new and tunable.clash:
         # Not an error: they may be in two libraries, and both must go on running.
-        warnings.warn(tunable.clash, ForetuneWarning, stacklevel=3)
+        warnings.warn(tunable.clash, ForetuneWarning, stacklevel=7)

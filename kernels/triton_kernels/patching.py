@@ -2,10 +2,10 @@
 
 import functools
 import importlib.util
-import inspect
 import threading
 import weakref
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 from torch.compiler import is_dynamo_compiling
@@ -15,20 +15,18 @@ from foretune.kernels.configs import lookup
 from foretune.kernels.configs.in_force import in_force
 from foretune.kernels.errors import UnknownTritonError, warn_once
 from foretune.kernels.factory.call_site import register_plan_holder
-from foretune.kernels.modes import current_mode
 from foretune.kernels.triton_kernels import compiling
-from foretune.kernels.triton_kernels.adopted import AutotunersLauncher, PlainLauncher, is_plain, name_of
+from foretune.kernels.triton_kernels.adopted import define_autotuned, define_plain, is_plain, name_of
+from foretune.kernels.triton_kernels.autotuner_state import Args, Kwargs
 from foretune.kernels.triton_kernels.choosing import model_of
 from foretune.kernels.triton_kernels.definition import layers_of
-from foretune.kernels.triton_kernels.launcher import Args, Kwargs, Launcher
+from foretune.kernels.triton_kernels.launcher import Launcher
+from foretune.kernels.triton_kernels.subclasses import Offer
 
-# What an autotuner must have for us to stand in for it.
-_AUTOTUNERS_FIELDS = (
-    *("fn", "arg_names", "configs", "keys", "cache", "reset_to_zero", "restore_value", "early_config_prune"),
-    *("perf_model", "pre_hook", "post_hook", "user_defined_pre_hook", "user_defined_post_hook"),
-)
 _LAUNCHER = "_foretune_launcher"
-"""The attribute in which a kernel keeps its launcher. It is None for one that is left to Triton."""
+"""The attribute in which a kernel keeps its launcher."""
+_AS_WRITTEN = "_foretune_as_written"
+"""An attribute of each plain kernel that is known to have no entries."""
 
 _lock = threading.RLock()
 _patch: "_Patch | None" = None
@@ -49,7 +47,7 @@ def patch_triton() -> None:
 
 
 def unpatch_triton() -> None:
-    """Undo `patch_triton`. Triton's autotuner then times each key that it meets, as if it were new."""
+    """Undo `patch_triton`. Triton's autotuner then times each key that it has not timed before."""
     global _patch
     with _lock:
         if _patch is not None:
@@ -62,8 +60,8 @@ class _Patch:
         autotuner, plain = triton_internals.Autotuner, (triton_internals.JITFunction, triton_internals.Heuristics)
         run, prune, bench = triton_internals.attributes(autotuner, "run", "prune_configs", "_bench")
         triton_internals.refusals()
-        triton_internals.attributes(_sample_autotuner(), *_AUTOTUNERS_FIELDS)
-        self._is_on = True
+        triton_internals.times_a_lone_config()  # It runs the autotuner, which must still be Triton's.
+        self._is_on, self._thread = True, threading.local()
         self._kernels: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         changes = [
             (autotuner, "run", self._run(run)),
@@ -83,36 +81,37 @@ class _Patch:
         for kind, name, tritons, ours in self._changes:
             if vars(kind).get(name) is ours:
                 setattr(kind, name, tritons) if tritons else delattr(kind, name)
+        self.forget_plans()
         for kernel in list(self._kernels.values()):
             if launcher := vars(kernel).pop(_LAUNCHER, None):
-                launcher.forget_plans()
+                launcher.state.withdraw()
         compiling.take_over(None)
 
     def forget_plans(self) -> None:
         """A plain kernel may have entries now."""
         for kernel in list(self._kernels.values()):
-            if vars(kernel).get(_LAUNCHER) is None:
-                vars(kernel).pop(_LAUNCHER, None)
+            vars(kernel).pop(_AS_WRITTEN, None)
 
     def _launcher_for(self, kernel: Any, args: Args, kwargs: Kwargs) -> Launcher | None:
         """What launches an autotuner or a jit function, or None if there is nothing to choose."""
-        launcher: Launcher | None = vars(kernel).get(_LAUNCHER)
         with _lock:
+            launcher: Launcher | None = vars(kernel).get(_LAUNCHER)
             if isinstance(kernel, triton_internals.Autotuner):
-                if len(kernel.configs) < 2:
+                if len(kernel.configs) < 2 or not self._is_on or vars(kernel).keys() & {"is_twin", "launcher"}:
                     return None
                 if launcher is None or launcher.kernel is not kernel:  # A copy has its original's attributes.
-                    launcher = AutotunersLauncher(kernel)
-            elif _LAUNCHER not in vars(kernel):
+                    launcher = Launcher(kernel, functools.partial(define_autotuned, kernel, name_of(kernel)))
+            elif launcher is None and _AS_WRITTEN not in vars(kernel):
                 name, model = name_of(kernel), model_of(dict(enumerate(args)) | kwargs)
                 is_wanted = lookup.tuner is not None and lookup.tuner.names(name)
                 if is_wanted or (model and in_force(model).has_entries_of(name)):
-                    launcher = PlainLauncher(kernel, name)
+                    launcher = _plain_launcher(kernel, name)
             self._keep(kernel, launcher)
         return launcher
 
     def _keep(self, kernel: Any, launcher: Launcher | None) -> None:
-        vars(kernel)[_LAUNCHER], self._kernels[id(kernel)] = launcher, kernel
+        vars(kernel).update({_LAUNCHER: launcher} if launcher else {_AS_WRITTEN: True})
+        self._kernels[id(kernel)] = kernel
 
     def _run(self, tritons: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(tritons)
@@ -121,44 +120,54 @@ class _Patch:
             if launcher is None or launcher.kernel is not kernel:
                 if is_dynamo_compiling():
                     return compiling.outside_the_graph(run, kernel, *args, **kwargs)
-                launcher = self._launcher_for(kernel, args, kwargs) if self._is_on else None
+                launcher = self._launcher_for(kernel, args, kwargs)
             return launcher.launch(args, kwargs) if launcher else tritons(kernel, *args, **kwargs)
 
         return run
 
     def _prune(self, tritons: Callable[..., Any]) -> Callable[..., Any]:
-        """For a subclass with a `run` of its own, which gets one config to choose from."""
+        """Only a subclass with a `run` of its own comes here with a launch's arguments."""
 
         def prune_configs(kernel: Any, kwargs: Kwargs) -> Any:
-            if self._is_on and "warmup" in kwargs and not getattr(kernel, "is_pruning", False):
-                args = tuple(kernel.nargs.values())
-                if launcher := self._launcher_for(kernel, args, kwargs):
-                    return [next(launcher.chooser(args, kwargs).choices(current_mode())).config]
+            args = tuple((getattr(kernel, "nargs", None) or {}).values())
+            if "warmup" in kwargs and (launcher := self._launcher_for(kernel, args, kwargs)):
+                self._thread.offer = Offer(launcher, args, kwargs)
+                return list(self._thread.offer.configs)
             return tritons(kernel, kwargs)
 
         return prune_configs
 
     def _bench(self, tritons: Callable[..., Any]) -> Callable[..., Any]:
-        def bench(kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
-            return [0.0] * 3 if self._is_on else tritons(kernel, *args, **kwargs)
+        def bench(kernel: Any, /, *args: Any, config: Any, **kwargs: Any) -> Any:
+            offer = getattr(self._thread, "offer", None)
+            if self._is_on and offer and any(config is offered for offered in offer.configs):
+                return offer.times(config, lambda autotuner: tritons(autotuner, *args, config=config, **kwargs))
+            return tritons(kernel, *args, config=config, **kwargs)
 
         return bench
 
     def _with_grid(self, tritons: Callable[..., Any]) -> Callable[..., Any]:
         """`kernel[grid]`, which unlike `run` is not on the path of an autotuner's launches."""
 
+        partial = functools.partial
+
         def with_grid(kernel: Any, grid: Any) -> Any:
-            if is_dynamo_compiling():
+            try:
+                if kernel._foretune_as_written:  # One Python call fewer than Triton's way, which pays for the test.
+                    return partial(kernel.run, grid=grid, warmup=False)
+            except AttributeError:
+                pass
+            if is_dynamo_compiling() or not self._is_on:
                 return tritons(kernel, grid)
-            if kernel.__dict__.get(_LAUNCHER, self._is_on):
-                return functools.partial(self._run_plain, kernel, grid=grid, warmup=False)
-            return functools.partial(kernel.run, grid=grid, warmup=False)
+            return partial(self._run_plain, kernel, grid=grid, warmup=False)
 
         return with_grid
 
     def _run_plain(self, kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling():
             return compiling.outside_the_graph(self._run_plain, kernel, *args, **kwargs)
+        if not self._is_on:
+            return kernel.run(*args, **kwargs)
         if launcher := kernel.__dict__.get(_LAUNCHER):
             return launcher.launch(args, kwargs)
         *heuristics, jitted = layers_of(kernel)
@@ -172,16 +181,7 @@ class _Patch:
         return launcher.launch(args, kwargs)
 
 
-def _sample_autotuner() -> Any:
-    import triton
-
-    def function() -> None:
-        pass
-
-    try:
-        sample = triton_internals.Autotuner(function, [], [triton.Config({})], [], None, None)
-        sample.configs[0].all_kwargs()
-        inspect.signature(sample.prune_configs).bind({})
-    except (TypeError, AttributeError) as error:
-        raise UnknownTritonError(f"this Triton's autotuner is not one that we know ({error})") from error
-    return sample
+def _plain_launcher(jitted: Any, name: str) -> Launcher:
+    plain = define_plain(jitted, name)
+    stand_in = SimpleNamespace(configs=[], keys=[*plain.layout.key, *plain.candidates.values], cache=None)
+    return Launcher(stand_in, lambda: plain)

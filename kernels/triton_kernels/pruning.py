@@ -1,20 +1,22 @@
-"""Triton's `prune_configs_by`, and telling when a pruning rule must be asked again."""
+"""Asking an autotuner which configs it would time for a launch, and telling when it must be asked again."""
 
 import copy
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from foretune.kernels.errors import DefinitionError, unknown
-from foretune.kernels.triton_kernels.keys import Arguments
+from foretune.kernels import triton_internals
+from foretune.kernels.triton_kernels.keys import Arguments, tensors_in
 from foretune.kernels.triton_kernels.spelling import SCALARS, plain_value
 
 TritonConfig = Any
 
-_FIELDS = ("early_config_prune", "perf_model", "top_k")
+Rule = Callable[[dict[str, Any]], object]
+"""Says whether a config is valid, given one dict of the arguments and the knobs."""
+
 # What a tensor's outline and dtype settle, by the names under which torch reports that it was read.
 _OUTLINED = frozenset(
     (
@@ -24,40 +26,100 @@ _OUTLINED = frozenset(
 )
 
 
-@dataclass(eq=False)
-class Pruning:
-    early_config_prune: Callable[..., Iterable[TritonConfig]] | None = None
-    perf_model: Callable[..., float] | None = None
-    top_k: int | float = 1.0
-    reads_beyond_outline: bool = False
-    """Whether the rule has been seen to read a tensor's values or address, which may differ at every launch."""
-    makes_configs: bool = False
-    """Whether there may be configs beyond the list, though there is no `early_config_prune` here."""
+class LaunchArguments(dict[str, Any]):
+    """A launch's arguments by name, which remembers how they were passed, and what pruning made of them."""
 
-    @classmethod
-    def parse(cls, fields: Mapping[str, Any] | None) -> "Pruning":
-        for name in fields or ():
-            if name not in _FIELDS:
-                raise DefinitionError(unknown("field of prune_configs_by", name, _FIELDS))
-        pruning = cls(**{name: value for name, value in (fields or {}).items() if value is not None})
-        top_k = pruning.top_k
-        is_count, is_share = (
-            isinstance(top_k, int) and top_k >= 1,
-            isinstance(top_k, float) and 0 < top_k <= 1,
-        )
-        if pruning.perf_model and not (is_count or is_share):
-            raise DefinitionError(f"top_k must be a count of 1 or more or a share up to 1.0, not {top_k!r}")
-        return pruning
+    args: Sequence[Any]
+    kwargs: Arguments
+    pruned: list[TritonConfig] | None = None
+
+    def tensors(self) -> list[Tensor]:
+        return tensors_in(list(self.values()))
+
+
+class Pruning:
+    """The `prune_configs` of an autotuner, which applies its `early_config_prune`, `perf_model` and `top_k`."""
+
+    reads_beyond_outline = False
+    """Whether the rule has been seen to read a tensor's values or address, which may differ at every launch."""
+
+    def __init__(self, autotuner: Any) -> None:
+        self._autotuner = autotuner
+        self.outlines_read: set[str] = set()
+        """The arguments whose shape, strides or the like the rule has been seen to read."""
+
+    @property
+    def makes_configs(self) -> bool:
+        """Whether it may return configs that aren't in the list."""
+        is_inherited = type(self._autotuner).prune_configs is triton_internals.Autotuner.prune_configs
+        return self._autotuner.early_config_prune is not None or not is_inherited
 
     def allowed(self, configs: Sequence[TritonConfig], arguments: Arguments) -> list[TritonConfig]:
-        """What `early_config_prune` makes of `configs`. As in Triton, a lone config is never pruned."""
-        if self.early_config_prune is None or len(configs) < 2:
+        """The configs that Triton would time. It never prunes a lone one."""
+        if len(configs) < 2:
             return list(configs)
-        # Copies, because some rules edit what they are given. Every argument goes in both places: Triton splits
-        # them by how the caller passed them, which the tuner can't know.
-        copies = list(map(copy_config, configs))
-        with _ReadWatcher(self):
-            return list(self.early_config_prune(copies, dict(arguments), **arguments) or ())
+        if not isinstance(arguments, LaunchArguments):
+            # The tuner's own. What a config sets is left out, as a caller would.
+            knobs = {name for config in configs for name in config.all_kwargs()}
+            given = {name: value for name, value in arguments.items() if name not in knobs}
+            options: Arguments = {name: given.pop(name) for name in ("grid", "warmup") if name in given}
+            try:
+                return self._ask(configs, arguments, given, options)
+            except triton_internals.AutotunerError:
+                return []
+        if arguments.pruned is None:
+            positional = dict(zip(self._autotuner.arg_names, arguments.args, strict=False))
+            arguments.pruned = self._ask(configs, arguments, positional, arguments.kwargs)
+        return arguments.pruned
+
+    def _ask(
+        self, configs: Sequence[TritonConfig], arguments: Arguments, positional: Arguments, keywords: Arguments
+    ) -> list[TritonConfig]:
+        copies = list(map(copy_config, configs))  # Some rules edit what they are given.
+        originals = dict(zip(map(id, copies), configs, strict=True))
+        kept = self._prune(twin_of(self._autotuner, configs=copies, nargs=dict(positional)), arguments, keywords)
+        return [old if (old := originals.get(id(new), new)) == new else new for new in kept]
+
+    def _prune(self, twin: Any, arguments: Arguments, keywords: Arguments) -> list[TritonConfig]:
+        return list(twin.prune_configs(dict(keywords)))
+
+
+class TunablePruning(Pruning):
+    """For a `tunable` kernel, whose rules also meet the arguments of `inputs`, and may have `valid` beside them."""
+
+    def __init__(self, autotuner: Any, valid: Rule | None) -> None:
+        super().__init__(autotuner)
+        self._valid = valid
+
+    def _prune(self, twin: Any, arguments: Arguments, keywords: Arguments) -> list[TritonConfig]:
+        rule, model = twin.early_config_prune, twin.perf_model
+
+        def ask_rule(configs: list[TritonConfig], positional: Arguments, /, **keywords: Any) -> Any:
+            # The tuner can't know which arguments go by keyword, so a rule must also do with all in both places.
+            ways = [(positional, keywords), (dict(arguments), dict(arguments))]
+            first, second = ways if isinstance(arguments, LaunchArguments) else reversed(ways)
+            with _ReadWatcher(self, arguments):
+                try:
+                    return list(rule(configs, first[0], **first[1]) or ())
+                except (KeyError, TypeError):
+                    return list(rule(configs, second[0], **second[1]) or ())
+
+        def estimate(**given: Any) -> Any:
+            """An invalid config must not take one of the `top_k` places."""
+            return model(**given) if self._valid is None or self._valid({**arguments, **given}) else math.inf
+
+        vars(twin).update(early_config_prune=rule and ask_rule, perf_model=model and estimate)
+        kept = super()._prune(twin, arguments, keywords)
+        if model and len(kept) > 1:  # The best estimate is the default.
+            kept.sort(key=lambda config: estimate(**{**twin.nargs, **keywords, **config.all_kwargs()}))
+        return kept
+
+
+def twin_of(autotuner: Any, **fields: Any) -> Any:
+    """A copy to call Triton's methods on, since other threads may be launching. `patch_triton` leaves it alone."""
+    twin = copy.copy(autotuner)
+    vars(twin).update(fields, is_twin=True)
+    return twin
 
 
 def outline(value: Any) -> object:
@@ -83,9 +145,9 @@ def outline(value: Any) -> object:
 
 
 class _ReadWatcher(TorchFunctionMode):
-    def __init__(self, pruning: Pruning) -> None:
+    def __init__(self, pruning: Pruning, arguments: Arguments) -> None:
         super().__init__()
-        self._pruning = pruning
+        self._pruning, self._arguments = pruning, arguments
 
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
@@ -97,6 +159,8 @@ class _ReadWatcher(TorchFunctionMode):
         given = (*args, *(kwargs or {}).values())
         if name not in _OUTLINED and any(isinstance(value, Tensor | tuple | list) for value in given):
             self._pruning.reads_beyond_outline = True
+        read = set(map(id, given))
+        self._pruning.outlines_read |= {argument for argument, value in self._arguments.items() if id(value) in read}
         return func(*args, **(kwargs or {}))
 
 

@@ -15,8 +15,9 @@ from torch import SymBool, SymFloat, SymInt
 
 from foretune.kernels.config import DeviceModel
 from foretune.kernels.triton_kernels.choosing import LaunchChooser
-from foretune.kernels.triton_kernels.definition import LaunchArguments, Tunable
+from foretune.kernels.triton_kernels.definition import Tunable
 from foretune.kernels.triton_kernels.keys import dtype_of, flattened, tensor_of
+from foretune.kernels.triton_kernels.pruning import LaunchArguments
 
 # Dynamo compiles sizes of 0 and 1 apart.
 _SMALLEST, _LARGEST = 2, 2**40

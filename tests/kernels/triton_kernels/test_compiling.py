@@ -100,6 +100,37 @@ def test_dynamic_graph_is_held_to_the_kernels_pruning(make, launches):
     assert blocks_run(function, [128, 130], launches) == [128, 32]
 
 
+@pytest.mark.parametrize("how", ["static", "dynamic", "triton_op"])
+def test_argument_is_zeroed_at_the_first_launch_of_a_key_as_in_triton(make, how, request, monkeypatch):
+    monkeypatch.setattr("foretune.kernels.triton_kernels.resetting._launched", set(), raising=False)
+    kernel = make({}, kernel=user.accumulate, reset_to_zero=["out"])
+
+    def add(x: torch.Tensor, out: torch.Tensor) -> None:
+        (torch.library.wrap_triton(kernel) if how == "triton_op" else kernel)[(1,)](x, out, x.numel())
+
+    if how == "triton_op":
+        add = torch.library.triton_op(f"foretune_test::add{id(request)}", add, mutates_args=["out"])
+    function, handed = compiled(lambda x, out: add(x, out), fullgraph=True, dynamic=how != "static")
+    outs = {n: torch.full((n,), 7.0) for n in (8, 9)}
+    with foretune.mode("default"):
+        for n in (8, 8, 9):
+            function(torch.ones(n), outs[n])
+    assert (outs[8].tolist(), outs[9].tolist(), handed[0]) == ([2] * 8, [1] * 9, blocks(32))
+
+
+def test_launch_option_that_the_caller_gives_replaces_the_configs_as_torch_has_it(make):
+    kernel = make({})
+
+    def double(x):
+        kernel[(1,)](x, out := torch.empty_like(x), 8, num_warps=1)
+        return out
+
+    function, handed = compiled(double, fullgraph=True)
+    with foretune.mode("default"):
+        function(torch.ones(8))
+    assert handed == [blocks(32, num_warps=1)]
+
+
 def test_strict_mode_raises_its_own_error(make):
     function, _ = compiled(doubling(make({})))
     with foretune.mode("strict"), pytest.raises(foretune.NotTunedError):

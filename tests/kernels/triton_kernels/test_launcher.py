@@ -1,4 +1,6 @@
+import math
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -143,6 +145,35 @@ class TestLookup:
         pruning = {"perf_model": lambda n, BLOCK, **others: abs(n - BLOCK), "top_k": 1}
         assert launch(define(prune_configs_by=pruning), 70) == 64
 
+    def test_config_that_the_performance_model_rules_out_is_not_served_from_an_entry(self, config_dir):
+        pruning = {"perf_model": lambda n, BLOCK, **others: BLOCK if n <= BLOCK else math.inf, "top_k": 2}
+        kernel, x, out = define(prune_configs_by=pruning), torch.ones(60), torch.zeros(60)
+        save(config_dir, {at(60): stored(32)}, kernel_hash=kernel._tunable.kernel_hash)
+        with pytest.warns(foretune.ForetuneWarning):
+            kernel[(1,)](x, out, 60)
+        assert out.tolist() == [2] * 60
+
+    def test_invalid_config_takes_none_of_the_performance_models_places(self):
+        pruning = {"perf_model": lambda BLOCK, **others: BLOCK, "top_k": 1}
+        assert launch(define(prune_configs_by=pruning, valid=lambda meta: meta["BLOCK"] > 32), 70) == 64
+
+    def test_mode_reaches_a_launch_in_the_backward_pass_of_its_block_and_no_other_threads(self):
+        kernel = define(default={"BLOCK": 64})
+
+        class Doubled(torch.autograd.Function):
+            forward = staticmethod(lambda ctx, x: 2 * x)
+            backward = staticmethod(lambda ctx, gradient: gradient * launch(kernel, 9))
+
+        x = torch.ones((), requires_grad=True)
+        outside = Doubled.apply(x)
+        with foretune.mode("strict"), ThreadPoolExecutor(1) as thread:
+            with pytest.raises(NotTunedError):
+                thread.submit(Doubled.apply(x).backward).result()
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                thread.submit(outside.backward).result()
+                assert (thread.submit(launch, kernel, 9).result(), x.grad.item()) == (64, 64)
+
     def test_namesakes_warn_and_use_only_their_own_entries(self, config_dir):
         first = define()
         save(config_dir, {at(100): stored(64)}, kernel_hash=first._tunable.kernel_hash)
@@ -154,12 +185,28 @@ class TestLookup:
 
 @pytest.mark.usefixtures("gpu")
 class TestAsInTriton:
-    def test_a_launch_runs_the_kernel_once_and_resets_nothing(self):
-        hooks = []
-        kernel = define(user.accumulate, reset_to_zero=["out"], restore_value=["x"], pre_hook=hooks.append)
-        out = torch.ones(50)
-        kernel[grid](torch.ones(50), out, 50)
-        assert (out.tolist(), hooks) == ([2.0] * 50, [])
+    @pytest.mark.parametrize("space", [{}, {"space": {"BLOCK": [32, 64]}}])
+    def test_argument_is_zeroed_at_the_first_launch_of_a_key_in_whatever_mode(self, space):
+        def reference(args):
+            return {"out": args["out"] + args["x"]}
+
+        kernel, out = (
+            define(user.accumulate, reset_to_zero=["out"], reference=reference, **space),
+            torch.full((9,), 7.0),
+        )
+        kernel.warmup(out, out, 9, grid=grid)
+        assert out.tolist() == [7] * 9
+        for count, mode in enumerate(["torch", "tuned", "default"], 1):
+            with foretune.mode(mode):
+                kernel[grid](torch.ones(9), out, 9)
+            assert out.tolist() == [count] * 9
+
+    def test_each_tensor_in_the_key_is_a_new_key_where_that_decides_what_is_zeroed(self):
+        kernel, x = define(user.accumulate, key=["out"], reset_to_zero=["out"]), torch.ones(9)
+        outs = [torch.full((9,), 7.0) for _ in range(2)]
+        for out in outs * 2:
+            kernel[grid](x, out, 9)
+        assert [out.tolist() for out in outs] == [[2] * 9] * 2
 
     def test_configs_pre_hook_runs_at_every_launch(self):
         seen = []

@@ -211,8 +211,16 @@ class TestAttributes:
         [key] = kernel.cache
         kernel.cache[key] = blocks(128)[0]
         assert launch(kernel, 9) == 128
-        kernel.cache = {key: blocks(32)[0]}
-        assert launch(kernel, 9) == 64
+        kernel.cache = {key: blocks(32)[0]}  # Triton prunes only for a key that isn't there.
+        assert launch(kernel, 9) == 32
+
+    def test_config_that_is_edited_in_place_is_launched_as_it_is_now(self):
+        seen = []
+        kernel = define(triton.heuristics({"FAULT": lambda args: seen.append(args["BLOCK"]) or 0})(user.double))
+        launch(kernel, 9)
+        kernel.configs[0].kwargs["BLOCK"] = 16
+        launch(kernel, 9)
+        assert seen == [32, 16]
 
     def test_rules_and_keys_can_be_set(self, config_dir):
         kernel = define()

@@ -1,5 +1,7 @@
 """Serving kernels that don't know of Foretune."""
 
+import math
+
 import pytest
 import torch
 
@@ -10,6 +12,7 @@ from triton.runtime.autotuner import Autotuner, Heuristics  # noqa: E402
 import foretune  # noqa: E402
 from foretune.kernels.config import Problem  # noqa: E402
 from foretune.kernels.triton_kernels.adopted import name_of  # noqa: E402
+from foretune.kernels.triton_kernels.source import source_hash  # noqa: E402
 from foretune.kernels.triton_kernels.usage import usage_of  # noqa: E402
 from support import user_kernels as user  # noqa: E402
 from support.user_kernels import autotuned, blocks, grid, launch, save, sized, stored  # noqa: E402
@@ -76,7 +79,46 @@ class OwnRun(Autotuner):
 def test_subclass_is_served(config_dir, kind, launches):
     kernel = kind(user.double, user.double.arg_names, blocks(32, 64), ["n"], None, None, do_bench=user.no_timing)
     save(config_dir, {sized(kernel, 100): stored(64)})
-    assert (launch(kernel, 100), len(launches)) == (64, 1)
+    assert launch(kernel, 100) == 64
+    assert [run["BLOCK"] for run in launches if not run["warmup"]] == [64]
+
+
+class Remembering(Autotuner):
+    """Keeps the times, and takes the best config that runs."""
+
+    def run(self, *args, **kwargs):
+        self.nargs = dict(zip(self.arg_names, args, strict=False))
+        self.times = {c.kwargs["BLOCK"]: self._bench(*args, config=c, **kwargs)[0] for c in self.prune_configs(kwargs)}
+        block = min((block for block, time in self.times.items() if math.isfinite(time)), key=self.times.get)
+        self.best_config = blocks(block)[0]
+        return self.fn.run(*args, **kwargs, BLOCK=block)
+
+
+@pytest.mark.parametrize(
+    ("refused", "times"),
+    [((), {64: 0.005}), ((64,), {64: math.inf, 32: 7}), ((64, 32), {64: math.inf, 32: math.inf, 128: 7})],
+)
+def test_subclass_gets_a_config_that_runs_and_only_true_times(config_dir, refused, times):
+    def refuse(args):
+        if args["BLOCK"] in refused:
+            raise triton.OutOfResources(2, 1, "shared memory")
+        return 0
+
+    inner, timer = triton.heuristics({"FAULT": refuse})(user.double), lambda call, quantiles: call() or [7] * 3
+    kernel = Remembering(inner, inner.arg_names, blocks(32, 64, 128), ["n"], None, None, do_bench=timer)
+    save(config_dir, {sized(kernel, 100): stored(64)}, time_us=5.0, kernel_hash=source_hash(user.double))
+    assert launch(kernel, 100) == list(times)[-1]
+    assert {block: time for block, time in kernel.times.items() if not math.isnan(time)} == times
+
+
+def test_plain_kernel_with_no_entries_makes_no_more_calls_than_in_triton(monkeypatch):
+    monkeypatch.setattr(triton.JITFunction, "run", lambda *args, **kwargs: None)
+    x, counts = torch.ones(4), []
+    for change in (foretune.patch_triton, foretune.unpatch_triton):
+        change()
+        user.double[(1,)](x, x, 4, BLOCK=4)
+        counts.append(calls_made(lambda: user.double[(1,)](x, x, 4, BLOCK=4)))
+    assert counts[0] <= counts[1]
 
 
 def test_argument_is_zeroed_at_the_first_launch_of_a_key_as_in_triton(config_dir):
