@@ -2,7 +2,7 @@
 
 import math
 import queue
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
@@ -40,7 +40,7 @@ class Ended(NamedTuple):
 
 def run_jobs(
     jobs: Sequence[ChildJob], imports: Sequence[str] = (), processes: int = 1, deadline: float = math.inf
-) -> Iterator[tuple[ChildJob, object]]:
+) -> Generator[tuple[ChildJob, object], None, None]:
     """Yield each job's findings as they come, then its `Ended`. A job that never starts yields nothing.
 
     `deadline` is on `time.monotonic`'s clock.

@@ -1,1 +1,1 @@
-"""Selftest, tuning and benchmarks on a new device, inside a time budget. See docs/qualifying.md."""
+"""Checking, tuning and measuring a new device, inside a time budget. See docs/qualifying.md."""

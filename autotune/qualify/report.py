@@ -1,137 +1,162 @@
-"""What a qualifying run has found so far, and the two files that say so."""
+"""The files that say what a qualifying run has found."""
 
+import csv
+import io
 import json
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import torch
-
-from foretune.autotune.benchmarks.printing import row_json, row_table, summary_table
-from foretune.autotune.benchmarks.results import Row, SummaryFigure
-from foretune.autotune.benchmarks.suites import get_suite
-from foretune.autotune.selftest.run import HEADERS, Tally
+from foretune.autotune.benchmarks.cases import FILLS_A_GPU, elements
+from foretune.autotune.benchmarks.printing import row_table
+from foretune.autotune.benchmarks.results import Row
+from foretune.autotune.qualify.findings import Findings
+from foretune.autotune.qualify.plan import item_of
+from foretune.autotune.qualify.work import Found
+from foretune.autotune.selftest.run import HEADERS
 from foretune.autotune.tables import markdown_table, markdown_text
-from foretune.kernels.config import DeviceModel
 from foretune.kernels.configs.atomic import update_file
 from foretune.kernels.configs.config_file import read_config_file
-from foretune.kernels.ops import Op
+from foretune.kernels.ops.activations import ACTIVATIONS
+
+ITEMS = ("selftest", "tuning", "bandwidth", "space", "program")
+REHEARSAL = "A rehearsal on a stand-in for a GPU, at small sizes. No figure here is a measurement."
+_SHARE_OF_COPY = 0.95
+_SHOWN_FIGURES = ("time_us", "gb_per_s", "gflop_per_s", "of_copy", "vs_torch", "vs_compiled")
 
 
-@dataclass
-class JobProgress:
-    """How far a job got."""
-
-    status: str = "not started"
-    cause: str = ""
-    rows: list[Row] = field(default_factory=list)
-
-
-class FamilyVerdict(NamedTuple):
-    """A family's ops share their kernels' templates, so one that passes every check speaks for the templates."""
-
-    family: str
+class Goal(NamedTuple):
+    goal: str
+    figure: str
     verdict: str
-    ops_passed: int
-    ops: int
 
 
-@dataclass
-class QualifyingReport:
-    """`tuning` and `benchmarks` are by the name of the job."""
-
-    folder: Path
-    model: DeviceModel
-    compiler: str
-    budget: float
-    ops: Sequence[Op]
-    selftest: Tally = field(default_factory=Tally)
-    tuning: dict[str, JobProgress] = field(default_factory=dict)
-    benchmarks: dict[str, JobProgress] = field(default_factory=dict)
-
-    @property
-    def verdict(self) -> str:
-        """`failed`, or `passed` if everything ran, or else `incomplete`."""
-        statuses = {job.status for job in (*self.tuning.values(), *self.benchmarks.values())}
-        if self.selftest.failed or "failed" in statuses:
-            return "failed"
-        is_whole = self.selftest.passed and not self.selftest.unfinished and statuses == {"done"}
-        return "passed" if is_whole else "incomplete"
-
-    @property
-    def families(self) -> list[FamilyVerdict]:
-        """For each: `failed` if any check did, `passed` if an op has been through them all, or else `incomplete`."""
-        failed = {outcome.op for outcome in self.selftest.failed}
-        passed = set(self.selftest.passed) - failed - {job.split()[0] for job in self.selftest.unfinished}
-        verdicts = []
-        for family in dict.fromkeys(op.family for op in self.ops):
-            names = {op.name for op in self.ops if op.family == family}
-            verdict = "failed" if names & failed else "passed" if names & passed else "incomplete"
-            verdicts.append(FamilyVerdict(family, verdict, len(names & passed), len(names)))
-        return verdicts
-
-    def save(self, seconds: float) -> None:
-        """Replace both files, each in one step, so that whenever the run is killed they are whole."""
-        entries = len(read_config_file(self.folder / self.model.file_name).entries)
-        facts = {
-            "verdict": self.verdict,
-            "torch": str(torch.__version__),
-            "compiler": self.compiler,
-            "budget_s": self.budget,
-            "elapsed_s": round(seconds, 1),
-            "config_file": self.model.file_name,
-            "entries": entries,
-        }
-        data, page = json.dumps(self._as_json(facts), indent=2), "\n\n".join(self._paragraphs(facts))
-        update_file(self.folder / "report.json", f"{data}\n".encode)
-        update_file(self.folder / "report.md", f"{page}\n".encode)
-
-    def _as_json(self, facts: dict[str, Any]) -> dict[str, Any]:
-        return {
-            "device": asdict(self.model),
-            **facts,
-            "families": [verdict._asdict() for verdict in self.families],
-            "selftest": self.selftest.as_json(),
-            "tuning": {name: {"status": job.status, "cause": job.cause} for name, job in self.tuning.items()},
-            "benchmarks": {
-                name: {
-                    "status": job.status,
-                    "cause": job.cause,
-                    "rows": list(map(row_json, job.rows)),
-                    "summary": list(map(asdict, _summary(name, job))),
-                }
-                for name, job in self.benchmarks.items()
-            },
-        }
-
-    def _paragraphs(self, facts: dict[str, Any]) -> Iterator[str]:
-        yield f"# {markdown_text(self.model)}"
-        yield markdown_table(("fact", "value"), facts.items())
-        yield f"## Selftest\n\n{self.selftest}."
-        yield markdown_table(("family", "verdict", "ops that passed every check", "ops"), self.families)
-        if notable := self.selftest.failed + self.selftest.skipped:
-            yield markdown_table(HEADERS, notable)
-        if self.selftest.unfinished:
-            yield f"Not finished: {markdown_text(', '.join(self.selftest.unfinished))}."
-        yield "## Tuning"
-        yield from _statuses(self.tuning)
-        yield "## Benchmarks"
-        yield from _statuses(self.benchmarks)
-        for name, job in self.benchmarks.items():
-            if job.rows:
-                yield f"### {name}" + ("" if job.status == "done" else " (unfinished)")
-                if findings := _summary(name, job):
-                    yield markdown_table(*summary_table(findings))
-                yield markdown_table(*row_table(job.rows))
+def save(findings: Findings, budget: float, seconds: float) -> None:
+    """Replace each file in one step, so that whenever the run is killed they are whole."""
+    place = findings.place
+    config_file, space_file = place.config_file, _save_space(findings)
+    facts = {
+        "verdict": findings.verdict,
+        **place.conditions,
+        "budget_s": budget,
+        "elapsed_s": round(seconds, 1),
+        "config_file": str(config_file.relative_to(place.folder)),
+        "entries": len(read_config_file(config_file).entries),
+        "space_file": space_file and str(space_file.relative_to(place.folder)),
+    }
+    data = facts | {
+        "items": {item: findings.status_of(item) for item in ITEMS},
+        "goals": [goal._asdict() for goal in goals(findings)],
+        "families": [verdict._asdict() for verdict in findings.families],
+        "selftest": findings.selftest.as_json(),
+        # The next run may find another compile cache.
+        "jobs": {
+            name: asdict(job)
+            for name, job in findings.jobs.items()
+            if job.status != "not started" and item_of(name) != "compiling"
+        },
+    }
+    page = "\n\n".join(_paragraphs(findings, facts))
+    update_file(place.folder / "report.json", f"{json.dumps(data, indent=2)}\n".encode)
+    update_file(place.folder / "report.md", f"{page}\n".encode)
 
 
-def _summary(name: str, job: JobProgress) -> list[SummaryFigure]:
-    return list(get_suite(name.split()[0]).summarise(job.rows)) if job.rows else []
+def goals(findings: Findings) -> list[Goal]:
+    bandwidth = f"Activations at 64M elements reach {_SHARE_OF_COPY:.0%} of a copy's bandwidth"
+    step = "A step is no slower than with Triton's autotuner"
+    if findings.place.is_rehearsal or not findings.place.is_gpu:
+        verdict = "not measured" if findings.place.is_gpu else "not applicable"
+        return [Goal(bandwidth, "-", verdict), Goal(step, "-", verdict)]
+    return [Goal(bandwidth, *_bandwidth_goal(findings.bandwidths)), Goal(step, *_step_goal(findings.program))]
 
 
-def _statuses(jobs: dict[str, JobProgress]) -> Iterator[str]:
-    if begun := [(name, job.status, job.cause) for name, job in jobs.items() if job.status != "not started"]:
-        yield markdown_table(("job", "status", "cause"), begun)
-    if waiting := [name for name, job in jobs.items() if job.status == "not started"]:
-        yield f"Not started: {markdown_text(', '.join(waiting))}."
+def _bandwidth_goal(rows: Sequence[Row]) -> tuple[str, str]:
+    large = [row for row in rows if row.labels["op"] in ACTIVATIONS and elements(row.labels["shape"]) >= FILLS_A_GPU]
+    if not large:
+        return "-", "not measured"
+    worst = min(large, key=lambda row: row.figures["of_copy"])
+    reached = sum(row.figures["of_copy"] >= _SHARE_OF_COPY for row in large)
+    figure = f"{reached} of the {len(large)} measured do; the lowest is {worst.figures['of_copy']:.1%}, for {worst}"
+    return figure, "met" if reached == len(large) else "missed"
+
+
+def _step_goal(found: Found) -> tuple[str, str]:
+    if "vs_triton" not in found:
+        return "-", "not measured"
+    figure = f"{found['vs_triton']:.3f}x as fast, with {found['noise']:.1%} of noise"
+    return figure, "missed" if found["is_slower"] else "met"
+
+
+def _save_space(findings: Findings) -> Path | None:
+    """To a reader of the file, a config with no row is invalid. So there is no file until all have been timed."""
+    beside, rows = findings.place.config_file, findings.space
+    path = beside.with_name(f"{beside.stem}-space.csv")
+    if not rows:
+        path.unlink(missing_ok=True)
+        return None
+    knobs, times = list(dict.fromkeys(knob for row in rows for knob in row["config"])), ["time_ms", "stdev_ms"]
+    writer = csv.DictWriter(text := io.StringIO(), knobs + times, lineterminator="\n")
+    writer.writeheader()
+    writer.writerows(row["config"] | {name: f"{row[name]:.6g}" for name in times if name in row} for row in rows)
+    update_file(path, text.getvalue().encode)
+    return path
+
+
+def _paragraphs(findings: Findings, facts: dict[str, Any]) -> Iterator[str]:
+    place, tally = findings.place, findings.selftest
+    caveat = " (rehearsed, not measured)" * place.is_rehearsal
+    yield f"# {markdown_text(place.model)}{caveat}"
+    if place.is_rehearsal:
+        yield f"**{REHEARSAL}**"
+    yield markdown_table(Goal._fields, goals(findings))
+    yield markdown_table(("item", "status", "jobs done"), [_item_row(findings, item) for item in ITEMS])
+    shown = {name: value for name, value in facts.items() if name not in ("device", "rehearsal") and value is not None}
+    yield markdown_table(("fact", "value"), shown.items())
+    if stopped := [
+        (n, job.status, job.cause) for n, job in findings.jobs.items() if job.status not in ("done", "not started")
+    ]:
+        yield markdown_table(("job", "status", "cause"), stopped)
+    yield f"## Selftest\n\n{tally}."
+    yield markdown_table(("family", "verdict", "ops that passed every check", "ops"), findings.families)
+    if notable := tally.failed + tally.skipped:
+        yield markdown_table(HEADERS, notable)
+    if rows := findings.bandwidths:
+        yield f"## Bandwidth{caveat}"
+        yield markdown_table(*row_table(list(map(_shown, rows))))
+    if findings.program:
+        yield f"## The program{caveat}"
+        yield _program_table(findings.program)
+    if tried := [job.found for job in findings.of_item("space").values() if job.status == "done"]:
+        yield f"## The search space{caveat}"
+        failed = [(" ".join(map(str, row["config"].values())), row["failure"]) for row in tried if "failure" in row]
+        count = len(findings.of_item("space"))
+        yield f"Of the {count} configs of {tried[0]['problem']}, {len(tried)} have been tried and {len(failed)} failed."
+        if failed:
+            yield markdown_table(("config", "cause"), failed)
+
+
+def _item_row(findings: Findings, item: str) -> tuple[str, str, str]:
+    statuses = [job.status for job in findings.of_item(item).values()]
+    return item, findings.status_of(item), f"{statuses.count('done')} of {len(statuses)}"
+
+
+def _shown(row: Row) -> Row:
+    figures = {name: row.figures[name] for name in _SHOWN_FIGURES if name in row.figures}
+    return Row({**row.labels, "config from": str(row.details["source"])}, figures)
+
+
+def _program_table(found: Found) -> str:
+    headers = ("configs chosen by", "configs timed", "first step s", "start to first result s", "step ms")
+    rows = [
+        (
+            name.title(),
+            side["configs_timed"],
+            f"{side['first_step_s']:.2f}",
+            f"{side['start_s']:.2f}",
+            f"{found['step_ms'][name]:.3f}" if "step_ms" in found else "-",
+        )
+        for name in ("foretune", "triton")
+        if (side := found.get(name))
+    ]
+    return markdown_table(headers, rows)

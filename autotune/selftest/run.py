@@ -1,7 +1,6 @@
 """The selftest as a whole: its jobs, and the tally of what they find."""
 
 import functools
-import math
 import os
 from collections import Counter
 from collections.abc import Generator, Sequence
@@ -19,7 +18,7 @@ from foretune.kernels.ops import Op
 HEADERS = ("op", "dtype", "config", "check", "status", "cause")
 
 # Each holds a context on the GPU, and a reference in float64.
-_MOST_PROCESSES = 8
+_MOST_PROCESSES = 12
 _MEMORY_PER_PROCESS = 4 * 2**30
 
 
@@ -57,15 +56,14 @@ def selftest(
     dtypes: Sequence[torch.dtype],
     device: torch.device,
     imports: Sequence[str] = (),
-    deadline: float = math.inf,
 ) -> Generator[str, None, None]:
     """Check `ops` in order, adding to `tally`. Yields a line of progress as each op and dtype ends."""
-    jobs = _jobs(ops, dtypes, device)
+    jobs = selftest_jobs(ops, dtypes, device)
     tally.unfinished = [job.name for job in jobs]
-    for job, finding in run_jobs(jobs, imports, processes_for(device), deadline):
+    for job, finding in run_jobs(jobs, imports, processes_for(device)):
         if isinstance(finding, Outcome):
             tally.add(finding)
-        elif isinstance(finding, Ended) and finding.status != "out of time":
+        elif isinstance(finding, Ended):
             op_name, dtype = job.name.split()[:2]
             if finding.status == "failed":
                 tally.add(Outcome(op_name, dtype, "", "the rest", "failed", finding.cause))
@@ -73,7 +71,7 @@ def selftest(
             yield f"{job.name}: {'FAILED' if any(o[:2] == (op_name, dtype) for o in tally.failed) else 'ok'}"
 
 
-def _jobs(ops: Sequence[Op], dtypes: Sequence[torch.dtype], device: torch.device) -> list[ChildJob]:
+def selftest_jobs(ops: Sequence[Op], dtypes: Sequence[torch.dtype], device: torch.device) -> list[ChildJob]:
     jobs, kinds = [], set()
     for op in ops:
         names = [f"{op.name} {dtype_name(dtype)}" for dtype in dtypes]
@@ -93,4 +91,4 @@ def processes_for(device: torch.device) -> int:
     if device.type == "cpu":
         return 1
     room = require_backend(device).free_memory(device) // _MEMORY_PER_PROCESS
-    return max(1, min(len(os.sched_getaffinity(0)) // 2, room, _MOST_PROCESSES))
+    return max(1, min(len(os.sched_getaffinity(0)) * 3 // 4, room, _MOST_PROCESSES))

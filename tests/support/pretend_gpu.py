@@ -32,6 +32,7 @@ def pretend():
     import torch
     import triton
 
+    from foretune.autotune.verify import verifier
     from foretune.kernels.backends.base import Timer
     from foretune.kernels.backends.gpu.backend import BACKEND
     from support.recording_driver import interpreting
@@ -68,7 +69,13 @@ def pretend():
                 latest[:] = launch.source, {"num_warps": launch.warps}
             return functools.partial(scripted_time, *latest)
 
-    triton.JITFunction.run = run
+    def do_bench(call, quantiles):
+        """What Triton's own autotuner times with, in milliseconds."""
+        return [ScriptedTimer().sampler(call, ())() / 1e3] * len(quantiles)
+
+    triton.JITFunction.run, gpu.get_benchmarker = run, lambda: do_bench
+    # A check that fills an H100 would take the interpreter a minute for each config.
+    verifier._MOST_TRAFFIC = 4096
     type(BACKEND).timer = lambda self, device: ScriptedTimer()
     # What libraries ask on import.
     torch.cuda.get_device_name = lambda device=None: gpu.models[0].name
