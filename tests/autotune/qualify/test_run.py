@@ -1,139 +1,235 @@
+"""The qualifying run, with scripted jobs on a scripted clock."""
+
 import json
 import os
 import subprocess
 import sys
+from dataclasses import asdict
 from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 import torch
 
 from foretune.autotune.benchmarks.results import Row
-from foretune.autotune.benchmarks.suites import suite_names
 from foretune.autotune.processes.jobs import Ended
-from foretune.autotune.qualify import run
-from foretune.autotune.qualify.stages import bench_jobs, by_importance, compiling_jobs, tuning_jobs, tuning_steps
-from foretune.autotune.selftest import run as selftest_run
+from foretune.autotune.qualify import run, work
+from foretune.autotune.qualify.plan import item_of
+from foretune.autotune.qualify.report import ITEMS
+from foretune.autotune.sampler.recording import read_recording
 from foretune.autotune.selftest.checks import Outcome
-from foretune.kernels.backends import backend_named
+from foretune.kernels.config import Problem
 from foretune.kernels.configs.config_file import read_config_file
 from foretune.kernels.ops import all_ops
 from foretune.kernels.ops.activations import ACTIVATIONS
 
 SCRIPT = Path(__file__).parents[3] / "scripts" / "qualify_device.py"
-PASSED = Outcome("relu", "float16", "", "ragged", "passed")
-ROW = Row({"op": "relu", "dtype": "float16", "shape": "1024x4096"}, {"time_us": 5.0, "vs_torch": 2.0})
+SMALL = ("--op", "relu", "--dtype", "bfloat16")
+DONE = Ended("done")
+SIDE = {"start_s": 9.0, "first_step_s": 2.0, "configs_timed": 0}
+
+
+def bandwidth(job, of_copy=0.97):
+    labels = dict(zip(("op", "dtype", "shape"), job.name.split()[1:], strict=False))
+    figures = {"time_us": 90.0, "of_copy": of_copy} | ({"vs_compiled": 1.25} if "compile" in job.name else {})
+    return asdict(Row(labels, figures, {"source": "exact"}))
+
+
+def program(vs_triton=1.02):
+    steps = {"foretune": 1.0, "triton": vs_triton}
+    figures = {"step_ms": steps, "vs_triton": vs_triton, "noise": 0.01, "is_slower": vs_triton < 0.99}
+    return {"foretune": SIDE, "triton": SIDE, **figures}
+
+
+def all_well(job):
+    match item_of(job.name):
+        case "selftest":
+            return [{"passed": {job.name.split()[1]: 1}}, DONE]
+        case "bandwidth":
+            return [bandwidth(job), DONE]
+        case "space":
+            return [{"problem": "it", "config": job.run.args[-1].as_dict()}, {"time_ms": 2.0, "stdev_ms": 0.1}, DONE]
+        case "program":
+            return [program(), DONE]
+    return [DONE]
+
+
+def but(item, answers):
+    return lambda job: answers(job) if item_of(job.name) == item else all_well(job)
 
 
 @pytest.fixture
 def qualify(tmp_path, monkeypatch):
-    """Run in this process. `answers(stage, job)` stands in for what the child processes find."""
+    """`answers(job)` stands in for what a child process finds, and `seconds(job)` for how long that takes."""
+    pytest.importorskip("triton")
+    from support.recording_driver import interpreting
 
-    def call(answers, *options):
-        deadlines = []
+    def call(answers, *options, seconds=lambda job: 0, device="cuda:0"):
+        clock, steps = [0.0], []
 
-        def run_jobs(jobs, imports, processes=1, deadline=None):
-            deadlines.append(deadline)
-            stage = ("selftest", "tune", "bench")[len(deadlines) - 1]
-            return ((job, finding) for job in jobs for finding in answers(stage, job))
+        def run_jobs(jobs, imports, processes, deadline):
+            steps.append((processes, ran := []))
+            for job in jobs:
+                clock[0] += seconds(job) / processes
+                if clock[0] > deadline:
+                    clock[0] = deadline
+                    yield job, Ended("out of time")
+                    return
+                ran.append(job.name)
+                yield from ((job, finding) for finding in answers(job))
 
         monkeypatch.setattr(run, "run_jobs", run_jobs)
-        monkeypatch.setattr(selftest_run, "run_jobs", run_jobs)
-        with mock.patch.dict(os.environ), mock.patch("signal.signal"):
-            status = run.main(["--out", str(tmp_path), "--device", "cpu", "--op", "relu", *options])
+        monkeypatch.setattr(run, "time", SimpleNamespace(monotonic=lambda: clock[0]))
+        monkeypatch.setattr(run, "_SAVING_SECONDS", 1000)
+        monkeypatch.setattr(run, "processes_for", lambda device: 12)
+        monkeypatch.setattr(run, "parse_device", lambda text: torch.device(device))
+        with mock.patch.dict(os.environ), mock.patch("signal.signal"), interpreting():
+            status = run.main(SCRIPT, ["--out", str(tmp_path), *options])
         report = json.loads((tmp_path / "report.json").read_text())
-        assert read_config_file(tmp_path / report["config_file"]).device.backend == "cpu"
-        return status, report, deadlines
+        assert read_config_file(tmp_path / report["config_file"]).device.backend == "cuda"
+        ran = [name for _, names in steps for name in names]
+        page = (tmp_path / "report.md").read_text()
+        return SimpleNamespace(status=status, report=report, page=page, ran=ran, steps=steps, seconds=clock[0])
 
     return call
 
 
-def all_well(stage, job):
-    return [*{"selftest": [PASSED], "tune": [], "bench": [ROW]}[stage], Ended("done")]
+def test_run_passes_when_everything_ran_and_states_each_goal_beside_its_figure(qualify):
+    result = qualify(all_well, *SMALL)
+    assert (result.status, result.report["verdict"]) == (0, "passed")
+    assert [goal["verdict"] for goal in result.report["goals"]] == ["met", "met"]
+    lines = result.page.splitlines()
+    assert any("95% of a copy" in line and "97.0%" in line for line in lines)
+    assert any("no slower" in line and "1.020x" in line for line in lines)
+    assert "1.25x" in result.page
 
 
-def test_run_passes_when_everything_ran(qualify, tmp_path):
-    status, report, _ = qualify(all_well)
-    assert (status, report["verdict"]) == (0, "passed")
-    assert "2.00x" in (tmp_path / "report.md").read_text()
+@pytest.mark.parametrize(
+    ("answers", "verdicts"),
+    [
+        (but("bandwidth", lambda job: [bandwidth(job, 0.94 if "gelu" in job.name else 0.99), DONE]), ["missed", "met"]),
+        (but("bandwidth", lambda job: [bandwidth(job, 0.5 if "sum" in job.name else 0.99), DONE]), ["met", "met"]),
+        (but("program", lambda job: [program(0.9), DONE]), ["met", "missed"]),
+        (but("program", lambda job: [{"foretune": SIDE}, Ended("out of time")]), ["met", "not measured"]),
+    ],
+)
+def test_goal_is_met_only_if_every_figure_that_it_covers_is(qualify, answers, verdicts):
+    result = qualify(answers, *SMALL, "--op", "gelu,sum")
+    assert [goal["verdict"] for goal in result.report["goals"]] == verdicts
 
 
-def test_stages_end_in_turn_inside_the_budget(qualify, monkeypatch):
-    monkeypatch.setattr(run, "time", mock.Mock(monotonic=lambda: 1000.0))
-    _, _, deadlines = qualify(all_well, "--budget", "105")
-    assert deadlines == pytest.approx([1030, 1085, 1100])
+def test_default_budget_has_room_for_every_item_and_family_and_nothing_runs_beside_a_timing(qualify):
+    costs = {"selftest": 20, "compiling": 25, "tuning": 80, "bandwidth": 4, "space": 0.3, "program": 100}
+    result = qualify(all_well, seconds=lambda job: costs[item_of(job.name)])
+    assert result.seconds <= 540
+    assert result.report["items"] == dict.fromkeys(ITEMS, "done")
+    families = {op.family for op in all_ops()}
+    assert {each["family"]: each["verdict"] for each in result.report["families"]} == dict.fromkeys(families, "passed")
+    measured = {name.split()[1] for name in result.ran if name.endswith("torch.compile")}
+    assert {op.family for op in all_ops() if op.name in measured} == families
+    assert {f"bandwidth {name} bfloat16 {2**26}" for name in ACTIVATIONS} <= set(result.ran)
+    assert "space linear bfloat16 16384x4096x4096" in next(name for name in result.ran if item_of(name) == "space")
+    together = {item_of(name) for processes, names in result.steps if processes > 1 for name in names}
+    assert together == {"selftest", "compiling"}
 
 
-def test_rows_from_before_time_ran_out_are_reported_as_incomplete(qualify):
-    status, report, _ = qualify(lambda s, job: [ROW, Ended("out of time")] if s == "bench" else all_well(s, job))
-    assert (status, report["verdict"]) == (0, "incomplete")
-    assert report["benchmarks"]["activations"]["summary"][0]["value"] == pytest.approx(2)
+def test_short_run_has_some_of_each_item(qualify):
+    result = qualify(all_well, "--budget", "100", seconds=lambda job: 8)
+    assert {item_of(name) for name in result.ran} >= set(ITEMS)
+    assert (result.status, result.report["verdict"], result.seconds <= 100) == (0, "incomplete", True)
 
 
-@pytest.mark.parametrize("broken", ["selftest", "tune", "bench"])
-def test_crash_in_one_stage_fails_the_run_and_stops_no_other(qualify, tmp_path, broken):
-    status, report, deadlines = qualify(
-        lambda stage, job: [Ended("failed", "it died")] if stage == broken else all_well(stage, job)
-    )
-    assert (status, report["verdict"], len(deadlines)) == (1, "failed", 3)
-    assert "it died" in (tmp_path / "report.md").read_text()
+@pytest.mark.parametrize("item", ITEMS)
+def test_crash_in_one_item_fails_the_run_and_no_other_item(qualify, item):
+    result = qualify(but(item, lambda job: [Ended("failed", "it died")]), *SMALL)
+    assert (result.status, result.report["verdict"]) == (1, "failed")
+    assert result.report["items"] == dict.fromkeys(ITEMS, "done") | {item: "failed"}
+    assert "it died" in result.page
 
 
-def test_interrupted_run_leaves_what_it_had(qualify):
-    def answers(stage, job):
-        if stage == "tune":
+@pytest.mark.parametrize("item", ITEMS)
+def test_hang_in_one_item_leaves_time_for_the_others(qualify, item):
+    result = qualify(all_well, *SMALL, seconds=lambda job: 10_000 if item_of(job.name) == item else 0.1)
+    assert result.report["items"] == dict.fromkeys(ITEMS, "done") | {item: "incomplete"}
+
+
+def test_interrupted_sweep_leaves_no_file_and_the_next_run_times_only_the_rest(qualify, tmp_path):
+    def interrupted(job):
+        if "register_copy" in job.name:
+            yield all_well(job)[0]
             raise KeyboardInterrupt
-        return all_well(stage, job)
+        yield from all_well(job)
 
-    status, report, _ = qualify(answers)
-    assert (status, report["verdict"], report["selftest"]["passed"]) == (130, "incomplete", {"relu": 3})
-
-
-def test_each_family_gets_a_verdict_of_its_own(qualify, tmp_path):
-    def answers(stage, job):
-        if stage != "selftest":
-            return []
-        op = job.name.split()[0]
-        outcome = PASSED._replace(op=op, status="failed" if op == "amax" else "passed")
-        return [outcome, Ended("out of time" if op in ("linear", "gelu") else "done")]
-
-    _, report, _ = qualify(answers, "--op", "gelu,sum,amax,linear")
-    verdicts = [tuple(family.values()) for family in report["families"]]
-    assert verdicts == [("elementwise", "passed", 1, 2), ("reduction", "failed", 1, 2), ("matmul", "incomplete", 0, 1)]
-    assert "matmul" in (tmp_path / "report.md").read_text()
+    first = qualify(but("space", interrupted), *SMALL)
+    assert (first.status, first.report["items"]["space"], list(tmp_path.glob("*.csv"))) == (130, "incomplete", [])
+    second = qualify(all_well, *SMALL)
+    assert set(first.ran) & set(second.ran) - {n for n in first.ran if item_of(n) == "compiling"} == {first.ran[-1]}
+    timings = read_recording(tmp_path / second.report["space_file"]).timings
+    assert len(timings) == len({name for name in first.ran + second.ran if item_of(name) == "space"}) == 60
+    assert set(timings.values()) == {(2.0, 0.1)}
+    assert qualify(all_well, *SMALL).ran == []
 
 
-@pytest.mark.parametrize("kind", ["cpu", "cuda"])
-def test_every_problem_and_suite_has_a_job_and_every_family_is_checked_first(kind):
-    pytest.importorskip("triton" if kind == "cuda" else "llvmlite")
-    ops, device, backend = by_importance(all_ops()), torch.device(kind), backend_named(kind)
-    assert {op.family for op in ops[:4]} == {op.family for op in all_ops()}
-    tuned = [(op.name, shape) for group, shape in tuning_steps(ops, backend) for op in group]
-    wanted = [(op.name, shape) for op in ops for shape in (*op.default_shapes, *backend.filling_shapes(op))]
-    assert sorted(tuned) == sorted(wanted)
-    names = [job.name for job in tuning_jobs(ops, [torch.float16], device, [])]
-    assert len(set(names)) == len(names)
-    assert {job.name for job in bench_jobs([], [], device, [])} >= set(suite_names())
+def test_config_that_crashes_has_a_row_with_no_time(qualify, tmp_path):
+    def crashing(job):
+        return [all_well(job)[0], Ended("failed", "it died")] if "direct" in job.name else all_well(job)
+
+    result = qualify(but("space", crashing), *SMALL)
+    timings = read_recording(tmp_path / result.report["space_file"]).timings
+    assert {(key[0] == "direct", time) for key, (time, _) in timings.items()} == {(True, float("inf")), (False, 2.0)}
+    assert (result.status, "it died" in result.page) == (0, True)
 
 
-def test_on_a_gpu_every_activation_is_compiled_tuned_and_measured_first_at_a_size_that_fills_it():
-    pytest.importorskip("triton")
-    ops, device = by_importance(all_ops()), torch.device("cuda")
-    compiled = [job.name.split()[0] for job in compiling_jobs(ops, [torch.float16], device)]
-    group, shape = tuning_steps(ops, backend_named("cuda"))[0]
-    assert set(compiled[: len(ACTIVATIONS)]) == {op.name for op in group} == set(ACTIVATIONS)
-    assert bench_jobs([], [], device, [])[0].run.keywords["shapes"] == (shape,) == ((2**26,),)
+def test_space_in_which_no_config_ran_is_a_failure(qualify, tmp_path):
+    result = qualify(but("space", lambda job: [all_well(job)[0], {"failure": "wrong: so"}, DONE]), *SMALL)
+    assert (result.status, result.report["space_file"], "wrong: so" in result.page) == (1, None, True)
 
 
-def test_on_a_gpu_the_common_row_ops_and_their_gradients_are_tuned_next_and_products_last():
-    pytest.importorskip("triton")
-    ops = by_importance(all_ops())
-    steps = [{op.name for op in group} for group, _ in tuning_steps(ops, backend_named("cuda"))]
-    names = ("softmax", "rms_norm", "layer_norm", "cross_entropy")
-    wanted = {*names, *(f"{name}_backward" for name in names)}
-    compiled = {job.name.split()[0] for job in compiling_jobs(ops, [torch.float16], torch.device("cuda"))}
-    assert wanted <= set().union(*steps[:4]) & compiled
-    assert "linear" in steps[-1] - compiled
+def test_second_run_retries_what_failed_and_measures_new_entries_again(qualify, tmp_path):
+    first = qualify(but("tuning", lambda job: [Ended("failed", "it died")]), *SMALL)
+
+    def tuning(job):
+        with (tmp_path / first.report["config_file"]).open("a") as file:
+            file.write("\n")
+        return [DONE]
+
+    second = qualify(but("tuning", tuning), *SMALL)
+    assert {item_of(name) for name in second.ran} == {"compiling", "tuning", "bandwidth"}
+    assert second.report["verdict"] == "passed"
+
+
+def test_tuning_that_its_budget_cut_short_is_not_done(qualify):
+    result = qualify(but("tuning", lambda job: [{"is_cut_short": True}, DONE]), *SMALL)
+    assert result.report["items"]["tuning"] == "incomplete"
+
+
+def test_rehearsal_claims_no_goal_and_a_real_run_takes_nothing_from_it(qualify, tmp_path):
+    rehearsal = qualify(all_well, *SMALL, device="cpu")
+    assert [goal["verdict"] for goal in rehearsal.report["goals"]] == ["not measured"] * 2
+    headings = [line for line in rehearsal.page.splitlines() if line.startswith("#") and "Selftest" not in line]
+    assert [line.endswith("(rehearsed, not measured)") for line in headings] == [True] * 4
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["rehearsal", "report.json", "report.md"]
+    assert {item_of(name) for name in qualify(all_well, *SMALL).ran} >= set(ITEMS)
+
+
+def test_each_family_gets_a_verdict_of_its_own(qualify):
+    def checks(job):
+        op = job.name.split()[1]
+        outcome = Outcome(op, "bfloat16", "", "ragged", "failed" if op == "amax" else "passed", "too large")
+        return [*work.tally(lambda: [outcome]), Ended("out of time" if op in ("linear", "gelu") else "done")]
+
+    result = qualify(but("selftest", checks), *SMALL, "--op", "gelu,sum,amax,linear")
+    verdicts = [tuple(family.values()) for family in result.report["families"]]
+    assert verdicts == [("elementwise", "passed", 1, 2), ("matmul", "incomplete", 0, 1), ("reduction", "failed", 1, 2)]
+    assert (result.status, "too large" in result.page) == (1, True)
+
+
+def test_config_with_wrong_results_gets_no_time(monkeypatch):
+    problem, device = Problem("relu", "float32", (64,)), torch.device("cpu")
+    monkeypatch.setattr(work.Bench, "kernel", lambda *_: SimpleNamespace(call=lambda *arguments: None))
+    *_, last = work.time_config(problem, device, mock.Mock())
+    assert last["failure"].startswith("wrong")
 
 
 def test_script_with_no_time_at_all_leaves_its_files_and_claims_nothing(tmp_path):
@@ -144,14 +240,5 @@ def test_script_with_no_time_at_all_leaves_its_files_and_claims_nothing(tmp_path
     assert child.returncode == 1, child.stderr
     report = json.loads((tmp_path / "new" / "report.json").read_text())
     assert (report["verdict"], report["entries"]) == ("incomplete", 0)
-    assert {path.name for path in (tmp_path / "new").iterdir()} >= {report["config_file"], "report.md"}
-
-
-def test_gpu_run_imports_no_llvmlite():
-    modules = "foretune.autotune.qualify.run, foretune.autotune.cli.tune, foretune.kernels.backends.gpu.backend"
-    code = f"""import sys; sys.modules["llvmlite"] = None; import {modules}
-from foretune.autotune.benchmarks.suites import get_suite, suite_names
-list(map(get_suite, suite_names()))"""
-    pytest.importorskip("triton")
-    child = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
-    assert child.returncode == 0, child.stderr
+    assert {report["items"]["program"], *(goal["verdict"] for goal in report["goals"])} == {"not applicable"}
+    assert {path.name for path in (tmp_path / "new").iterdir()} == {report["config_file"], "report.md", "report.json"}
