@@ -2,7 +2,7 @@
 
 import contextlib
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -13,6 +13,7 @@ from foretune.autotune.qualify.plan import Step, item_of
 from foretune.autotune.qualify.work import Found
 from foretune.autotune.selftest.checks import Outcome
 from foretune.autotune.selftest.run import Tally
+from foretune.kernels.configs.config_file import read_config_file
 from foretune.kernels.ops import Op
 
 
@@ -73,11 +74,14 @@ class Findings:
             elif job.status == "failed" and "config" in job.found:  # That a config crashes is a finding.
                 job.status, job.found["failure"] = "done", job.cause
 
-    def outdate(self, names: Iterable[str]) -> None:
-        """Make jobs due again. What they found stays until there is something newer."""
-        for job in (self.jobs[name] for name in names):
+    def outdate(self) -> None:
+        """Make a bandwidth due again if tuning has found another config. Its figures stay until there are new ones."""
+        tuned = {str(entry.problem): entry.config for entry in read_config_file(self.place.config_file).entries}
+        for job in self.of_item("bandwidth").values():
             if job.status == "done":
-                job.status = "older than the entries"
+                row = Row(**job.found)
+                if tuned.get(str(row), row.details["config"]) != row.details["config"]:
+                    job.status = "older than its entry"
 
     def of_item(self, item: str) -> dict[str, JobProgress]:
         return {name: job for name, job in self.jobs.items() if item_of(name) == item}
@@ -127,12 +131,10 @@ class Findings:
 
     @property
     def bandwidths(self) -> list[Row]:
-        """A row for each case, which is the one with `torch.compile` unless that is missing or out of date."""
-        rows: dict[str, Row] = {}
-        for job in self.of_item("bandwidth").values():
-            if job.found and (str(row := Row(**job.found)) not in rows or job.status == "done"):
-                rows[str(row)] = row
-        return list(rows.values())
+        """A row for each case, which is the one with `torch.compile` unless only the other is up to date."""
+        jobs = [job for job in self.of_item("bandwidth").values() if job.found]
+        rows = [Row(**job.found) for job in (*jobs, *(job for job in jobs if job.status == "done"))]
+        return list({str(row): row for row in rows}.values())
 
     @property
     def program(self) -> Found:

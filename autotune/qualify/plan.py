@@ -75,7 +75,7 @@ class Plan:
         rounds += (self._round("leading ops", leading, other, [other]) for other in other_dtypes)
         rest = [Case(op, each, shape) for op in ops for each in self.dtypes for shape in self._shapes(op)]
         checks = self._selftest(ops, self.dtypes)
-        return [*rounds, [Step(checks, 25 + len(checks), parallel=True), self._tuning("at every usual size", rest)]]
+        return [*rounds, [Step(checks, 25 + len(checks), parallel=True)], [self._tuning("at every usual size", rest)]]
 
     def _round(self, title: str, ops: Sequence[Op], dtype: torch.dtype, checked: Sequence[torch.dtype]) -> list[Step]:
         cases, device = [self._case(op, dtype) for op in ops], self.place.device

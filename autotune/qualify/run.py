@@ -124,17 +124,19 @@ def _run_round(steps: Sequence[Step], findings: Findings, imports: Sequence[str]
         now = time.monotonic()
         if not due(step) or (left := end - now) <= 0:
             continue
-        share = step.seconds / sum(later.seconds for later in steps[number:] if due(later))
+        # Tuning may make the bandwidths due again.
+        reopened = ("bandwidth",) * any(item_of(job.name) == "tuning" for job in step.jobs)
+        coming = [each for each in steps[number:] if due(each) or any(item_of(j.name) in reopened for j in each.jobs)]
+        share = step.seconds / sum(each.seconds for each in coming)
         deadline = now + min(share * left, max(_MOST_ESTIMATES * step.seconds, _MOST_SHARE * left))
-        jobs, entries = [_told(job, deadline) for job in due(step)], place.config_file.read_bytes()
+        jobs = [_told(job, deadline) for job in due(step)]
         processes = processes_for(place.device) if step.parallel else 1
         with contextlib.closing(run_jobs(jobs, imports, processes, deadline)) as arrivals:
             for job, finding in arrivals:
                 findings.add(job.name, finding)
-                if isinstance(finding, Ended):
+                if isinstance(finding, Ended) and findings.jobs[job.name].status != "not started":
                     yield job.name
-        if place.config_file.read_bytes() != entries:
-            findings.outdate(name for name in names if item_of(name) == "bandwidth")
+        findings.outdate()
 
 
 def _told(job: ChildJob, deadline: float) -> ChildJob:

@@ -32,6 +32,7 @@ def pretend():
     import torch
     import triton
 
+    from foretune.autotune.selftest import checks
     from foretune.autotune.verify import verifier
     from foretune.kernels.backends.base import Timer
     from foretune.kernels.backends.gpu.backend import BACKEND
@@ -74,8 +75,8 @@ def pretend():
         return [ScriptedTimer().sampler(call, ())() / 1e3] * len(quantiles)
 
     triton.JITFunction.run, gpu.get_benchmarker = run, lambda: do_bench
-    # A check that fills an H100 would take the interpreter a minute for each config.
-    verifier._MOST_TRAFFIC = 4096
+    # Checks that fill an H100 would take the interpreter minutes for each config.
+    verifier._MOST_TRAFFIC, checks._FEW_LONG_ROWS = 512, (3, 4099)
     type(BACKEND).timer = lambda self, device: ScriptedTimer()
     # What libraries ask on import.
     torch.cuda.get_device_name = lambda device=None: gpu.models[0].name

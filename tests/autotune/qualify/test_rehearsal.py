@@ -41,7 +41,7 @@ runpy.run_path(sys.argv[0], run_name="__main__")
 def test_rehearsal_leaves_every_item_in_at_most_eight_files(tmp_path):
     script = [CHECKOUT / "scripts" / "qualify_device.py", "--out", tmp_path, "--budget", "5000"]
     command = [sys.executable, pretend_gpu.__file__, sys.executable, "-c", QUICKLY, *script]
-    child = subprocess.run([*command, "--op", "relu", "--dtype", "bfloat16"], capture_output=True, text=True)
+    child = subprocess.run([*command, "--op", "relu", "--dtype", "bfloat16"], input="", capture_output=True, text=True)
     assert child.returncode == 0, child.stderr
     assert "No figure here is a measurement" in child.stdout
     assert sum(path.is_file() for path in tmp_path.rglob("*")) <= 8

@@ -20,7 +20,8 @@ from foretune.autotune.qualify.report import ITEMS
 from foretune.autotune.sampler.recording import read_recording
 from foretune.autotune.selftest.checks import Outcome
 from foretune.kernels.config import Problem
-from foretune.kernels.configs.config_file import read_config_file
+from foretune.kernels.configs.config_file import read_config_file, save_entries
+from foretune.kernels.configs.entry import Entry
 from foretune.kernels.ops import all_ops
 from foretune.kernels.ops.activations import ACTIVATIONS
 
@@ -33,7 +34,7 @@ SIDE = {"start_s": 9.0, "first_step_s": 2.0, "configs_timed": 0}
 def bandwidth(job, of_copy=0.97):
     labels = dict(zip(("op", "dtype", "shape"), job.name.split()[1:], strict=False))
     figures = {"time_us": 90.0, "of_copy": of_copy} | ({"vs_compiled": 1.25} if "compile" in job.name else {})
-    return asdict(Row(labels, figures, {"source": "exact"}))
+    return asdict(Row(labels, figures, {"source": "exact", "config": {"threads": 256}}))
 
 
 def program(vs_triton=1.02):
@@ -186,17 +187,19 @@ def test_space_in_which_no_config_ran_is_a_failure(qualify, tmp_path):
     assert (result.status, result.report["space_file"], "wrong: so" in result.page) == (1, None, True)
 
 
-def test_second_run_retries_what_failed_and_measures_new_entries_again(qualify, tmp_path):
-    first = qualify(but("tuning", lambda job: [Ended("failed", "it died")]), *SMALL)
+def test_second_run_retries_what_failed_and_measures_again_only_the_op_whose_config_changed(qualify, tmp_path):
+    first = qualify(but("tuning", lambda job: [Ended("failed", "it died")]), *SMALL, "--op", "gelu")
+    file = read_config_file(tmp_path / first.report["config_file"])
+    entries = [Entry(Problem(op, "bfloat16", (2**26,)), {"threads": n}) for op, n in [("relu", 256), ("gelu", 512)]]
 
     def tuning(job):
-        with (tmp_path / first.report["config_file"]).open("a") as file:
-            file.write("\n")
+        save_entries(tmp_path, file.device, entries)
         return [DONE]
 
-    second = qualify(but("tuning", tuning), *SMALL)
+    second = qualify(but("tuning", tuning), *SMALL, "--op", "gelu")
     assert {item_of(name) for name in second.ran} == {"compiling", "tuning", "bandwidth"}
-    assert second.report["verdict"] == "passed"
+    assert {name.split()[1] for name in second.ran if item_of(name) == "bandwidth"} == {"gelu"}
+    assert second.report["items"]["tuning"] == "done"
 
 
 def test_tuning_that_its_budget_cut_short_is_not_done(qualify):
