@@ -76,7 +76,8 @@ class Findings:
 
     def outdate(self) -> None:
         """Make a bandwidth due again if tuning has found another config. Its figures stay until there are new ones."""
-        tuned = {str(entry.problem): entry.config for entry in read_config_file(self.place.config_file).entries}
+        entries = read_config_file(self.place.config_file).entries
+        tuned = {str(problem): entry.config for problem, entry in entries.items()}
         for job in self.of_item("bandwidth").values():
             if job.status == "done":
                 row = Row(**job.found)

@@ -48,7 +48,7 @@ def test_rehearsal_leaves_every_item_in_at_most_eight_files(tmp_path):
     report = json.loads((tmp_path / "report.json").read_text())
     found = {name: job["found"] for name, job in report["jobs"].items()}
     assert (report["verdict"], report["families"][0]["verdict"]) == ("passed", "passed")
-    (entry,) = read_config_file(tmp_path / report["config_file"]).entries
+    (entry,) = read_config_file(tmp_path / report["config_file"]).entries.values()
     row = found["bandwidth relu bfloat16 4096 beside torch.compile"]
     assert (row["details"]["config"], row["details"]["source"]) == (entry.config, "exact")
     assert row["figures"].keys() >= {"of_copy", "vs_torch", "vs_compiled"}
