@@ -59,15 +59,21 @@ class LaunchCase:
         }
         self._inputs = {slot for slot in tensors if self._is_input(slot)}
         self._poisoned = {slot for slot in self._written if self._may_be_poisoned(slot)}
-        ignored = {*self._referenced, *unchecked, *((name, ~index) for name, index in unchecked)}
-        self._dissenters = Dissenters(_tolerances(tunable, tensors.values()), ignored)
+        # A reference in a coarser dtype than its output's leaves room for configs to differ by more than they should.
+        exact = {
+            slot
+            for slot, value in values.items()
+            if tunable.tolerance is not None or usual_tolerance(value.dtype) <= usual_tolerance(tensors[slot].dtype)
+        }
+        ignored = {*exact, *unchecked, *((name, ~index) for name, index in unchecked)}
+        self._dissenters = Dissenters(_tolerances(tunable, [*tensors.values(), *values.values()]), ignored)
         self._compared = self._written - unchecked - self._inputs
         self.basis: TritonConfig | None = None
         self._results: Results | None = None
         # For an output that may start out otherwise at another launch: the elements that the basis gets right anyway.
         self._overwritten: dict[Slot, Tensor] = {}
         # Where the reference settles everything, a default that crashes is one more candidate that does.
-        settled = {slot for slot in self._poisoned.intersection(values) if fills_its_storage(tensors[slot])}
+        settled = {slot for slot in self._poisoned & exact if fills_its_storage(tensors[slot])}
         if not values or self._compared - settled:
             self._find_basis()
 
@@ -209,11 +215,10 @@ class LaunchCase:
         if self._program:
             flags = " ".join(dict.fromkeys(f"--exempt {self._tunable.name}:{name}" for name, _ in slots))
             return f"; if the layout of that output depends on the config, give {flags}"
-        if not self._referenced:
-            return "; a reference= would tell which is right"
-        return (
-            "; return it from the reference, or if it is scratch, make it with torch.empty and list it in restore_value"
-        )
+        advice = "; a reference= that returns it in its own dtype would tell which is right"
+        if self._referenced and self._referenced.isdisjoint(slots):
+            advice += "; if it is scratch, make it with torch.empty and list it in restore_value"
+        return advice
 
     def timed(self, config: TritonConfig) -> Timed:
         tunable = self._tunable

@@ -135,6 +135,13 @@ def test_float32_sum_of_narrow_inputs_may_not_lose_terms(dtype, lost):
     assert kinds(sums, configs, summing(dtype, 2, rounds=False)) == [None, None, "disputed"]
 
 
+@pytest.mark.parametrize(("dtype", "found"), [(torch.bfloat16, "disputed"), (torch.float32, "wrong")])
+def test_reference_in_a_narrow_dtype_hides_no_lost_terms(dtype, found):
+    configs = [*blocks(8192, 4096), triton.Config({"BLOCK": 4096, "LOSES": 64})]
+    arguments, reference = summing(torch.bfloat16, 1, rounds=False), lambda a: {"out": a["x"].sum(1, dtype=dtype)}
+    assert kinds(sums, configs, arguments, False, reference=reference) == [None, None, found]
+
+
 @either_way
 @pytest.mark.parametrize(("rows", "seed"), [(1, 0), (1, 1), (1, 2), (3, 0)])
 def test_float32_sum_may_round_its_parts_to_its_inputs_dtype(in_program, rows, seed):
