@@ -51,12 +51,15 @@ def config_dir(tmp_path_factory, monkeypatch):
 @pytest.fixture
 def never_torch(monkeypatch):
     """Fails the test at any call that goes to torch, unless it has at most one element or defines an op."""
-    in_torch = CallSite.in_torch
 
-    def refusing(site, tensors, *rest):
-        sizes = [x.numel() if isinstance(x, torch.Tensor) else 0 for x in tensors]
-        if math.prod(sizes) > 1:
-            pytest.fail(f"{site.op.name} of {[(x.dtype, x.shape, x.stride()) for x in tensors]} went to torch")
-        return in_torch(site, tensors, *rest)
+    def refusing(way_to_torch):
+        def refuse(site, tensors, *rest):
+            sizes = [x.numel() if isinstance(x, torch.Tensor) else 0 for x in tensors]
+            if math.prod(sizes) > 1:
+                pytest.fail(f"{site.op.name} of {[(x.dtype, x.shape, x.stride()) for x in tensors]} went to torch")
+            return way_to_torch(site, tensors, *rest)
 
-    monkeypatch.setattr(CallSite, "in_torch", refusing)
+        return refuse
+
+    for name in ("in_torch", "by_torch"):
+        monkeypatch.setattr(CallSite, name, refusing(getattr(CallSite, name)))

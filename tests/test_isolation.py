@@ -3,7 +3,9 @@
 import platform
 
 import pytest
+import torch
 
+import foretune
 from support.programs import run_python
 
 
@@ -24,3 +26,10 @@ def test_holding_torch_to_avx2_holds_the_generated_code_to_it_too():
     assembly = run_python(code, ATEN_CPU_CAPABILITY="avx2")
     assert "mulps" in assembly
     assert "zmm" not in assembly
+
+
+@pytest.mark.usefixtures("never_torch")
+@pytest.mark.parametrize(("mode", "dtype"), [("torch", torch.float32), ("tuned", torch.float64)])
+def test_conformance_tests_fail_where_no_kernel_runs(mode, dtype):
+    with foretune.mode(mode), pytest.raises(pytest.fail.Exception, match="went to torch"):
+        foretune.relu(torch.ones(8, dtype=dtype))
