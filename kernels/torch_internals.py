@@ -53,6 +53,8 @@ _set_strategy = _find("torch._C:_dynamo.eval_frame.set_code_exec_strategy")
 _Strategy = _find("torch._C:_dynamo.eval_frame._FrameExecStrategy")
 _SKIP = _find("torch._C:_dynamo.eval_frame._FrameAction.SKIP")
 
+_keeps_graph = _find("torch._C:_autograd._get_current_graph_task_keep_graph")
+
 _DeviceContext = _need("torch.utils._device:DeviceContext")
 _function_mode_at = _need("torch._C:_get_function_stack_at")
 _dispatch_mode_at = _need("torch._C:_get_dispatch_stack_at")
@@ -67,6 +69,8 @@ _PRE_DISPATCH = _need("torch._C:DispatchKey.PreDispatch")
 _is_any_autocast_on = _need("torch._C:_is_any_autocast_enabled")
 _saving_hooks = _need("torch._C:_autograd._top_saved_tensors_default_hooks")
 _will_engine_run = _need("torch._C:_will_engine_execute_node")
+_tracing_state, _set_tracing_state = _need("torch._C:_get_tracing_state"), _need("torch._C:_set_tracing_state")
+_without_transforms, _without_autocast = _need("torch._C:_DisableFuncTorch"), _need("torch._C:_DisableAutocast")
 # These are read where they are used.
 _need("torch.autograd.forward_ad:_current_level")
 _need("torch:Tensor._base")
@@ -89,6 +93,9 @@ running_node: Callable[[], Any] = _need("torch._C:_current_autograd_node")
 
 below_autograd: Callable[[], Any] = _need("torch._C:_AutoDispatchBelowAutograd")
 """Gives a context in which a registered op's call skips its autograd kernel."""
+
+assert_on_device: Callable[[Tensor, str], None] = _need("torch:_assert_async")
+"""Fails as torch's own device-side asserts do, and doesn't make the host wait."""
 
 _GONE = ", ".join(name.replace(":", ".") for name, is_there in _needed.items() if not is_there)
 
@@ -138,7 +145,9 @@ def is_transformed() -> bool:
 @contextlib.contextmanager
 def without_modes() -> Iterator[None]:
     """Hide this block's ops from the thread's modes, such as a default device or selective checkpointing."""
-    with _find("torch.utils._python_dispatch:_disable_current_modes")(), _find("torch._C:DisableTorchFunction")():
+    # Asking torch to lift dispatch modes imports much of the compiler, even where there are none.
+    lift = _find("torch.utils._python_dispatch:_disable_current_modes") if is_intercepted() else contextlib.nullcontext
+    with lift(), _find("torch._C:DisableTorchFunction")():
         yield
 
 
@@ -147,6 +156,26 @@ def leave_graph_pool(index: int, pool: Any) -> None:
     with contextlib.suppress(RuntimeError, TypeError):
         _find("torch._C:_cuda_endAllocateToPool")(index, pool)
         _find("torch._C:_cuda_releasePool")(index, pool)
+
+
+@contextlib.contextmanager
+def as_in_a_new_thread() -> Iterator[None]:
+    """Run a probe under none of the caller's modes, tracers and transforms. A real thread can't always be started."""
+    if _GONE:
+        yield
+        return
+    tracing = _tracing_state()
+    _set_tracing_state(None)
+    try:
+        with without_modes(), _without_transforms(), _without_autocast(), torch.inference_mode(False):
+            yield
+    finally:
+        _set_tracing_state(tracing)
+
+
+def is_last_backward_pass() -> bool:
+    """Whether the running node's saved tensors are freed once it has run."""
+    return _keeps_graph is not None and not _keeps_graph()
 
 
 def is_saving_hooked() -> bool:

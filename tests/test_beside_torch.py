@@ -141,6 +141,14 @@ def second_backward(module):
     return [outcome(lambda keep=keep: gradients(module, x, y, retain_graph=keep)) for keep in (True, False, False)]
 
 
+@condition("all", "parameters", launches="forward", subjects=[s for s in SUBJECTS if "norm" in s.name.lower()])
+def gradients_that_need_gradients(module, how):
+    """A product of a Hessian and a vector differentiates every one of them."""
+    x = leaf().requires_grad_(how == "all")
+    trained = [tensor for tensor in (x, *module.parameters()) if tensor.requires_grad]
+    return [grad.requires_grad for grad in torch.autograd.grad(module(x).sum(), trained, create_graph=True)]
+
+
 @condition(launches="forward")
 def second_derivative(module):
     y = module(x := leaf())
@@ -208,12 +216,7 @@ def swapped_input(module, how):
     return gradients(module, x, y)
 
 
-# A user's op saves every input, where torch's steps for it may keep only what they made of one. Cross-entropy saves
-# its logits in place of their log-probabilities. Overwriting those is an error, which their own tests show.
-SAVING_ALIKE = [s for s in SUBJECTS if s.kind != "user op" and not s.name.lower().startswith("cross")]
-
-
-@condition("input", "result", "parameters", launches="forward", subjects=SAVING_ALIKE)
+@condition("input", "result", "parameters", launches="forward")
 def overwritten(module, how):
     x = leaf()
     y = module(hidden := x * 1)
@@ -285,6 +288,13 @@ def traced(module, how):
         graph = TRACERS[how](module, quarters(6, WIDTH, seed=5))
     y = graph(x := leaf())
     return y, torch.autograd.grad(y.sum(), x), warned
+
+
+@condition("export", "make_fx", launches="neither", subjects=GROUPS[1:])
+def traced_calls(module, how):
+    """The same ops with the same arguments, so that an `eps` of None still follows the dtype."""
+    nodes = [node for node in TRACERS[how](module, quarters(6, WIDTH)).graph.nodes if node.op == "call_function"]
+    return [f"{node.target}{node.args}{node.kwargs}" for node in nodes]
 
 
 # Torch can't script the `functools.partial` in GELUTanh.

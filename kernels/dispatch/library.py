@@ -15,7 +15,7 @@ from foretune.kernels import torch_internals
 from foretune.kernels.factory import graphs, node
 from foretune.kernels.factory.call_site import CallSite, run_shared
 from foretune.kernels.modes import chosen_mode
-from foretune.kernels.ops import Op, Options, Scalars, all_ops, matmul
+from foretune.kernels.ops import Op, all_ops, matmul
 from foretune.kernels.ops.base import Rule
 from foretune.kernels.ops.geometry import Tensors
 from foretune.kernels.ops.registry import ASIDE
@@ -47,8 +47,8 @@ def _row_major(results: Any) -> Any:
     return tuple(x.contiguous() for x in results) if isinstance(results, tuple) else results.contiguous()
 
 
-def _run_in_graph(op: Op, tensors: Tensors, scalars: Scalars, options: Options) -> Any:
-    return _linear(*tensors) if op is matmul.linear else run_shared(op, tensors, scalars, options)
+def _run_in_graph(op: Op, tensors: Tensors, *rest: Any) -> Any:
+    return _linear(*tensors) if op is matmul.linear else run_shared(op, tensors, *rest)
 
 
 @never_compiled_alone
@@ -68,7 +68,8 @@ def _with_autograd(op: Op, rule: Rule, *arguments: Any) -> Any:
     with torch_internals.shown_to_checkpoints_as(*torchs) if torchs else contextlib.nullcontext():
         if not needs_node:
             return _without_autograd(op, arguments)
-        job = node.Job(op, rule, call.scalars, call.options, _run_in_graph, chosen_mode.get())
+        amends = rule.amends(op, call.tensors, call.options)
+        job = node.Job(op, rule, call.scalars, call.options, _run_in_graph, chosen_mode.get(), amends)
         return node.attach(job, functools.partial(_without_autograd, op, arguments), operands)
 
 

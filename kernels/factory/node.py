@@ -9,7 +9,7 @@ from torch.compiler import is_dynamo_compiling
 
 from foretune.kernels.modes import chosen_mode
 from foretune.kernels.ops import Op, Options, Scalars
-from foretune.kernels.ops.base import Forward, Gradients, Rule, Run
+from foretune.kernels.ops.base import NO_AMENDS, Amends, Forward, Gradients, Rule, Run
 from foretune.kernels.ops.geometry import Tensors, as_tuple
 from foretune.kernels.torch_internals import bare_apply, never_compiled_alone, wanted_gradients
 
@@ -25,12 +25,21 @@ class Job(NamedTuple):
     """Does the backward pass's calls."""
     mode: str | None
     """The mode that they run under."""
+    amends: Amends
 
 
 def attach(job: Job, compute: Callable[[], Any], operands: Tensors) -> Any:
     """The result of `compute()`, with gradients for `operands`, which are what the rule made of the call's tensors."""
-    results: Tensors = _apply((job, compute), *operands)
+    if job.amends is NO_AMENDS:
+        results: Tensors = _apply((job, compute), *operands)
+    else:
+        results = _apply((job, compute), *_with_copies(operands, job.amends.copied_operands))
+        results = _with_copies(results, job.amends.copied_results)
     return results[: job.rule.results] if job.rule.results > 1 else results[0]
+
+
+def _with_copies(tensors: Tensors, positions: tuple[int, ...]) -> Tensors:
+    return tuple([x.clone() if position in positions else x for position, x in enumerate(tensors)])
 
 
 class ForetuneOp(torch.autograd.Function):
@@ -38,11 +47,13 @@ class ForetuneOp(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, task: tuple[Job, Callable[[], Any]], *operands: Tensor) -> Tensors:
-        (op, rule, scalars, options, run, mode), compute = task
+        (op, rule, scalars, options, run, mode, amends), compute = task
         forward = Forward(op, scalars, options, run, ctx.needs_input_grad[1:], [rule.layout(x) for x in operands])
         results = *as_tuple(compute()), *rule.intermediates(forward, operands)
         saved = rule.save(forward, operands, results)
         ctx.save_for_backward(*saved)
+        if amends.constant_results:
+            ctx.mark_non_differentiable(*[results[index] for index in amends.constant_results])
         # Zeros in place of an absent gradient would let an optimizer decay weights that took no part.
         ctx.set_materialize_grads(False)
         # As in torch, a node that has saved nothing may be run any number of times. Reading `saved_tensors` may not.

@@ -43,8 +43,8 @@ class Plan:
     choice: Choice
     outputs: tuple[Output, ...]
     has_gradients: bool
-    is_local: bool
-    """As the op is."""
+    may_overwrite: bool
+    """Whether the kernel can write its result over an input."""
     allocate: Callable[[], Any]
     """Makes the output, or a tuple of several."""
     launch: Launch | None
@@ -81,8 +81,8 @@ class Plan:
         return fits and not any(itertools.starmap(_overlap, pairs))
 
     def _may_share(self, x: Tensor, out: Tensor) -> bool:
-        """A local op's kernel reads each element before it writes that element, and no other."""
-        if not self.is_local:
+        """Such a kernel never reads an element after it has written that element."""
+        if not self.may_overwrite:
             return False
         return x is out or (x.data_ptr() == out.data_ptr() and x.shape == out.shape and x.stride() == out.stride())
 
@@ -121,7 +121,7 @@ def make_plan(op: Op, tensors: Tensors, options: Options, choose: Chooser) -> Pl
         choice=choice,
         outputs=arrangement.outputs,
         has_gradients=True in [x.requires_grad for x in tensors],
-        is_local=op.is_local,
+        may_overwrite=op.is_local or op.works_in_place,
         allocate=_allocator(backend, arrangement.outputs, dtype, device),
         launch=launch,
     )

@@ -1,6 +1,7 @@
 """Replacements for the classes of transformers, which are known by their names so that it is never imported."""
 
 import functools
+import math
 from collections.abc import Callable
 from types import MethodType
 from typing import Any, NamedTuple
@@ -8,22 +9,27 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling, is_exporting
 
 from foretune.kernels.dispatch import functional
+from foretune.kernels.dtypes import DTYPES
 from foretune.kernels.factory import site_of
 from foretune.kernels.nn import foreign_norms
 from foretune.kernels.nn.modules import REPLACEMENTS
 from foretune.kernels.nn.norm_probe import ANOTHER_FUNCTION, calls_of, may_be_rms_norm
-from foretune.kernels.nn.standing_in import stands_in
+from foretune.kernels.nn.standing_in import SUBCLASSES, forward_of, stands_in
 from foretune.kernels.ops import matmul
 from foretune.kernels.ops.references import as_shipped
-from foretune.kernels.torch_internals import PLAIN_TYPES
+from foretune.kernels.torch_internals import PLAIN_TYPES, is_intercepted
 
 _linear_in_out = site_of(matmul.linear_in_out)
+_SLOPE = math.sqrt(2 / math.pi)
 
 
 def _gelu(self: Any, input: Tensor) -> Tensor:
-    return functional.gelu(input)
+    # The class's own Python version saves only what it has made of its input.
+    is_copied = input.requires_grad and isinstance(getattr(self, "act", None), MethodType)
+    return functional.gelu(input.clone() if is_copied else input)
 
 
 def _gelu_tanh(self: Any, input: Tensor) -> Tensor:
@@ -44,9 +50,9 @@ def _conv1d(self: Any, x: Tensor) -> Any:
     The weight is used as it lies. Restriding it would break `view` and safetensors, and a transposed copy that
     was kept would miss changes made through `.data`.
     """
-    weight, bias = self.weight, self.bias
+    bias, weight = self.bias, self.weight
     tensors = (x, weight) if bias is None else (x, weight, bias)
-    if type(x) in PLAIN_TYPES and not x.is_cpu and not reads_in_place(weight):
+    if not x.is_cpu and not reads_in_place(weight):
         return matmul.linear_in_out.reference(*tensors)
     return _linear_in_out.call(tensors)
 
@@ -90,6 +96,11 @@ def _holding(name: str, **keywords: str) -> Callable[[Any], bool]:
     return holds
 
 
+def _is_usual_formula(module: Any) -> bool:
+    """A GPU's autocast makes float32 of `torch.pow`, and so of the result."""
+    return getattr(module, "precomputed_constant", _SLOPE) == _SLOPE and not torch.is_autocast_enabled("cuda")
+
+
 class _Recipe(NamedTuple):
     """Our `forward` for a class, and the arguments of `stands_in`."""
 
@@ -99,7 +110,7 @@ class _Recipe(NamedTuple):
     holds: Callable[[Any], bool] | None = None
 
 
-_TANH_FORMULA = _Recipe(_gelu_tanh, _scripted_gelu_tanh, ((torch, "tanh"), (torch, "pow")))
+_TANH_FORMULA = _Recipe(_gelu_tanh, _scripted_gelu_tanh, ((torch, "tanh"), (torch, "pow")), _is_usual_formula)
 _RECIPES = {
     "transformers.activations.GELUActivation": _Recipe(_gelu, _scripted_gelu, (), _holding("gelu")),
     "transformers.activations.AccurateGELUActivation": _TANH_FORMULA,
@@ -117,7 +128,10 @@ _RECIPES = {
 
 def replacement_for(original: type) -> type[nn.Module] | None:
     """Our subclass of exactly `original`, torch's or foreign, if there is one."""
-    return _subclass(original) if _is_foreign(original) else REPLACEMENTS.get(original)
+    if not _is_foreign(original):
+        return REPLACEMENTS.get(original)
+    # Threads that make one at the same time must all get the same.
+    return SUBCLASSES.get(original) or SUBCLASSES.setdefault(original, _subclass(original))
 
 
 def is_known(kind: type) -> bool:
@@ -146,9 +160,8 @@ def difference(module: nn.Module) -> str | None:
         return None
     x = torch.tensor(_PROBES, dtype=torch.float64, device="cpu")
     try:
-        with torch.no_grad():
-            theirs = type(module).forward(module, x.clone())
-            return None if torch.allclose(theirs, recipe.forward(module, x), rtol=1e-9, atol=1e-9) else ANOTHER_FUNCTION
+        theirs = type(module).forward(module, x.clone())
+        return None if torch.allclose(theirs, recipe.forward(module, x), rtol=1e-9, atol=1e-9) else ANOTHER_FUNCTION
     except Exception:
         return ANOTHER_FUNCTION
 
@@ -156,17 +169,28 @@ def difference(module: nn.Module) -> str | None:
 _PROBES = (-1000.0, -30.0, -5.0, -2.5, -1.0, -0.25, 0.0, 0.25, 1.0, 2.5, 5.0, 30.0, 1000.0)
 
 
-@functools.cache
 def _subclass(original: type[nn.Module]) -> type[nn.Module]:
     recipe = _recipe_for(original) or _Recipe(
         foreign_norms.forward_for(original), None, calls_of(original), foreign_norms.is_eager
     )
 
-    def reduce(self: nn.Module, protocol: int) -> tuple[Any, ...]:
+    ours = recipe.forward
+
+    def forward(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        # The original takes other steps than our op's reference, which shows in a trace and in other dtypes.
+        is_watched = is_exporting() if is_dynamo_compiling() else is_intercepted()
+        x: Any = args[0] if len(args) == 1 and not (kwargs or is_watched) else None
+        if type(x) in PLAIN_TYPES and x.dtype in DTYPES:
+            return ours(self, x)
+        return forward_of(original)(self, *args, **kwargs)
+
+    def reduce(self: nn.Module, protocol: int) -> Any:
+        if type(self) is not kind:
+            return super(kind, self).__reduce_ex__(protocol)
         # Pickle can't find this class by name, so it is told how to make it.
         return _blank, (original,), self.__getstate__()
 
-    kind = type(original.__name__, (original,), {"forward": recipe.forward, "__reduce_ex__": reduce})
+    kind: type[nn.Module] = type(original.__name__, (original,), {"forward": forward, "__reduce_ex__": reduce})
     return stands_in(*recipe.calls, scripted=recipe.scripted, holds=recipe.holds)(kind)
 
 

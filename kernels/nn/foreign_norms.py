@@ -4,17 +4,22 @@ They differ from torch's `rms_norm`, and from each other, in where they round an
 call that doesn't run our kernel runs the class's own `forward`.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
-from foretune.kernels.nn.norm_probe import ANOTHER_FUNCTION, Form, calls_of, form_of
+from foretune.kernels.nn.norm_probe import ANOTHER_FUNCTION, Form, calls_of, form_of, is_changed_by
 from foretune.kernels.nn.row_sites import RowSite
+from foretune.kernels.nn.standing_in import SUBCLASSES, forward_of
 from foretune.kernels.ops import Options, Scalars, row_ops
+from foretune.kernels.ops.base import Amends
 from foretune.kernels.ops.references import as_shipped
-from foretune.kernels.torch_internals import PLAIN_TYPES, is_intercepted
+from foretune.kernels.ops.torchs_graph import Argument, observe
+from foretune.kernels.torch_internals import PLAIN_TYPES
 
 
 class _Tensors(tuple[Tensor, ...]):
@@ -22,30 +27,40 @@ class _Tensors(tuple[Tensor, ...]):
 
     original: type
     module: nn.Module
+    form: Form
 
 
 class _NormSite(RowSite):
     def by_torch(self, tensors: Any, scalars: Scalars, options: Options) -> Any:
-        return _forward_of(tensors.original)(tensors.module, tensors[0])
+        return forward_of(tensors.original)(tensors.module, tensors[0])
+
+    def amends(self, tensors: Any, options: Options) -> Amends:
+        x = tensors[0]
+        return _amends(tensors.form, x.shape[-1], x.dtype, x.device, *[each.requires_grad for each in tensors])
+
+
+@functools.lru_cache(maxsize=1024)
+def _amends(form: Form, width: int, dtype: torch.dtype, device: torch.device, *needs: bool) -> Amends:
+    arguments = [Argument(shape, dtype, needed) for shape, needed in zip([(2, width), (width,)], needs, strict=False)]
+    return Amends(observe(form.original, arguments, device).copied_operands)
 
 
 _site = _NormSite(row_ops.rms_norm)
 
 
-def forward_for(original: type) -> Callable[..., Any]:
+def forward_for(original: type) -> Callable[[Any, Tensor], Any]:
     """It asks for the verdict at each call, since a setting may change, or a pickle meet another transformers."""
 
-    def forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        x: Any = args[0] if len(args) == 1 and not kwargs else None
-        if type(x) in PLAIN_TYPES and not is_intercepted():
+    def forward(self: Any, x: Tensor) -> Any:
+        if type(self) is SUBCLASSES.get(original) or not is_changed_by(type(self), original):
             weight = getattr(self, "weight", None)
             form = form_of(original, self, weight) if weight is None or type(weight) in PLAIN_TYPES else None
             if isinstance(form, Form):
                 call = _site.op.bind(x, x.shape[-1:], weight if form.has_weight else None, form.eps)
                 tensors = _Tensors(call.tensors)
-                tensors.original, tensors.module = original, self
+                tensors.original, tensors.module, tensors.form = original, self, form
                 return _site.call(tensors, call.scalars, call.options)
-        return _forward_of(original)(self, *args, **kwargs)
+        return forward_of(original)(self, x)
 
     return forward
 
@@ -66,8 +81,3 @@ def difference(module: nn.Module) -> str | None:
         return ANOTHER_FUNCTION
     form = form_of(kind, module, weight)
     return None if isinstance(form, Form) else form
-
-
-def _forward_of(original: Any) -> Any:
-    # A program may have put our own on the original class.
-    return getattr(original.forward, "__wrapped__", original.forward)

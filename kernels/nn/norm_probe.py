@@ -8,14 +8,15 @@ the same class, width and settings.
 import functools
 import inspect
 import re
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterator
 from types import FunctionType
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+
+from foretune.kernels.torch_internals import as_in_a_new_thread
 
 Settings = tuple[tuple[str, Any], ...]
 
@@ -36,6 +37,8 @@ class Form(NamedTuple):
 
     eps: float
     has_weight: bool
+    original: Callable[..., Any]
+    """The class's own `forward`, as a function of the input and any weight."""
 
 
 def may_be_rms_norm(kind: type) -> bool:
@@ -64,6 +67,12 @@ def form_of(kind: type, module: nn.Module, weight: Any) -> Form | str:
     return _verdict(kind, None if weight is None else weight.shape, settings)
 
 
+def is_changed_by(subclass: type, kind: type) -> bool:
+    """Whether a subclass overrides anything that `kind.forward` reads, as a parametrization does the weight."""
+    names = ("weight", "__getattr__", *_names_read(kind))
+    return any(getattr(subclass, name, None) is not getattr(kind, name, None) for name in names if name != "forward")
+
+
 @functools.cache
 def _names_read(kind: Any) -> tuple[str, ...]:
     functions = [kind.forward, *(getattr(kind, name) for owner, name in calls_of(kind) if owner is kind)]
@@ -81,20 +90,22 @@ def _verdict(kind: Any, shape: tuple[int, ...] | None, settings: Settings) -> Fo
     epsilons = [(name, value) for name, value in settings if "eps" in name and type(value) in (int, float)]
     if len(epsilons) != 1 or (shape is not None and len(shape) != 1):
         return ANOTHER_FUNCTION
-    # A new thread has none of the caller's modes, such as autocast, fake tensors or a default device.
-    with ThreadPoolExecutor(1) as thread:
-        return thread.submit(_probe, kind, shape, settings, *epsilons[0]).result()
+    with as_in_a_new_thread():
+        return _probe(kind, shape, settings, *epsilons[0])
+
+
+def _on_a_blank(kind: Any, settings: Settings, x: Tensor, *weight: Tensor) -> Any:
+    blank = object.__new__(kind)
+    nn.Module.__init__(blank)
+    vars(blank).update(settings, **{"weight": weight[0]} if weight else {})
+    return inspect.unwrap(kind.forward)(blank, x)
 
 
 def _probe(kind: Any, shape: tuple[int, ...] | None, settings: Settings, eps_name: str, eps: float) -> Form | str:
-    blank = object.__new__(kind)
-    nn.Module.__init__(blank)
-    vars(blank).update(settings)
     scales = {"weight", "one", "1 + weight"} if shape else {"one"}
     for x, weight, tried_eps in _trials(shape or _ANY_WIDTHS, eps):
-        vars(blank).update({eps_name: tried_eps} | ({"weight": weight.clone()} if shape else {}))
         try:
-            result = inspect.unwrap(kind.forward)(blank, x.clone())
+            result = _on_a_blank(kind, (*settings, (eps_name, tried_eps)), x.clone(), *[weight.clone()] * bool(shape))
         except Exception:
             return ANOTHER_FUNCTION
         if type(result) is not Tensor or result.shape != x.shape:
@@ -110,7 +121,9 @@ def _probe(kind: Any, shape: tuple[int, ...] | None, settings: Settings, eps_nam
         scales = {scale for scale in scales if close(result.double(), expected[scale])}
         if not scales:
             return ANOTHER_FUNCTION
-    return "scales by 1 + weight" if "1 + weight" in scales else Form(eps, "weight" in scales)
+    if "1 + weight" in scales:
+        return "scales by 1 + weight"
+    return Form(eps, "weight" in scales, functools.partial(_on_a_blank, kind, settings))
 
 
 def _trials(widths: tuple[int, ...], eps: float) -> Iterator[tuple[Tensor, Tensor, float]]:

@@ -17,6 +17,7 @@ from foretune.kernels.nn.foreign import difference, is_known, replacement_for
 from foretune.kernels.nn.norm_probe import may_be_rms_norm
 from foretune.kernels.nn.outlook import Outlook, outlook_for
 from foretune.kernels.nn.standing_in import MARK
+from foretune.kernels.torch_internals import as_in_a_new_thread, never_compiled_alone
 
 
 @dataclass(frozen=True)
@@ -57,8 +58,15 @@ def _counted(names: Iterable[str]) -> str:
     return ", ".join(f"{count} {name}" for name, count in Counter(names).most_common())
 
 
+@never_compiled_alone
 def patch(model: nn.Module) -> PatchReport:
     """Make the modules of `model` that Foretune has an equivalent for run its kernels, in place."""
+    # Modules are tried on real numbers, which no tracer, fake mode or autocast of the caller's may touch.
+    with as_in_a_new_thread():
+        return _patch(model)
+
+
+def _patch(model: nn.Module) -> PatchReport:
     report = PatchReport()
     for name, module in _modules(model, "patch"):
         kind = type(module)
@@ -92,7 +100,7 @@ def unpatch(model: nn.Module) -> PatchReport:
         original = kind.__bases__[0]
         if replacement_for(original) is kind:
             _change_class(module, original)
-            del vars(module)[MARK]
+            vars(module).pop(MARK, None)
             report.swapped[name] = original.__name__
         else:
             report.skipped[name] = f"it has become a {kind.__name__} since it was patched; undo that first"
@@ -116,6 +124,6 @@ def _saved_forwards(module: nn.Module) -> list[str]:
     """The attributes that hold the module's own bound `forward`, as wrappers such as accelerate's leave it."""
     return [
         attribute
-        for attribute, value in vars(module).items()
+        for attribute, value in vars(module).copy().items()
         if isinstance(value, MethodType) and value.__self__ is module and value.__func__ is type(module).forward
     ]

@@ -16,16 +16,15 @@ from foretune.kernels.configs.lookup import Choice, choose
 from foretune.kernels.configs.namesakes import op_of
 from foretune.kernels.errors import NotTunedError
 from foretune.kernels.factory import CallSite
-from foretune.kernels.ops import Op, Options, Scalars
-from foretune.kernels.ops.geometry import Tensors
+from foretune.kernels.ops import Op
 from foretune.kernels.ops.rowwise import Rowwise
 
 
 class RowSite(CallSite):
     """Runs a module's calls of one op, and those of their backward passes."""
 
-    def run_backward(self, op: Op, tensors: Tensors, scalars: Scalars, options: Options) -> Any:
-        return row_site(op).call(tensors, scalars, options)
+    def run_backward(self, op: Op, *call: Any) -> Any:
+        return row_site(op).call(*call)
 
     def _look_up(self, op: Op, dtype: torch.dtype, shape: Shape, model: DeviceModel) -> Choice:
         try:

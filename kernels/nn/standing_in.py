@@ -19,6 +19,9 @@ AClass = TypeVar("AClass", bound=type[nn.Module])
 MARK = "_foretune_patched"
 """Tells a swapped module from one that was built as a `foretune.nn` class, also in copies and pickles."""
 
+SUBCLASSES: dict[type, type[nn.Module]] = {}
+"""Ours, by the foreign class that each was made for."""
+
 
 def stands_in(
     *calls: tuple[Any, str],
@@ -64,6 +67,11 @@ def stands_in(
         return kind
 
     return decorate
+
+
+def forward_of(original: Any) -> Any:
+    """The `forward` of a class on which a program may have put our own."""
+    return getattr(original.forward, "__wrapped__", original.forward)
 
 
 def _passing_for(source: Callable[..., Any], forward: Any, kind: type) -> Any:

@@ -17,8 +17,8 @@ from foretune.kernels.ops.geometry import Scalars as Scalars
 
 Options = tuple[Any, ...]
 Reference = Callable[..., Any]
-Run = Callable[["Op", Tensors, Scalars, Options], Any]
-"""Does a call of an op, and returns its result or a tuple of them."""
+Run = Callable[..., Any]
+"""Does a call, given an op and the fields of a `Call`, and returns its result or a tuple of them."""
 Gradients = Sequence[Tensor | None]
 Problems = Iterator[tuple["Op", Shape]]
 
@@ -70,6 +70,8 @@ class Op(ABC):
     """Whether the name was free for users' ops and kernels in a release, so that one of those may take it."""
     variant_of: Op | None = field(default=None, kw_only=True)
     """The op whose calls of one form have this name in files. Such a variant is in no list of all the ops."""
+    works_in_place: bool = field(default=False, kw_only=True)
+    """Whether a kernel may write its result over an input of the same layout, though the op isn't local."""
 
     family: ClassVar[str]
     """The template that backends build it from."""
@@ -205,6 +207,20 @@ class Forward(NamedTuple):
     """What `Rule.layout` said of each operand."""
 
 
+class Amends(NamedTuple):
+    """What a node does so that a program can't tell it from torch's graph. Each field has positions."""
+
+    copied_operands: tuple[int, ...] = ()
+    """Those that torch doesn't save. A program may overwrite them, so the node gets copies."""
+    copied_results: tuple[int, ...] = ()
+    """Likewise, and the caller gets copies."""
+    constant_results: tuple[int, ...] = ()
+    """Those that need no gradient."""
+
+
+NO_AMENDS = Amends()
+
+
 class Rule(ABC):
     """A backward pass. Under grad mode, what it returns can be differentiated in its turn."""
 
@@ -229,6 +245,10 @@ class Rule(ABC):
     def operands(self, tensors: Tensors) -> Tensors:
         """The node's inputs, one for each of the call's tensors. Torch differentiates the way from those to these."""
         return tensors
+
+    def amends(self, op: Op, tensors: Tensors, options: Options) -> Amends:
+        """None are needed where the rule saves just what torch does."""
+        return NO_AMENDS
 
     def layout(self, operand: Tensor) -> Any:
         """What the backward pass must know of an operand that may not be saved."""

@@ -13,12 +13,13 @@ from foretune.kernels.expression import Program, Value, trace
 from foretune.kernels.expression.derivative import gradient
 from foretune.kernels.expression.in_torch import evaluate_in_torch
 from foretune.kernels.expression.rows import uses_rows
-from foretune.kernels.ops.base import Forward, Gradients, Options, Problems, Reference, Rule
+from foretune.kernels.ops.base import Amends, Forward, Gradients, Op, Options, Problems, Reference, Rule
 from foretune.kernels.ops.elementwise import Elementwise
 from foretune.kernels.ops.expression_op import Accuracy, Definition, backward_signature
 from foretune.kernels.ops.geometry import Tensors, as_tuple
 from foretune.kernels.ops.gradients import by_reference, were_swapped, with_second_handles
 from foretune.kernels.ops.reductions import sum_to, sums_to
+from foretune.kernels.ops.torchs_graph import amends_for
 
 
 def elementwise_op(definition: Definition, reference: Reference | None = None) -> Elementwise:
@@ -136,6 +137,11 @@ class _ExpressionRule(Rule):
 
     def operands(self, tensors: Tensors) -> Tensors:
         return tuple(x if is_on else x.detach() for x, is_on in zip(tensors, self._is_connected, strict=True))
+
+    def amends(self, op: Op, tensors: Tensors, options: Options) -> Amends:
+        assert isinstance(op, Elementwise)
+        copied, _, constant = amends_for(op, tensors, range(len(tensors)))
+        return Amends(copied if self._saves else (), (), constant)
 
     def save(self, forward: Forward, operands: Tensors, results: Tensors) -> Sequence[Any]:
         return with_second_handles(operands) if self._saves else ()

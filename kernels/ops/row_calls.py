@@ -4,18 +4,19 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from foretune.kernels.config import Shape
-from foretune.kernels.ops.base import Call, Example, Forward, Op, Options, Reference, Scalars
+from foretune.kernels.ops.base import Amends, Call, Example, Forward, Op, Options, Reference, Scalars
 from foretune.kernels.ops.geometry import Arrangement, Launch, Output, Tensors
 from foretune.kernels.ops.references import torchs
 from foretune.kernels.ops.rowwise import Extent, RowForm, RowProgram, Rowwise, Spread
-from foretune.kernels.ops.rowwise_gradients import RowwiseRule
+from foretune.kernels.ops.rowwise_gradients import RowwiseRule, are_ordinary
+from foretune.kernels.torch_internals import assert_on_device, is_last_backward_pass, is_transformed
 
 LAST_AXIS = "last axis"
 """In place of a `normalized_shape`."""
@@ -49,13 +50,18 @@ class Softmax(Rowwise):
 
 @dataclass(frozen=True, eq=False)
 class _Norm(Rowwise):
-    """Its options are `(normalized_shape, given)`."""
+    """Its options are `(normalized_shape, given)`, and then None if that is the call's eps and its scalar a default."""
+
+    default_eps: ClassVar[Any] = torch.finfo(torch.float32).eps
+    """Torch's `rms_norm` takes the epsilon of the dtype in which it computes, and for a kernel that is float32."""
 
     def call(self, tensors: Sequence[Tensor | None], shape: Any, eps: float | None, out: Any) -> Call:
         given = tuple([position for position, x in enumerate(tensors) if x is not None or position not in self.absent])
         passed: list[Any] = [tensors[position] for position in given]
-        scalars: tuple[Any, ...] = (eps,)
-        return Call(tuple(passed), scalars, (tuple(shape) if isinstance(shape, list) else shape, given), out)
+        row = tuple(shape) if isinstance(shape, list) else shape
+        if eps is None:
+            return Call(tuple(passed), (self.default_eps,), (row, given, None), out)
+        return Call(tuple(passed), (eps,), (row, given), out)
 
     def arguments(self, call: Call) -> tuple[Any, ...]:
         return call.tensors[0], call.tensors[0].shape[-1:], *call.tensors[1:], *call.scalars
@@ -64,7 +70,7 @@ class _Norm(Rowwise):
         return Op.express(self, call)
 
     def covers(self, tensors: Tensors, options: Options) -> bool:
-        (shape, given), whole = options, tensors[0].shape
+        (shape, given), whole = options[:2], tensors[0].shape
         row = whole[-1:] if _is_last_axis(shape) else shape
         if not (isinstance(row, tuple) and set(map(type, row)) == {int} and whole[-len(row) :] == row):
             return False
@@ -82,6 +88,8 @@ class _Norm(Rowwise):
 
 @dataclass(frozen=True, eq=False)
 class LayerNorm(_Norm):
+    default_eps: ClassVar[Any] = None
+
     def bind(
         self,
         input: Tensor,
@@ -104,7 +112,7 @@ class RmsNorm(_Norm):
     def bind(
         self, input: Tensor, normalized_shape: Any, weight: Any = None, eps: Any = None, *, out: Any = None
     ) -> Call:
-        return self.call((input, weight), normalized_shape, _rms_eps(input, eps), out)
+        return self.call((input, weight), normalized_shape, eps, out)
 
     def schema(self) -> str:
         return "(Tensor input, SymInt[] normalized_shape, Tensor? weight=None, float? eps=None) -> Tensor"
@@ -113,7 +121,7 @@ class RmsNorm(_Norm):
 @dataclass(frozen=True, eq=False)
 class AddRmsNorm(_Norm):
     def bind(self, input: Tensor, residual: Tensor, weight: Any = None, eps: Any = None, *, out: Any = None) -> Call:
-        return self.call((input, residual, weight), LAST_AXIS, _rms_eps(input, eps), out)
+        return self.call((input, residual, weight), LAST_AXIS, eps, out)
 
     def arguments(self, call: Call) -> tuple[Any, ...]:
         return *call.tensors, *call.scalars
@@ -133,18 +141,14 @@ def _is_last_axis(shape: Any) -> bool:
     return type(shape) is str and shape == LAST_AXIS
 
 
-def _rms_eps(x: Tensor, eps: float | None) -> float | None:
-    """By default torch takes the epsilon of the dtype in which it computes."""
-    if eps is None and isinstance(x, Tensor) and x.is_floating_point():
-        return torch.finfo(torch.float64 if x.dtype == torch.float64 else torch.float32).eps
-    return eps
-
-
 def norm_reference(function: Callable[..., Any], count: int) -> Reference:
     """From `function(*tensors, shape, eps)`, with None for each of its `count` tensors that a call leaves out."""
 
     def reference(*arguments: Any) -> Any:
-        *tensors, eps, shape, given = arguments
+        if arguments[-1] is None:
+            *tensors, _, shape, given, eps = arguments
+        else:
+            *tensors, eps, shape, given = arguments
         every = [tensors[given.index(position)] if position in given else None for position in range(count)]
         return function(*every, shape, eps)
 
@@ -235,11 +239,13 @@ def _reduce_losses(reduction: str, launch: Launch, out: Tensor, tensors: Tensors
     losses = torch.empty(len(target), dtype=torch.float32, device=x.device)
     launch(losses, tensors, scalars)
     total = losses.sum() if x.is_cpu or reduction != "none" else losses
-    # A target that is out of range gives NaN. Looking for one would make a GPU's host wait.
-    if x.is_cpu and math.isnan(total):
-        wrong = target[(target != scalars[0]) & ((target < 0) | (target >= x.shape[1]))]
-        if len(wrong):
-            raise IndexError(f"Target {int(wrong[0])} is out of bounds.")
+    # A target that is out of range gives NaN. Reading that would make a GPU's host wait.
+    if not x.is_cpu or math.isnan(total):
+        is_valid = (target.clamp(0, x.shape[1] - 1) == target) | (target == scalars[0])
+        if not x.is_cpu:
+            assert_on_device(is_valid.all(), "cross_entropy: a target is out of bounds")
+        elif not is_valid.all():
+            raise IndexError(f"Target {int(target[~is_valid][0])} is out of bounds.")
     out.data.copy_(
         losses if reduction == "none" else total if reduction == "sum" else total / _counted(target, scalars)
     )
@@ -263,12 +269,24 @@ def losses_by_row(x: Tensor, target: Tensor, ignore_index: int) -> Any:
 
 
 class CrossEntropyRule(RowwiseRule):
-    def operands(self, tensors: Tensors) -> Tensors:
-        # Torch doesn't save the logits, so swapping their `.data` must change nothing. A view keeps the old memory.
-        return tensors[0][...], tensors[1]
+    """Torch doesn't save the logits, so the node has a copy. That becomes their gradient, and so costs no memory."""
+
+    works_in_place = True
+
+    def amends(self, op: Op, tensors: Tensors, options: Options) -> Amends:
+        return Amends(copied_operands=(0,))
+
+    def save(self, forward: Forward, operands: Tensors, results: Tensors) -> Sequence[Any]:
+        return *operands, _counted(operands[1], forward.scalars) if forward.options[0] == "mean" else None
+
+    def run_gradient(self, forward: Forward, tensors: Tensors, options: Options) -> Any:
+        copy = tensors[0]
+        if are_ordinary(tensors) and is_last_backward_pass() and copy.is_contiguous() and not is_transformed():
+            return forward.run(self.gradient, tensors, forward.scalars, options, copy.detach())
+        return super().run_gradient(forward, tensors, options)
 
     def seed(self, forward: Forward, saved: Tensors, result: int, grad: Tensor) -> Tensor:
-        each = grad.float() / _counted(saved[1], forward.scalars) if forward.options[0] == "mean" else grad.float()
+        each = grad.float() if saved[2] is None else grad.float() / saved[2]
         return each.expand(saved[1].shape).unsqueeze(-1)
 
 

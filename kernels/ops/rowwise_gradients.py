@@ -21,12 +21,13 @@ from foretune.kernels.expression.in_torch import evaluate_in_torch
 from foretune.kernels.expression.program import Type
 from foretune.kernels.expression.simplify import simplified
 from foretune.kernels.expression.value import as_number
-from foretune.kernels.ops.base import Call, Example, Forward, Gradients, Options, Problems, Reference, Rule
+from foretune.kernels.ops.base import Amends, Call, Example, Forward, Gradients, Op, Options, Problems, Reference, Rule
 from foretune.kernels.ops.expression_op import Accuracy, Definition, backward_signature
 from foretune.kernels.ops.geometry import Tensors, as_tuple
 from foretune.kernels.ops.gradients import LEAST_SIZE_ON_GPUS, by_reference, were_swapped, with_second_handles
 from foretune.kernels.ops.reductions import sum_to
 from foretune.kernels.ops.rowwise import Extent, RowForm, RowProgram, Rowwise, Spread
+from foretune.kernels.ops.torchs_graph import amends_for
 from foretune.kernels.torch_internals import PLAIN_TYPES, constant_when_compiled, is_intercepted, is_plain
 
 _LEAST_SIZE = 2**15
@@ -86,7 +87,7 @@ class Derivation:
         tensors, scalars = arguments_[: len(given)], arguments_[len(given) :]
         flat = [x.unsqueeze(-1) if x.dtype == torch.int64 else _merged(x, axes) for x in tensors]
         places = [given.index(position) for position in wanted]
-        if self.along_last_axis and _can_use_autograd(tensors):
+        if self.along_last_axis and are_ordinary(tensors):
             found = self._by_autograd(dict(zip(given, flat, strict=True)), scalars, wanted)
         else:
             # The compiler warns of any cache that it traces into.
@@ -113,7 +114,8 @@ def _merged(x: Tensor, axes: int) -> Tensor:
     return x.reshape(*x.shape[:-axes], math.prod(x.shape[-axes:])) if axes > 1 else x
 
 
-def _can_use_autograd(tensors: Sequence[Tensor]) -> bool:
+def are_ordinary(tensors: Sequence[Tensor]) -> bool:
+    """Whether no tracer, transform or autograd graph will see what is done with them."""
     if is_dynamo_compiling() or is_intercepted() or torch.is_inference_mode_enabled():
         return False
     has_graph = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
@@ -196,6 +198,9 @@ def _specialised(
 class RowwiseRule(Rule):
     """`is_one_node` says that torch's op saves its arguments themselves, or what `from_result` says."""
 
+    works_in_place = False
+    """Whether the backward op may write the first input's gradient over that input."""
+
     def __init__(
         self,
         forward: Definition,
@@ -235,11 +240,20 @@ class RowwiseRule(Rule):
             keeps_order=False,
             autocasts=False,
             yields_name=is_one_node,
+            works_in_place=self.works_in_place,
         )
         self.ops = [self.gradient] if wanted else []
 
     def least_size(self, is_half: bool, on_cpu: bool) -> float:
         return _LEAST_SIZE if on_cpu else LEAST_SIZE_ON_GPUS
+
+    def amends(self, op: Op, tensors: Tensors, options: Options) -> Amends:
+        assert isinstance(op, Rowwise)
+        operands, results, constant = amends_for(op, tensors, op.form(len(tensors), options).given)
+        if self._from_result is None:
+            return Amends(operands, (), constant)
+        weights = tuple([position for position in operands if position > len(self._merged)])
+        return Amends(weights, (self._from_result.result,) * (self._from_result.result in results), constant)
 
     def save(self, forward: Forward, operands: Tensors, results: Tensors) -> Sequence[Any]:
         if self._from_result:
@@ -250,6 +264,8 @@ class RowwiseRule(Rule):
         count = len(forward.needs)
         if not self._is_one_node and were_swapped(saved[:count], saved[count:]):
             return by_reference(forward, grads, saved[:count], saved[count:])
+        if torch.is_grad_enabled() and not (self.saves_result or is_dynamo_compiling()):
+            return by_reference(forward, grads, saved[:count])
         assert isinstance(forward.op, Rowwise)
         axes, passed = forward.op.form(count, forward.options)
         owners = [0 if position in self._merged else position for position in passed]
@@ -259,8 +275,8 @@ class RowwiseRule(Rule):
         if not wanted:
             return [None] * count
         kept = saved[: len(given) - len(seeds)]
-        tensors = (*kept, *[self.seed(forward, kept, i - self._count, grad) for i, grad in seeds.items()])
-        results = as_tuple(forward.run(self.gradient, tensors, forward.scalars, (axes, given, wanted)))
+        tensors = (*kept, *[self.seed(forward, saved, i - self._count, grad) for i, grad in seeds.items()])
+        results = as_tuple(self.run_gradient(forward, tensors, (axes, given, wanted)))
         found = dict(zip(wanted, results, strict=True))
         if self._is_one_node and forward.op.keeps_order and 0 in found:
             found[0] = _laid_out_as(found[0], tensors[len(kept)])
@@ -268,6 +284,9 @@ class RowwiseRule(Rule):
             sum_to(found[owner], shape, forward.run) if needed and owner in found else None
             for owner, shape, needed in zip(owners, forward.layouts, forward.needs, strict=True)
         ]
+
+    def run_gradient(self, forward: Forward, tensors: Tensors, options: Options) -> Any:
+        return forward.run(self.gradient, tensors, forward.scalars, options)
 
     def seed(self, forward: Forward, saved: Tensors, result: int, grad: Tensor) -> Tensor:
         """The gradient of one of the op's results, as the backward op takes it."""

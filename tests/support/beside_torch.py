@@ -71,7 +71,7 @@ def _op_pair(op, function, shapes, rest):
     return Calling(ours, shapes, rest), Calling(op.reference, shapes, rest)
 
 
-def _module_pair(module):
+def module_pair(module):
     ours = copy.deepcopy(module)
     assert foretune.patch(ours).swapped
     return ours, copy.deepcopy(module)
@@ -149,7 +149,7 @@ def _module_subjects():
     for module in modules:
         name = type(module).__name__
         is_formula = name in ("AccurateGELUActivation", "FastGELUActivation", "NewGELUActivation") or "RMS" in name
-        yield Subject(name, functools.partial(_module_pair, module), "formula" if is_formula else "module")
+        yield Subject(name, functools.partial(module_pair, module), "formula" if is_formula else "module")
 
 
 # A backward op is covered by the backward pass of its op.
@@ -157,7 +157,7 @@ OPS = [subject for op in all_ops() if op.rule for subject in _op_subjects(op)] +
 MODULES = list(_module_subjects())
 # It stands apart from those, which are each a swapped module itself.
 LOSS = Subject(
-    "CrossEntropyLoss", functools.partial(_module_pair, Scoring(nn.CrossEntropyLoss(reduction="none"))), "module"
+    "CrossEntropyLoss", functools.partial(module_pair, Scoring(nn.CrossEntropyLoss(reduction="none"))), "module"
 )
 
 

@@ -114,3 +114,38 @@ def test_patched_gpt2_trains_as_before_and_saves_a_checkpoint_that_loads_unpatch
     model.save_pretrained(tmp_path)
     loaded = transformers.GPT2LMHeadModel.from_pretrained(tmp_path)
     torch.testing.assert_close(loaded.state_dict(), model.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("name", ["gelu_new", "gelu_python"])
+@pytest.mark.parametrize("dtype", [torch.int64, torch.float64])
+def test_dtype_that_we_have_no_kernel_for_gets_the_originals_result(name, dtype):
+    ours, plain = activations.ACT2FN[name], activations.ACT2FN[name]
+    foretune.patch(ours)
+    assert torch.equal(ours(X.to(dtype)), plain(X.to(dtype)))
+
+
+def test_formula_runs_once_its_constant_is_changed():
+    ours, plain = activations.ACT2FN["gelu_accurate"], activations.ACT2FN["gelu_accurate"]
+    foretune.patch(ours)
+    ours.precomputed_constant = plain.precomputed_constant = 0.5
+    assert torch.equal(ours(X), plain(X))
+
+
+def test_formula_runs_under_a_gpus_autocast_which_widens_its_result(monkeypatch):
+    ours, plain = activations.ACT2FN["gelu_new"], activations.ACT2FN["gelu_new"]
+    foretune.patch(ours)
+    monkeypatch.setattr(torch, "is_autocast_enabled", lambda device: device == "cuda")
+    assert torch.equal(ours(X.bfloat16()), plain(X.bfloat16()))
+
+
+def test_conv1d_evaluates_its_parametrizations_in_the_originals_order():
+    def run(module):
+        for name in ("weight", "bias"):
+            torch.nn.utils.parametrize.register_parametrization(module, name, torch.nn.Dropout())
+        with torch.random.fork_rng():
+            torch.manual_seed(0)
+            return module(X)
+
+    ours = copy.deepcopy(plain := Conv1D(24, 8))
+    foretune.patch(ours)
+    torch.testing.assert_close(run(ours), run(plain))

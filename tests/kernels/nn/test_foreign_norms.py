@@ -2,12 +2,16 @@ import contextlib
 import copy
 import importlib
 import pickle
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import torch
 from torch import nn
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.nn.utils import parametrize
 
 import foretune
 from foretune.kernels.nn import norm_probe
@@ -228,3 +232,87 @@ def test_our_forward_may_be_put_on_the_original_class(launches, monkeypatch):
     monkeypatch.setattr(type(plain), "forward", type(ours).forward)
     torch.testing.assert_close([plain(X), plain(X.double())], expected)
     assert launches == {"rms_norm": 1}
+
+
+@pytest.mark.parametrize("rows", [63, 64])
+def test_input_in_a_half_type_may_be_added_to_in_place_at_any_size(rows):
+    def gradients(module):
+        x = quarters(rows, 512).bfloat16().requires_grad_()
+        hidden = x * 1
+        hidden += module(hidden)
+        return torch.autograd.grad(hidden, x, quarters(rows, 512, seed=1).bfloat16())
+
+    ours, plain = pair(type(llama())(512).bfloat16())
+    torch.testing.assert_close(gradients(ours), gradients(plain), rtol=1.6e-2, atol=1.6e-2)
+
+
+def subclassed(module, **members):
+    """As adapters and sharding do."""
+    module.__class__ = type("Adapted", (type("Mixin", (), members), type(module)), {})
+    return module
+
+
+@pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy])
+def test_copy_keeps_a_subclass_that_was_made_at_run_time(duplicate, launches):
+    ours, plain = pair(llama())
+    clone = duplicate(subclassed(ours))
+    assert type(clone) is type(ours)
+    torch.testing.assert_close(clone(X), plain(X))
+    assert launches == {"rms_norm": 1}
+
+
+def test_pickle_refuses_a_subclass_that_it_cannot_find_as_it_does_unpatched():
+    for module in pair(llama()):
+        with pytest.raises(pickle.PicklingError, match="Adapted"):
+            pickle.dumps(subclassed(module))
+
+
+def test_helper_that_a_subclass_overrides_runs():
+    ours, plain = (subclassed(module, _norm=lambda self, x: -x) for module in pair(real("moshi", "MoshiRMSNorm")))
+    assert torch.equal(ours(X), plain(X))
+
+
+@pytest.mark.parametrize("names", [("llama", "LlamaRMSNorm"), ("t5", "T5LayerNorm")], ids=str)
+@pytest.mark.parametrize("has_gradients", [False, True])
+def test_parametrization_is_evaluated_as_often_as_unpatched(names, has_gradients):
+    def run(module):
+        parametrize.register_parametrization(module, "weight", nn.Dropout())
+        with torch.random.fork_rng(), torch.set_grad_enabled(has_gradients):
+            torch.manual_seed(0)
+            return module(X), torch.rand(1)
+
+    torch.testing.assert_close(*map(run, pair(real(*names))))
+
+
+def refusing_threads(function):
+    """As once the main thread has ended, and in an exit handler."""
+    with mock.patch.object(threading.Thread, "start", side_effect=RuntimeError("can't create new thread")):
+        function()
+
+
+MOMENTS = {
+    "no new threads": refusing_threads,
+    "fake tensors": lambda function: inside(FakeTensorMode)(lambda _: function(), None),
+    "inference mode": lambda function: torch.inference_mode()(function)(),
+    "vmap": lambda function: torch.vmap(lambda x: function() or x)(X),
+    "jit trace": lambda function: torch.jit.trace(lambda x: function() or -x, X, check_trace=False),
+    "make_fx": lambda function: make_fx(lambda x: function() or -x, tracing_mode="fake")(X),
+}
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("when", MOMENTS)
+def test_model_may_be_patched_at_any_moment(when):
+    model, swapped = nn.Sequential(llama(), importlib.import_module("transformers.activations").ACT2FN["gelu_new"]), {}
+    norm_probe._verdict.cache_clear()
+    MOMENTS[when](lambda: swapped.update(foretune.patch(model).swapped))
+    assert swapped == {"0": "LlamaRMSNorm", "1": "NewGELUActivation"}
+
+
+def test_threads_that_patch_at_once_share_one_class(as_transformers):
+    first, barrier = made_up(scaled_or_not, with_scale=True), threading.Barrier(2)
+    models = [first, copy.deepcopy(first)]
+    type(first).__init_subclass__ = classmethod(lambda kind: barrier.wait(60))
+    with ThreadPoolExecutor(2) as threads:
+        list(threads.map(foretune.patch, models))
+    assert all(foretune.unpatch(model).swapped for model in models)

@@ -1,5 +1,6 @@
 """The row-wise ops on the CPU, against torch in float64."""
 
+import functools
 import itertools
 import math
 import pickle
@@ -201,12 +202,33 @@ def test_cross_entropy_needs_little_more_memory_than_its_gradient():
     assert x.nbytes <= peak <= 1.1 * x.nbytes
 
 
-def test_overwriting_the_logits_is_an_error_and_not_a_wrong_gradient():
-    logits = torch.randn(3, 20, requires_grad=True) * 1
-    loss = foretune.cross_entropy(logits, torch.tensor([0, 1, 2]))
-    logits.mul_(2)
-    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
-        loss.backward()
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_gradient_of_the_loss_may_be_written_over_the_logits_by_any_config(dtype):
+    op = get_op("cross_entropy_backward")
+    for config, shape in itertools.product(STRATEGIES, [(11, 3), (11, 37), (3, 4099)]):
+        x, *rest = op.random_inputs(shape, dtype, torch.Generator().manual_seed(0))
+        kernel = foretune.get_kernel(op.name, dtype, shape, "cpu", config=config)
+        expected = kernel(x, *rest)
+        assert torch.equal(kernel(x, *rest, out=x), expected)
+
+
+@pytest.mark.parametrize("reduction", ["none", "sum", "mean"])
+@pytest.mark.parametrize("target", [50, -1, 2**62])
+def test_target_out_of_range_fails_an_assert_on_a_gpu_without_a_wait(target, reduction, launches, monkeypatch):
+    x, loss = torch.randn(3, 50), functools.partial(foretune.cross_entropy, reduction=reduction)
+    expected = loss(x, valid := torch.tensor([49, -100, 0]))
+    monkeypatch.setattr(torch.Tensor, "is_cpu", False)
+    for name in ("__bool__", "__float__", "__int__", "item"):
+        monkeypatch.setattr(torch.Tensor, name, lambda self: pytest.fail("the host waited"))
+    assert torch.equal(loss(x, valid), expected)
+    with pytest.raises(RuntimeError, match="target is out of bounds"):
+        loss(x, torch.tensor([3, -100, target]))
+    assert launches == {"cross_entropy": 3}
+
+
+def test_default_epsilon_is_that_of_the_sum_where_its_terms_differ_in_dtype():
+    x, residual = torch.randn(3, 40) * 1e-4, torch.zeros(3, 40, dtype=torch.float64)
+    torch.testing.assert_close(foretune.add_rms_norm(x, residual), add_rms_norm(x, residual))
 
 
 @pytest.mark.parametrize("strategy", ["register_copy", "explicit_parallel"])

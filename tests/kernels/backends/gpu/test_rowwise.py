@@ -75,6 +75,15 @@ def test_a_users_op_and_its_gradients_take_inputs_per_row_and_per_column(interpr
     assert peak.isnan().view(-1).tolist() == [True, *[False] * (shape[0] - 2), True]
 
 
+@every_path
+def test_gradient_of_the_loss_may_be_written_over_the_logits(interpreted, path):
+    op, (config, shape) = get_op("cross_entropy_backward"), PATHS[path]
+    tensors = tuple(inputs(op, shape, torch.float16))
+    expected, geometry = run(op, *tensors, options=op.usual, config=config), op.arrange(tensors, op.usual).geometry
+    BACKEND.template(op).prepare(op, torch.float16, config, geometry, CPU)(tensors[0], tensors, op.scalars)
+    assert torch.equal(tensors[0], expected)
+
+
 @pytest.mark.parametrize("columns", [257, 510, 511, 513, 1029, 4103])
 def test_each_element_of_a_ragged_row_is_counted_once_and_knows_its_column(interpreted, columns):
     def weighted(x):
