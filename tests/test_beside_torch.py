@@ -290,11 +290,15 @@ def traced(module, how):
     return y, torch.autograd.grad(y.sum(), x), warned
 
 
-@condition("export", "make_fx", launches="neither", subjects=GROUPS[1:])
-def traced_calls(module, how):
+MANY_STEPS = [s for s in MODULES if s.name in ("RMSNorm", "NewGELUActivation", "Conv1D")]
+
+
+# The other exports turn a function mode on, to which every module gives way.
+@condition(launches="neither", subjects=MANY_STEPS)
+def strictly_exported_calls(module):
     """The same ops with the same arguments, so that an `eps` of None still follows the dtype."""
-    nodes = [node for node in TRACERS[how](module, quarters(6, WIDTH)).graph.nodes if node.op == "call_function"]
-    return [f"{node.target}{node.args}{node.kwargs}" for node in nodes]
+    graph = TRACERS["strict_export"](module, quarters(6, WIDTH)).graph
+    return [f"{node.target}{node.args}{node.kwargs}" for node in graph.nodes if node.op == "call_function"]
 
 
 # Torch can't script the `functools.partial` in GELUTanh.

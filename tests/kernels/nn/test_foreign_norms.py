@@ -269,7 +269,8 @@ def test_pickle_refuses_a_subclass_that_it_cannot_find_as_it_does_unpatched():
 
 def test_helper_that_a_subclass_overrides_runs():
     ours, plain = (subclassed(module, _norm=lambda self, x: -x) for module in pair(real("moshi", "MoshiRMSNorm")))
-    assert torch.equal(ours(X), plain(X))
+    with torch.no_grad():
+        assert torch.equal(ours(X), plain(X))
 
 
 @pytest.mark.parametrize("names", [("llama", "LlamaRMSNorm"), ("t5", "T5LayerNorm")], ids=str)
