@@ -215,7 +215,8 @@ class Launcher:
 
 def _first_accepted(plans: Iterable[LaunchPlan], attempt: Callable[[LaunchPlan], Any]) -> tuple[LaunchPlan, Any]:
     """The first plan that Triton doesn't refuse, and what came of it."""
-    errors, refusals = [], (*triton_internals.refusals(), PassedOverError)
+    errors = []
+    refusals: tuple[type[Exception], ...] = (*triton_internals.refusals(), PassedOverError)
     for plan in itertools.islice(plans, MAX_ATTEMPTS):
         try:
             return plan, attempt(plan)
