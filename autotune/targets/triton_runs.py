@@ -10,6 +10,7 @@ from torch import Tensor
 
 from foretune.autotune.failures import first_line
 from foretune.autotune.targets.base import Timed
+from foretune.autotune.verify.agreement import nudge
 from foretune.autotune.verify.guarded import Effects, Guarded, Slot, tensors_by_slot, without_repeats
 from foretune.autotune.verify.tolerance import poison
 from foretune.kernels import triton_internals
@@ -26,16 +27,15 @@ class Runner:
     def run(
         self, config: TritonConfig, poisoned: Mapping[Slot, Tensor | None], scale: float, unzeroed: Collection[Slot]
     ) -> Effects:
-        """Launch on a fresh copy, whose floats are multiplied by `scale`. What the hooks do isn't among the effects.
+        """Launch on a fresh copy, nudged with `scale`. What the hooks do isn't among the effects.
 
         `poisoned` gives the value that each of those outputs should get, if that is known. The `unzeroed` are as
         a launch after the first finds them: only the config's own hook has prepared them.
         """
         arguments = self.memory.bind(arenas := self.memory.copy())
         tensors = tensors_by_slot(arguments)
-        for tensor in tensors.values() if scale != 1 else ():
-            if tensor.is_floating_point() and tensor.itemsize > 1:
-                without_repeats(tensor).mul_(scale)
+        for tensor in tensors.values():
+            nudge(without_repeats(tensor), scale)
         for slot, right in poisoned.items():
             if tensors[slot].dtype == torch.bool:  # It has no value to spare, so it gets the wrong one.
                 tensors[slot].copy_(~(tensors[slot] if right is None else right.view(tensors[slot].shape)))

@@ -11,13 +11,20 @@ from foretune.autotune.verify.guarded import Effects, Slot, same_bits
 from foretune.autotune.verify.tolerance import WithinTolerance, usual_tolerance
 
 Run = Callable[[float], Effects]
-"""Launches one config, on floating-point inputs that are multiplied by the given scale."""
+"""Launches one config, on inputs that `nudge` has changed with the given scale."""
 
 # Unevenly spaced, and far enough apart to move a bfloat16. Below 1, so that a float that is an index stays in range.
-_SCALES = (0.9969, 0.9927, 0.9881, 0.9819, 0.9761, 0.9707)
+_SCALES = (0.9917, 0.9854, 0.9762, 0.9638, 0.9522, 0.9414)
 _NOISE_MARGIN = 3
 # A config that differs from the default is compared with a new run of each group's first, so a group holds no tensor.
 _MOST_GROUPS = 8
+
+
+def nudge(tensor: Tensor, scale: float) -> None:
+    """Multiply each float by its own factor between `scale` and 1, which is the same at every call."""
+    if scale != 1 and tensor.is_floating_point() and tensor.itemsize > 1:
+        generator = torch.Generator(tensor.device).manual_seed(0)
+        tensor.mul_(torch.empty_like(tensor, dtype=torch.float32).uniform_(scale, 1, generator=generator))
 
 
 class Tolerances(NamedTuple):

@@ -149,6 +149,13 @@ def test_float32_sum_may_round_its_parts_to_its_inputs_dtype(in_program, rows, s
     assert kinds(sums, blocks(8192, 4096, 2048), arguments, in_program) == [None] * 3
 
 
+def test_rounding_is_told_from_a_lost_term_on_constant_inputs_too():
+    arguments = summing(torch.bfloat16, 1, rounds=True) | {"x": torch.full((1, 4160), 1.25, dtype=torch.bfloat16)}
+    assert kinds(sums, blocks(8192, 2048), arguments) == [None, None]
+    configs = [*blocks(8192), triton.Config({"BLOCK": 2048, "LOSES": 64})]
+    assert kinds(sums, configs, arguments | {"ROUNDS": False}) == [None, "disputed"]
+
+
 @triton.jit
 def square(x, out, n, BLOCK: tl.constexpr):
     i = tl.arange(0, 16)[:, None] * 16 + tl.arange(0, 16)[None, :]
