@@ -1,6 +1,7 @@
 import math
 import os
 import runpy
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -12,6 +13,8 @@ from foretune.kernels.factory import forget_plans
 from foretune.kernels.factory.call_site import CallSite
 
 STARTUP = Path(__file__).parent / "support" / "startup"
+_LOCKS = tempfile.TemporaryDirectory(prefix="foretune-test-locks-")
+os.environ["TEST_LOCK_FOLDER"] = _LOCKS.name
 runpy.run_path(STARTUP / "sitecustomize.py")
 
 settings.register_profile(

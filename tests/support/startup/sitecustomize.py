@@ -1,7 +1,7 @@
 """Runs in the test process, and at the start of every Python process that a test starts.
 
 It hides the checkout's config files, so that no result depends on whether one is for this machine. And under
-`ATEN_CPU_CAPABILITY=avx2`, which holds torch to AVX2, it holds LLVM to that too.
+`ATEN_CPU_CAPABILITY=avx2`, which holds torch to AVX2, it holds LLVM to that too. Nothing pauses between races.
 """
 
 import importlib.machinery
@@ -26,11 +26,28 @@ def _hide_wide_vectors(llvm):
         llvm.get_host_cpu_features, llvm.get_host_cpu_name = lambda: features, lambda: "haswell"
 
 
+def _never_pause(base):
+    base.Timer.pause = lambda timer, seconds: None
+
+
+def _lock_apart(device_tuner):
+    """Tests in one process shouldn't wait for another's tuning, nor for a real tuner."""
+    device_tuner._LOCK_FOLDER = os.environ.get("TEST_LOCK_FOLDER", device_tuner._LOCK_FOLDER)
+
+
+_CHANGES = {
+    "foretune.autotune.run.device_tuner": _lock_apart,
+    "foretune.kernels.folders": _hide_shipped_files,
+    "foretune.kernels.backends.base": _never_pause,
+    "llvmlite.binding": _hide_wide_vectors,
+}
+
+
 class _AfterImport:
-    """Importing either module here would slow every process, and spoil the tests of what gets imported."""
+    """Importing these modules here would slow every process, and spoil the tests of what gets imported."""
 
     def find_spec(self, name, path, target=None):
-        change = {"foretune.kernels.folders": _hide_shipped_files, "llvmlite.binding": _hide_wide_vectors}.get(name)
+        change = _CHANGES.get(name)
         spec = change and importlib.machinery.PathFinder.find_spec(name, path)
         if spec:
             execute = spec.loader.exec_module
@@ -39,3 +56,5 @@ class _AfterImport:
 
 
 sys.meta_path.insert(0, _AfterImport())
+if base := sys.modules.get("foretune.kernels.backends.base"):
+    _never_pause(base)
