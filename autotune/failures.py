@@ -8,6 +8,7 @@ from foretune.kernels.errors import CompileError, ForetuneError
 Kind = Literal[
     "wrong",
     "disputed",
+    "layout",
     "dropped",
     "compile",
     "error",
@@ -18,7 +19,8 @@ Kind = Literal[
     "hang",
 ]
 """`wrong` holds whichever config is right. `disputed` results differ from the default's, and no reference says who is
-right: configs that agree with each other have the same cause."""
+right: configs that agree with each other have the same cause. One with another `layout` wrote more or fewer partial
+sums than the default, with the same totals."""
 
 # Torch and Triton raise plain RuntimeErrors for these, so only the words tell them apart.
 _NO_MEMORY = ("out of memory", "can't allocate memory", "not enough memory", "std::bad_alloc")

@@ -1,6 +1,7 @@
 """A problem's arguments, from the user's `inputs` function."""
 
 import contextlib
+import functools
 import gc
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -93,6 +94,7 @@ class _PoisonUninitialised(TorchFunctionMode):
         return result
 
 
+@functools.lru_cache(maxsize=256)
 def _heuristics_above(tunable: Tunable) -> list[Any]:
     """The `triton.heuristics` around the tunable kernel, outermost first."""
     heuristics = triton_internals.Heuristics

@@ -1,6 +1,6 @@
 """Comparing configs with each other, for outputs that have no reference."""
 
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -64,6 +64,30 @@ class Results:
                         slight[slot] = deviations
         rounded = self._rounded(run, slight)
         return {slot: cause for slot, cause in found.items() if slot not in rounded}
+
+    def are_regrouped(self, ran: Effects, slots: Iterable[Slot]) -> bool:
+        """Whether these outputs hold partial sums, of which the other config wrote more or fewer with the same totals.
+
+        The two then confirm each other, though only the caller knows whether it can take either layout.
+        """
+        return all(slot in self.expected and self._is_regrouped(ran, slot) for slot in slots)
+
+    def _is_regrouped(self, ran: Effects, slot: Slot) -> bool:
+        expected, before, theirs = self.expected[slot], ran.before[slot], ran.after[slot]
+        if not theirs.is_floating_point() or theirs.itemsize < 2:
+            return False
+        ours = expected.value.view(theirs.shape)
+        by_us, by_them = (~(x.eq(before) | (x.isnan() & before.isnan())) for x in (ours, theirs))
+        # Where one has only skipped some elements, all those that both wrote are alike.
+        if torch.equal(by_us, by_them) or not (expected.wrong(theirs).view(theirs.shape) & by_us & by_them).any():
+            return False
+        parts = [x.double().where(is_written, 0.0) for x, is_written in ((ours, by_us), (theirs, by_them))]
+        tolerance, sizes = max(expected.tolerance, self._tolerances.rounding), parts[0].abs() + parts[1].abs()
+        typical = sizes.sum() / (by_us | by_them).sum()
+        return any(
+            bool(((parts[0] - parts[1]).sum(axis).abs() <= tolerance * (sizes.sum(axis) + typical)).all())
+            for axis in range(theirs.ndim)
+        )
 
     def _rounded(self, run: Run, deviations: dict[Slot, Tensor]) -> set[Slot]:
         """The slots whose deviations are rounding errors.
