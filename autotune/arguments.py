@@ -16,7 +16,7 @@ import torch
 from foretune.autotune.failures import first_line
 from foretune.kernels.backends import parse_device
 from foretune.kernels.config import Shape
-from foretune.kernels.configs.rule import SizeRange
+from foretune.kernels.configs.size_range import SizeRange
 from foretune.kernels.dtypes import DTYPES, parse_dtype
 from foretune.kernels.errors import UsageError, quote, warn
 from foretune.kernels.ops import Op, all_ops, get_op

@@ -18,7 +18,7 @@ from foretune.autotune.targets.base import knobs_key
 from foretune.autotune.targets.registry import get_target
 from foretune.kernels.backends import parse_device
 from foretune.kernels.config import Problem, Shape
-from foretune.kernels.configs.rule import SizeRange
+from foretune.kernels.configs.size_range import SizeRange
 from foretune.kernels.errors import ForetuneError, UsageError
 
 _ROUNDS = 21

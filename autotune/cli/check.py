@@ -1,6 +1,7 @@
 """`foretune check`."""
 
 import argparse
+import contextlib
 import json
 import os
 import sys
@@ -22,6 +23,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--workload", metavar="FILE", type=Path, action="append", help="also fail where this isn't covered"
     )
+    parser.add_argument(
+        "--measure",
+        action="store_true",
+        help="time the entries here; fail if one loses to the default or torch",
+    )
     add_options(parser, "import", "json")
 
 
@@ -38,6 +44,12 @@ def run(args: argparse.Namespace) -> int:
         checker.check_file(path, in_folder=path not in args.paths)
     for workload in expand(args.workload or ()):
         checker.check_coverage(workload)
+    if args.measure:
+        # Only now, since it loads the tuner.
+        from foretune.autotune.run.audit import measure_files
+
+        with contextlib.redirect_stdout(sys.stderr):
+            measure_files(checker)
     for note in checker.notes:
         print(f"warning: {plain(note)}", file=sys.stderr)
     if args.json:
@@ -52,7 +64,9 @@ def _print_findings(checker: Checker, paths: list[Path]) -> None:
         for finding in findings:
             print_line(finding.message)
         print_line(f"  to mend: {mend}")
-    print_line(f"files: {len(paths)}, entries checked: {checker.entries_checked}, faults: {len(checker.findings)}")
+    counts = f"entries checked: {checker.entries_checked}"
+    counts += f", measured: {checker.entries_measured}" * bool(checker.entries_measured)
+    print_line(f"files: {len(paths)}, {counts}, faults: {len(checker.findings)}")
 
 
 def _print_json(checker: Checker, paths: list[Path]) -> None:
@@ -62,6 +76,7 @@ def _print_json(checker: Checker, paths: list[Path]) -> None:
     result = {
         "files": paths,
         "entries_checked": checker.entries_checked,
+        "entries_measured": checker.entries_measured,
         "faults": faults,
         "warnings": checker.notes,
     }

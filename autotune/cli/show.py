@@ -31,8 +31,8 @@ from foretune.kernels.config import DeviceModel, Problem, extra_axes
 from foretune.kernels.configs.entry import Entry, entry_fields
 from foretune.kernels.configs.in_force import in_force
 from foretune.kernels.configs.lookup import Choice, ConfigChooser, entries_in_force
-from foretune.kernels.configs.rule import spell
 from foretune.kernels.configs.rule_in_force import RuleEntry
+from foretune.kernels.configs.size_range import spell
 from foretune.kernels.configs.validity import standing_of
 from foretune.kernels.errors import NotTunedError, UsageError
 from foretune.kernels.folders import config_folders
@@ -103,6 +103,11 @@ class _FileChooser(ConfigChooser[Knobs]):
     def from_entry(self, entry: Entry, path: Path, problem: Problem) -> Choice[Knobs]:
         choice = self.choice_of(entry.config, entry, path, problem)
         return replace(choice, reason=f"{choice.reason}; a launch that prunes this config takes the next")
+
+    def kernel_hash(self) -> str:
+        """Taken on trust from the nearest entry."""
+        group = self.in_force.groups.get(self.problem[:2])
+        return next((entry.kernel_hash for entry, _ in group.checked_for(self.problem)), "") if group else ""
 
     def defaults(self, mode: str, reason: str) -> Iterator[Choice[Knobs]]:
         yield Choice({}, "default", reason=reason)
@@ -177,6 +182,8 @@ def _explain(problem: Problem, model: DeviceModel, mode: str, quiet: bool) -> di
                 print_line(f"  range:  {ruling['range'] or 'this size is in none that was tuned'}")
             else:
                 print_line("  us:     {} (default {}, torch {})".format(*times))
+            if entry.checked:
+                print_line(f"  span:   {entry.checked} was checked")
             print_line(f"  state:  {state['cause'] or state['state']}")
     return {**problem._asdict(), **vars(chosen), "entry": entry and entry_fields(entry), **state, **ruling}
 

@@ -121,6 +121,7 @@ def _request(args: argparse.Namespace) -> tuple[TuningRequest, Counter[Problem]]
         devices,
         ranges=ranges,
         calls=grouped,
+        recorded=list(calls),
     )
     return request, calls
 

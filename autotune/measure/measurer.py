@@ -1,31 +1,26 @@
 """The part of tuning that touches the device: checking and timing candidates, and holding the finals."""
 
 import json
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from typing import NamedTuple
 
 import torch
 
+from foretune.autotune.failures import Failure
 from foretune.autotune.measure.crowding import Crowding
-from foretune.autotune.measure.race import (
-    CLEARLY_SLOWER,
-    TORCH,
-    Leader,
-    choose_winner,
-    doubt,
-    first_look,
-    race,
-    torch_wins,
-)
+from foretune.autotune.measure.race import CLEARLY_SLOWER, TORCH, Leader, doubt, first_look, race, ranked, torch_wins
+from foretune.autotune.measure.rematch import PAUSES_S, Race, Series
 from foretune.autotune.measure.timing import Timing, interleave, take_sample
 from foretune.autotune.targets.base import DeviceProblem, Knobs, Timed, knobs_key
 from foretune.autotune.targets.registry import get_target
 from foretune.kernels.backends.base import Sampler
-from foretune.kernels.config import DeviceModel, Problem
+from foretune.kernels.config import DeviceModel, Problem, Shape
+from foretune.kernels.configs.entry import Entry
 
 _PER_CALL_ROUNDS = 21
 _DISPATCH_MATTERS_US = 500
 _COMPARED_ROUNDS, _LONG_ROUNDS, _LONG_CALL_US = 9, 3, 20_000
+_AUDIT_ROUNDS, _LONG_AUDIT_ROUNDS = 15, 7
 _USED_ROUNDS, _USED_MARGIN = 7, 0.1
 _LEAST_HOST_WAIT_S = 0.005
 """The host's rounds on a GPU take some tens of milliseconds in all."""
@@ -78,31 +73,63 @@ class Measurer:
 
     def decide(
         self,
-        finalists: list[str],
+        looks: Mapping[str, float],
         default: str,
         on_file: str | None,
         use_on_file: str | None,
         seed: int,
         is_coarse: bool = False,
     ) -> Verdict:
-        """Race the finalists, weigh the winner against torch, and check it in full.
+        """Race the finalists and torch until the races agree, and check the winner in full.
 
-        `use_on_file` is where the entry on file sends calls, if that entry is current.
+        `looks` has each finalist's first time. `use_on_file` is where the entry on file sends calls, if it is current.
         """
         incumbents = [name for name in (on_file, default) if name]
-        timings = self.finals([*map(json.loads, finalists)], incumbents, seed, is_coarse)
-        winner = choose_winner(timings, default, on_file, is_stale=use_on_file is None)
-        config, ours = json.loads(winner), timings[winner]
-        to_torch = TORCH in timings and torch_wins(
-            *self.per_call(config, ours, timings[TORCH]), use_on_file if winner == on_file else None
-        )
-        crowding = self.crowding()
-        self._samplers = {}
+        series = Series(looks, default, on_file, is_stale=use_on_file is None)
+        configs = self._sound_on_used_memory([*map(json.loads, looks)], seed)
+        for number, pause_s in enumerate((0.0, *PAUSES_S)):
+            self._timer.pause(0.0 if is_coarse else pause_s)
+            timings = self.finals(configs, incumbents, seed + number, is_coarse, is_rematch=number > 0)
+            fastest = ranked(timings)[0]
+            to_torch = TORCH in timings and torch_wins(
+                *self.per_call(json.loads(fastest), timings[fastest], timings[TORCH]), use_on_file
+            )
+            series.races.append(Race(timings, fastest, to_torch))
+            self._samplers = {}
+            if series.is_settled():
+                break
+        winner, crowding = series.winner(), self.crowding()
         self._mark(winner)
-        self._subject.confirm(config)
-        # Through the rounds that both ran, since one that dropped out saw only the start of the race.
-        times = {name: ours.median * timing.over(ours).median for name, timing in timings.items()}
-        return Verdict(winner, times, to_torch, doubt(timings, winner), crowding)
+        self._subject.confirm(json.loads(winner))
+        least_doubt = min(doubt(race.timings, race.winner) for race in series.races)
+        return Verdict(winner, series.times(winner), series.to_torch(), least_doubt, crowding)
+
+    def audit(self, entry: Entry, default: Knobs | None, repeat: int) -> tuple[dict[str, Timing], float]:
+        """The time of a call that follows `entry` over that of each rival, by the rival's name, and the `crowding`."""
+        self._timer.pause(PAUSES_S[0] * repeat)
+        own, configs = knobs_key(entry.config), [entry.config, *filter(None, [default])]
+        for config in configs:
+            self._mark(knobs_key(config))
+            self._subject.verify(config)
+        samplers = self._contenders(configs)
+        is_long = take_sample(samplers[own]) > _LONG_CALL_US
+        timings = interleave(samplers, _LONG_AUDIT_ROUNDS if is_long else _AUDIT_ROUNDS, repeat)
+        ratios = {}
+        for name in timings.keys() - {TORCH}:
+            if entry.use == "torch" and TORCH in timings:
+                ours, torchs = self.per_call(json.loads(name), timings[name], timings[TORCH])
+                ratios[name] = torchs.over(ours)
+            elif name != own:
+                ratios[name] = timings[own].over(timings[name])
+            elif TORCH in timings:
+                ours, torchs = self.per_call(entry.config, timings[own], timings[TORCH])
+                ratios[TORCH] = ours.over(torchs)
+        self._samplers = {}
+        return ratios, self.crowding()
+
+    def probe(self, shape: Shape, configs: list[Knobs]) -> dict[str, Failure | None]:
+        self._mark(f"probing {shape}")
+        return self._subject.probe(shape, configs)
 
     def compare(self, winner: Knobs, rivals: list[Knobs], seed: int) -> tuple[dict[str, float], float]:
         """Verify the configs, and give each one's time over the winner's, by its `knobs_key`, and the `crowding`."""
@@ -120,15 +147,21 @@ class Measurer:
         return ratios, self.crowding()
 
     def finals(
-        self, configs: list[Knobs], incumbents: Collection[str], seed: int, is_coarse: bool = False
+        self,
+        configs: list[Knobs],
+        incumbents: Collection[str],
+        seed: int,
+        is_coarse: bool = False,
+        is_rematch: bool = False,
     ) -> dict[str, Timing]:
         """Race verified configs, and torch."""
-        self._keep_samplers(self._sound_on_used_memory(configs, seed))
-        samplers = dict(self._samplers)
+        return race(self._contenders(configs), incumbents, seed, is_coarse, is_rematch)
+
+    def _contenders(self, configs: list[Knobs]) -> dict[str, Sampler]:
+        self._keep_samplers(configs)
         self._mark(TORCH)
-        if baseline := self._subject.baseline():
-            samplers[TORCH] = self._sampler(TORCH, baseline)
-        return race(samplers, incumbents, seed, is_coarse)
+        baseline = self._subject.baseline()
+        return self._samplers | ({TORCH: self._sampler(TORCH, baseline)} if baseline else {})
 
     def per_call(self, config: Knobs, ours: Timing, torchs: Timing) -> tuple[Timing, Timing]:
         """What a caller pays with `config`, and with an entry that says torch, given their finals."""

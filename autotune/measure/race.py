@@ -20,7 +20,7 @@ _RACE_BUDGET_US, _COARSE_BUDGET_US = 450_000, 30_000
 # A timer repeats a short call for about this long to make one sample.
 _SHORTEST_SAMPLE_US = 500
 # Differences below these shares come and go between runs. Following them would only churn the file.
-_MARGIN, _MARGIN_TO_UNSEAT = 0.01, 0.03
+MARGIN, MARGIN_TO_UNSEAT = 0.01, 0.03
 
 
 class Leader(NamedTuple):
@@ -48,18 +48,22 @@ def first_look(sampler: Sampler, leader: Leader | None) -> float:
 
 def pick_finalists(times: Mapping[Name, float], incumbents: Collection[Name]) -> list[Name]:
     """The fastest candidates at first look, as far as they could be the best, and the `incumbents` that have a time."""
-    ranked = sorted(times, key=times.__getitem__)
-    close = [name for name in ranked[:_MOST_FINALISTS] if times[name] <= times[ranked[0]] * CLEARLY_SLOWER]
+    order = sorted(times, key=times.__getitem__)
+    close = [name for name in order[:_MOST_FINALISTS] if times[name] <= times[order[0]] * CLEARLY_SLOWER]
     return close + [name for name in incumbents if name in times and name not in close]
 
 
 def race(
-    samplers: Mapping[str, Sampler], incumbents: Collection[str], seed: int, is_coarse: bool = False
+    samplers: Mapping[str, Sampler],
+    incumbents: Collection[str],
+    seed: int,
+    is_coarse: bool = False,
+    is_rematch: bool = False,
 ) -> dict[str, Timing]:
     """Time the contenders in interleaved rounds. Each drops out once the result no longer depends on it.
 
-    `incumbents`, the entry on file and the default, win a tie, so they stay until they are beaten.
-    Those that last have the most samples.
+    `incumbents`, the entry on file and the default, win a tie, so they stay until they are beaten. In a rematch
+    they stay to the end, so that a disturbance would have to last as long. Those that last have the most samples.
     """
     samples: dict[str, list[float]] = {name: [] for name in samplers}
     running, shuffler, spent = list(samplers), random.Random(seed), 0.0
@@ -71,6 +75,7 @@ def race(
         if rounds >= _FEWEST_ROUNDS and rounds % 2:
             timings = {name: Timing(tuple(samples[name])) for name in running}
             running = _still_running(timings, incumbents, rounds)
+            running += [name for name in timings if is_rematch and name in incumbents and name not in running]
             # The fastest of many is partly just lucky, so it takes longer to unseat an incumbent that is close.
             enough = 2 * _FULL_ROUNDS if any(name in incumbents for name in running[1:]) else _FULL_ROUNDS
             if is_coarse and (rounds >= _FULL_ROUNDS or spent > _COARSE_BUDGET_US):
@@ -82,7 +87,7 @@ def race(
     return {name: Timing(tuple(values)) for name, values in samples.items()}
 
 
-def _ranked(timings: Mapping[str, Timing]) -> list[str]:
+def ranked(timings: Mapping[str, Timing]) -> list[str]:
     """Our kernels that ran every round, fastest first, each sample taken relative to its round."""
     ours = {name: timing for name, timing in timings.items() if name != TORCH}
     rounds = max(len(timing.samples) for timing in ours.values())
@@ -92,11 +97,11 @@ def _ranked(timings: Mapping[str, Timing]) -> list[str]:
 
 
 def _still_running(timings: Mapping[str, Timing], incumbents: Collection[str], rounds: int) -> list[str]:
-    ranked = _ranked(timings)
-    best = timings[ranked[0]]
+    order = ranked(timings)
+    best = timings[order[0]]
     # With few rounds the noise is itself a guess.
-    margin, wide_margin = (0.12, 0.5) if rounds < _FULL_ROUNDS else (_MARGIN_TO_UNSEAT, 0.1)
-    close = [n for n in ranked if not best.beats(timings[n], wide_margin if n in incumbents else margin)]
+    margin, wide_margin = (0.12, 0.5) if rounds < _FULL_ROUNDS else (MARGIN_TO_UNSEAT, 0.1)
+    close = [n for n in order if not best.beats(timings[n], wide_margin if n in incumbents else margin)]
     places = max(3, 12 - rounds)
     running = [name for place, name in enumerate(close) if place < places or name in incumbents]
     if TORCH in timings and not best.beats(timings[TORCH], CLEARLY_SLOWER - 1):
@@ -107,30 +112,14 @@ def _still_running(timings: Mapping[str, Timing], incumbents: Collection[str], r
 def _is_settled(timings: Mapping[str, Timing], running: list[str]) -> bool:
     """Whether more rounds would change nothing: every rival is beaten, beats us, or is as good."""
     best, *rivals = (timings[name] for name in running)
-    return all(best.beats(rival) or rival.beats(best) or rival.over(best).noise < _MARGIN for rival in rivals)
-
-
-def choose_winner(timings: Mapping[str, Timing], default: str, on_file: str | None, is_stale: bool = False) -> str:
-    """The entry on file keeps its place, and else the default, unless beaten by more than the noise.
-
-    A stale entry earned its place with other code, so it must first beat the default again.
-    """
-    ranked = _ranked(timings)
-    if is_stale and on_file in ranked and default in ranked and not timings[on_file].beats(timings[default], _MARGIN):
-        on_file = None
-    winner, *challengers = [name for name in (on_file, default, ranked[0]) if name in ranked and name]
-    for challenger in challengers:
-        margin = _MARGIN_TO_UNSEAT if winner == on_file else _MARGIN
-        if timings[challenger].beats(timings[winner], margin):
-            winner = challenger
-    return winner
+    return all(best.beats(rival) or rival.beats(best) or rival.over(best).noise < MARGIN for rival in rivals)
 
 
 def torch_wins(ours: Timing, torchs: Timing, use_on_file: str | None) -> bool:
     """Whether calls should go to torch. What is on file stands unless it is beaten."""
     if use_on_file == "torch":
-        return not ours.beats(torchs, _MARGIN_TO_UNSEAT)
-    return torchs.beats(ours, _MARGIN if use_on_file is None else _MARGIN_TO_UNSEAT)
+        return not ours.beats(torchs, MARGIN_TO_UNSEAT)
+    return torchs.beats(ours, MARGIN if use_on_file is None else MARGIN_TO_UNSEAT)
 
 
 def doubt(timings: Mapping[str, Timing], winner: str) -> float:

@@ -1,33 +1,35 @@
 """What tuning a command tells its user: a line for each problem as it ends, and then a table by kernel."""
 
+import contextlib
 import json
 import re
 import sys
+import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from statistics import geometric_mean
-from typing import Any, NamedTuple
+from typing import Any
 
 from foretune.autotune.arguments import matches
 from foretune.autotune.failures import Failure
 from foretune.autotune.program.exemptions import unmatched_exemptions
+from foretune.autotune.program.records import Record, parse_record
 from foretune.autotune.program.session import NOTE, Session
 from foretune.autotune.review.figures import format_config, ratio
 from foretune.autotune.run.agenda import Left
+from foretune.autotune.run.output_file import with_outcomes
 from foretune.autotune.run.problem import TuningOutcome
 from foretune.autotune.run.summary import advice_on, outcome_fields, say, what_is_left
 from foretune.autotune.tables import print_line, print_table
 from foretune.kernels.config import DeviceModel
-from foretune.kernels.configs.entry import Entry, parse_entry, parse_problem
+from foretune.kernels.configs.config_file import update_config_file
+from foretune.kernels.configs.entry import Entry
+from foretune.kernels.errors import FileError
 
+_SHARE_FOR_SAVING = 0.05
 _EXEMPTION = re.compile(r"--exempt \S+")
-
-
-class _Record(NamedTuple):
-    model: DeviceModel
-    outcome: TuningOutcome
-    seconds: float
 
 
 class Results:
@@ -35,7 +37,9 @@ class Results:
 
     def __init__(self, session: Session) -> None:
         self._session = session
-        self._results: dict[str, _Record] = {}
+        self._results: dict[str, Record] = {}
+        self._unsaved: dict[DeviceModel, list[TuningOutcome]] = defaultdict(list)
+        self._save_at = 0.0
         self._read()
         if done := sum(result.outcome.entry is not None for result in self._results.values()):
             say(f"resuming an interrupted run: {done} done")
@@ -55,11 +59,27 @@ class Results:
         for number, (_, outcome, seconds) in enumerate(new, len(self._results) - len(new) + 1):
             found = f"{format_config(outcome.entry)}, {_gain([outcome])}" if outcome.entry else "not tuned"
             say(f"[{number}] {outcome.problem}: {found} ({outcome.trials} configs in {seconds:.1f} s)")
+        if time.monotonic() >= self._save_at:
+            with contextlib.suppress(FileError):  # The last save reports it.
+                self.save()
 
-    def _read(self) -> list[_Record]:
+    def save(self) -> None:
+        """Write the new outcomes to the config files. The longer that takes, the later it is done again."""
+        started = time.monotonic()
+        try:
+            for model, outcomes in self._unsaved.items():
+                if outcomes:
+                    update_config_file(self._session.out, model, partial(with_outcomes, outcomes=outcomes))
+                    outcomes.clear()
+        finally:
+            self._save_at = started + (time.monotonic() - started) / _SHARE_FOR_SAVING
+
+    def _read(self) -> list[Record]:
         keys = (key for key in self._session.outcome_keys() if key not in self._results)
-        new = {key: _parse(fields) for key in keys if (fields := self._session.outcome(key))}
+        new = {key: parse_record(fields) for key in keys if (fields := self._session.outcome(key))}
         self._results |= new
+        for model, outcome, _ in new.values():
+            self._unsaved[model] += [outcome] if outcome.entry or outcome.rejections else []
         if new:
             # One process's note that it couldn't tune a problem is void once another has.
             tuned = {(model, outcome.problem) for model, outcome, _ in self._results.values() if outcome.entry}
@@ -119,28 +139,6 @@ class Results:
             yield f"warning: --op {pattern} matches no kernel that the command launched with configs to choose from"
         if not (names or unmatched):
             yield "warning: the command launched nothing to tune; a plain triton.jit kernel must be named with --op"
-
-
-def _parse(fields: dict[str, Any]) -> _Record:
-    outcome = TuningOutcome(
-        parse_problem(fields),
-        fields["status"],
-        None if "cause" in fields else _entry(fields),
-        fields.get("cause", ""),
-        fields["trials"],
-        tuple((each["config"], Failure(each["kind"], each["cause"])) for each in fields["failures"]),
-        doubt=fields.get("doubt", 0.0),
-        crowding=fields.get("crowding", 0.0),
-        remark=fields.get("remark", ""),
-        ratios=fields.get("ratios", {}),
-    )
-    return _Record(DeviceModel(**fields["device"]), outcome, fields.get("seconds", 0.0))
-
-
-def _entry(fields: dict[str, Any]) -> Entry:
-    entry = parse_entry(fields)
-    entry.extra.clear()
-    return entry
 
 
 def _rejected(outcomes: Sequence[TuningOutcome]) -> list[tuple[TuningOutcome, dict[str, Any], Failure]]:

@@ -45,8 +45,11 @@ def _tune(
         with tempfile.TemporaryDirectory(prefix="steps-", dir=session.folder, ignore_cleanup_errors=True) as steps:
             started = replace(session, steps=steps)
             program = RunningCommand(started)
-            status = program.run(command, environment | started.as_variable(), as_json, results.show_progress)
-        results.show_progress()
+            try:
+                status = program.run(command, environment | started.as_variable(), as_json, results.show_progress)
+            finally:
+                results.show_progress()
+                results.save()
         for death in program.deaths:
             say(f"{'warning' if restarts_left else 'error'}: {_describe(death)}")
         if not (program.deaths and restarts_left):

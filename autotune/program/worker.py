@@ -5,7 +5,7 @@ import functools
 import gc
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Concatenate
 
@@ -17,36 +17,41 @@ from foretune.autotune.measure.measurer import Measurer
 from foretune.autotune.processes.supervisor import SETUP_LIMIT_S, RequestError, Stopped
 from foretune.autotune.program.call import ProgramCall
 from foretune.autotune.program.own_thread import TuningThread
+from foretune.autotune.program.records import Record, parse_record, record_fields
 from foretune.autotune.program.session import Session
 from foretune.autotune.run import budget
 from foretune.autotune.run.device_tuner import LocalTuner, waiting_for
 from foretune.autotune.run.journal import digest
-from foretune.autotune.run.output_file import OutputFile, TuningRequest
+from foretune.autotune.run.output_file import OutputFile, TuningRequest, rejections_after
 from foretune.autotune.run.plan import Selection
 from foretune.autotune.run.problem import TuningOutcome
-from foretune.autotune.run.summary import outcome_fields, say
+from foretune.autotune.run.summary import say
 from foretune.autotune.run.worker import Args, ProblemError, Result
 from foretune.autotune.targets.base import OPEN, SCREEN, DeviceProblem
 from foretune.autotune.targets.triton_launch import LaunchProblem
 from foretune.kernels import torch_internals, torch_overrides
+from foretune.kernels.config import DeviceModel
+from foretune.kernels.configs.in_force import Group, in_force
+from foretune.kernels.triton_kernels.candidates import ConfigList
 
 # Nobody knows how many problems are still to come.
 _SHARE_OF_TIME_LEFT = 0.25
+_files: dict[tuple[str, DeviceModel], OutputFile] = {}
 
 
 def tune_here(call: ProgramCall, thread: TuningThread) -> None:
-    """Tune the call's problem and save the winner, unless another rank or an earlier start of the command has."""
+    """Tune the call's problem and record the winner, unless another rank or an earlier start of the command has."""
     session, worker = call.session, ProgramWorker(call.session, thread)
     try:
         subject = call.subject(worker.mark)
         key = digest((call.model, subject.problem, subject.kernel_hash(), subject.compiler()))
         # A rank that comes second waits here, and then finds the first one's entry.
         with waiting_for(filelock.FileLock(session.lock_path(key)), thread.should_stop), worker.on(key, subject):
-            started = time.monotonic()
-            if outcome := _tune_unless_done(call, subject, key, worker):
-                facts = {"device": asdict(call.model), "remark": outcome.remark, "seconds": time.monotonic() - started}
-                facts["ratios"] = outcome.ratios
-                fields = {**outcome_fields(outcome), **facts, "doubt": outcome.doubt, "crowding": outcome.crowding}
+            started, file = time.monotonic(), _file_of(session, call.model)
+            if earlier := session.outcome(key):
+                _put_in_force(file, parse_record(earlier).outcome)
+            elif outcome := _tune_unless_done(call, subject, file, worker):
+                fields = record_fields(Record(call.model, _put_in_force(file, outcome), time.monotonic() - started))
                 if outcome.entry:
                     session.record_outcome(key, fields)
                 else:  # The cause may be this rank's or this node's alone.
@@ -55,24 +60,38 @@ def tune_here(call: ProgramCall, thread: TuningThread) -> None:
         call.give_up(error)
 
 
+def _file_of(session: Session, model: DeviceModel) -> OutputFile:
+    """Read once, and written by `foretune tune`, so that a problem costs the same whatever the file holds."""
+    if (session.steps, model) not in _files:
+        request = TuningRequest(Path(session.out), Selection(), None, session.missing, name=session.run)
+        file = OutputFile(replace(request, trials=session.trials, seed=session.seed), model, writes=False)
+        for record in map(parse_record, filter(None, map(session.outcome, session.outcome_keys()))):
+            if record.model == model:
+                _put_in_force(file, record.outcome)
+        _files[session.steps, model] = file
+    return _files[session.steps, model]
+
+
+def _put_in_force(file: OutputFile, outcome: TuningOutcome) -> TuningOutcome:
+    outcome, known, op = file.write(outcome), in_force(file.model), outcome.problem.op
+    known.rejections[op] = list(rejections_after(tuple(known.rejections.get(op, ())), outcome))
+    if outcome.entry:
+        known.groups.setdefault(outcome.problem[:2], Group()).add(outcome.entry, file.path)
+    return outcome
+
+
 def _tune_unless_done(
-    call: ProgramCall, subject: DeviceProblem, key: str, worker: "ProgramWorker"
+    call: ProgramCall, subject: DeviceProblem, file: OutputFile, worker: "ProgramWorker"
 ) -> TuningOutcome | None:
-    session = call.session
-    request = TuningRequest(
-        Path(session.out), Selection(), None, trials=session.trials, seed=session.seed, name=session.run
-    )
-    file = OutputFile(request, call.model)
-    entry = file.entry_for(subject.problem)
-    if entry and (session.outcome(key) or (session.missing and not entry.is_coarse)) and subject.is_current(entry):
+    session, entry = call.session, file.entry_for(subject.problem)
+    if session.missing and entry and not (entry.is_coarse or file.is_barred(entry)) and subject.is_current(entry):
         return None
     if call.obstacle:
         return TuningOutcome(subject.problem, "failed", cause=call.obstacle)
     tuner = LocalTuner(subject.device, say=_say_once, worker=worker)
     with tuner.device_to_ourselves(worker.thread.should_stop):
         task = replace(file.task(subject.problem), limit_s=(session.deadline - budget.now()) * _SHARE_OF_TIME_LEFT)
-        outcome = tuner.tune(task, subject)
-    return file.write(outcome)
+        return tuner.tune(task, subject)
 
 
 _say_once = functools.cache(say)
@@ -82,7 +101,9 @@ def _runs_users_functions(subject: DeviceProblem) -> bool:
     if not isinstance(subject, LaunchProblem):
         return False
     tunable = subject.tunable
-    config_hooks = (config.pre_hook for config in tunable.candidates.configs)
+    config_hooks = (
+        (config.pre_hook for config in tunable.candidates.configs) if isinstance(tunable.candidates, ConfigList) else ()
+    )
     return any((tunable.reference, tunable.pre_hook, tunable.post_hook, *config_hooks))
 
 

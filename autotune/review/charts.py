@@ -19,7 +19,8 @@ from foretune.autotune.tables import markdown_text
 from foretune.kernels.config import STRATEGIES, Shape
 from foretune.kernels.configs.entry import Entry
 from foretune.kernels.configs.predictor import Times, slowdowns
-from foretune.kernels.configs.rule import Rule, SizeRange
+from foretune.kernels.configs.rule import Rule
+from foretune.kernels.configs.size_range import SizeRange
 from foretune.kernels.dtypes import DTYPES, dtype_name
 from foretune.kernels.ops import find_op
 

@@ -2,21 +2,25 @@
 
 import shlex
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from foretune.autotune.review.files import read_either
 from foretune.autotune.review.rules import rule_notes, rule_standing
+from foretune.autotune.targets.registry import find_target
 from foretune.kernels.config import DeviceModel, Problem, extra_axes
 from foretune.kernels.configs.config_file import ConfigFile
-from foretune.kernels.configs.entry import Fault
-from foretune.kernels.configs.lookup import is_covered
-from foretune.kernels.configs.rule import RuleKey, SizeRange
+from foretune.kernels.configs.entry import Entry, Fault
+from foretune.kernels.configs.evidence import Evidence, Objections
+from foretune.kernels.configs.lookup import is_covered, selecting_words
+from foretune.kernels.configs.rejection import Rejection
+from foretune.kernels.configs.rule import RuleKey
 from foretune.kernels.configs.rule_in_force import rules_in_force
 from foretune.kernels.configs.shape_index import index_by_op_and_dtype
+from foretune.kernels.configs.size_range import SizeRange
 from foretune.kernels.configs.text import CONFLICT, located
-from foretune.kernels.configs.validity import advice_on, standing_of, typo_in
+from foretune.kernels.configs.validity import Standing, advice_on, standing_of, typo_in
 from foretune.kernels.configs.workload import WorkloadFile, read_workload_file
 from foretune.kernels.errors import FileError, UsageError, quote
 from foretune.kernels.ops.registry import find
@@ -39,15 +43,21 @@ class Finding:
 
 @dataclass
 class Checker:
-    """Gathers `findings`, which fail a check, and `notes`, which don't. Mends repeat `imports` to `tune`."""
+    """Gathers `findings`, which fail a check, and `notes`, which don't. Mends repeat `imports` to `tune`.
+
+    `servable` has each file with those of its entries that calls may get.
+    """
 
     imports: Sequence[str] = ()
     findings: list[Finding] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     entries_checked: int = 0
+    entries_measured: int = 0
+    servable: list[tuple[ConfigFile, list[Entry]]] = field(default_factory=list)
     _workloads: set[Path] = field(default_factory=set)
     _folders: dict[DeviceModel, Path] = field(default_factory=dict)
-    _tuned: dict[DeviceModel, set[Problem]] = field(default_factory=lambda: defaultdict(set))
+    _tuned: dict[DeviceModel, dict[Problem, Entry]] = field(default_factory=lambda: defaultdict(dict))
+    _rejections: dict[tuple[DeviceModel, str], list[Rejection]] = field(default_factory=lambda: defaultdict(list))
     _ranges: dict[tuple[DeviceModel, RuleKey], list[SizeRange]] = field(default_factory=dict)
 
     def check_file(self, path: Path, *, in_folder: bool) -> None:
@@ -89,10 +99,18 @@ class Checker:
             self.findings.append(Finding("uncovered", workload, message, mend))
         for device, folder in self._folders.items():
             mend = self._tune(device, folder, "--workload", str(workload), "--missing")
-            tuned = index_by_op_and_dtype(self._tuned[device])
+            entries = self._tuned[device]
+            tuned = index_by_op_and_dtype(entries)
+            checked = {
+                key: Evidence((e, folder) for p, e in entries.items() if p[:2] == key) for key in _foreign(entries)
+            }
             for problem in sorted(file.problems):
-                is_in_range = any(sizes.holds(problem.shape) for sizes in self._ranges.get((device, problem[:2]), ()))
-                if not (is_in_range or is_covered(problem, tuned[problem[:2]])):
+                if evidence := checked.get(problem[:2]):
+                    is_served = any(not self._objection(device, e, problem) for e, _ in evidence.covering(problem))
+                else:
+                    ranges = self._ranges.get((device, problem[:2]), ())
+                    is_served = any(s.holds(problem.shape) for s in ranges) or is_covered(problem, tuned[problem[:2]])
+                if not is_served:
                     # `tune` skips a line with a typo, so it would mend nothing.
                     way_out = (
                         _EDIT_LINE if typo_in(problem) else _tune_program(folder) if extra_axes(problem.dtype) else mend
@@ -100,14 +118,29 @@ class Checker:
                     message = located(workload, 0, f"{problem}: no entry applies on {device}")
                     self.findings.append(Finding("uncovered", workload, message, way_out, problem))
 
+    def _objection(self, device: DeviceModel, entry: Entry, problem: Problem) -> Rejection | None:
+        return Objections(self._rejections[device, problem.op], entry.kernel_hash).bar(entry, problem)
+
+    def note_loss(self, file: ConfigFile, entry: Entry, kind: str, cause: str) -> None:
+        """Add what measuring an entry has found."""
+        mend = self._tune(file.device, file.path.parent, *selecting_words(entry.problem))
+        message = located(file.path, entry.line, f"{entry.problem}: {cause}")
+        self.findings.append(Finding(kind, file.path, message, mend, entry.problem))
+
     def _check_entries(self, file: ConfigFile) -> None:
+        for rejection in file.rejections:
+            self._rejections[file.device, rejection.problem.op].append(rejection)
+        self.servable.append((file, []))
         foreign: Counter[str] = Counter()
         unjudged: dict[str, list[str]] = defaultdict(list)
         for problem, entry in file.entries.items():
             register_if_imported(problem.op)
             standing = standing_of(entry, file.device)
+            if objection := self._objection(file.device, entry, problem):
+                standing = Standing("invalid", f"the entry serves nothing, since tuning found {objection}")
             if not standing.is_skipped:
-                self._tuned[file.device].add(problem)
+                self._tuned[file.device].setdefault(problem, entry)
+                self.servable[-1][1].append(entry)
             if standing.kind == "foreign":
                 foreign[problem.op] += 1
                 continue
@@ -140,8 +173,8 @@ class Checker:
             standing, renew = rule_standing(rule, file.device), self._renew(file, Problem(*key, ()))
             if key in in_force and not standing.is_skipped:
                 self._ranges.setdefault((file.device, key), in_force[key].ranges)
-            if standing.kind in ("stale", "invalid", "unusable"):
-                mend = _EDIT_RULE if standing.is_skipped else renew
+            if standing.kind in ("stale", "outside", "invalid", "unusable"):
+                mend = renew if standing.kind == "stale" else _EDIT_RULE
                 message = located(file.path, rule.line, f"{rule}: {standing.cause}")
                 self.findings.append(Finding(standing.kind, file.path, message, mend))
             notes = rule_notes(rule, file.entries)
@@ -179,6 +212,15 @@ class Checker:
         imports = (word for module in self.imports for word in ("--import", module))
         where = ("--device", "cpu" if device.backend == "cpu" else "cuda", "--out", str(folder))
         return shlex.join(["foretune", "tune", *imports, *words, *where])
+
+
+def _foreign(entries: Mapping[Problem, Entry]) -> set[RuleKey]:
+    """The kernels that we didn't generate. Where nothing has the name, only an op's config has a strategy."""
+    return {
+        problem[:2]
+        for problem, entry in entries.items()
+        if (target.needs_evidence if (target := find_target(problem.op)) else "strategy" not in entry.config)
+    }
 
 
 def _tune_program(folder: Path) -> str:

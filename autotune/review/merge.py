@@ -1,5 +1,6 @@
 """Uniting config files of one device model."""
 
+import contextlib
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -12,9 +13,12 @@ from foretune.kernels.config import DeviceModel, Problem
 from foretune.kernels.configs.config_file import ConfigFile, update_config_file
 from foretune.kernels.configs.document import dump
 from foretune.kernels.configs.entry import Entry, entry_fields
+from foretune.kernels.configs.rejection import distinct
 from foretune.kernels.configs.text import located
-from foretune.kernels.configs.validity import Standing, standing_of
-from foretune.kernels.errors import FileError, UsageError, quote
+from foretune.kernels.configs.validity import Standing, standing_of, todays_hash
+from foretune.kernels.errors import FileError, UsageError, quote, warn_once
+from foretune.kernels.ops import find_op
+from foretune.kernels.triton_kernels.adopted import register_if_imported
 
 
 @dataclass(frozen=True)
@@ -43,7 +47,7 @@ def merge_into(folder: Path, files: Sequence[ConfigFile]) -> Merged:
 
 
 def unite(files: Sequence[ConfigFile]) -> Merged:
-    """The union of files of one model, at the first one's path. Its content doesn't depend on their order."""
+    """The union of files of one model, at the first one's path. The order of the others makes no difference."""
     rivals: dict[Problem, dict[str, Entry]] = defaultdict(dict)
     for file in files:
         for entry in (*file.entries.values(), *(fault.duplicate for fault in file.faults if fault.duplicate)):
@@ -52,7 +56,8 @@ def unite(files: Sequence[ConfigFile]) -> Merged:
     for problem, by_text in sorted(rivals.items()):
         ranked = [by_text[text] for text in sorted(by_text)]
         if len(ranked) > 1:
-            ranked.sort(key=lambda entry: _merit(entry, files[0].device), reverse=True)
+            code = _current_code(ranked, files[0])
+            ranked.sort(key=lambda entry: _merit(entry, code, files[0].device), reverse=True)
             conflicts[problem] = ranked
         entries[problem] = replace(ranked[0], extra=_union(entry.extra for entry in ranked))
     unreadable = {fault.text: fault for file in files for fault in file.faults if not fault.duplicate}
@@ -61,15 +66,34 @@ def unite(files: Sequence[ConfigFile]) -> Merged:
         files[0],
         entries=entries,
         faults=tuple(unreadable[text] for text in sorted(unreadable)),
-        rules=unite_rules(files, entries),
+        rejections=distinct(rejection for file in files for rejection in file.rejections),
         rule_faults=tuple(bad_rules[text] for text in sorted(bad_rules)),
         extra=_union(sorted((file.extra for file in files), key=dump)),
         device_extra=_union(sorted((file.device_extra for file in files), key=dump)),
     )
-    return Merged(united, conflicts)
+    return Merged(replace(united, rules=unite_rules(files, united)), conflicts)
 
 
-def _merit(entry: Entry, device: DeviceModel) -> tuple[Any, ...]:
+def _current_code(rivals: Sequence[Entry], destination: ConfigFile) -> str | None:
+    """Which of the rivals' kernel hashes is the current one. Neither a time nor a compiler's version can tell."""
+    hashes, problem = {entry.kernel_hash for entry in rivals} - {""}, rivals[0].problem
+    if len(hashes) < 2:
+        return next(iter(hashes), None)
+    register_if_imported(problem.op)
+    with contextlib.suppress(UsageError):  # The device's compiler isn't installed.
+        if (todays := todays_hash(rivals[0], destination.device)) in hashes:
+            return todays
+    if find_op(problem.op):  # Its entries serve all the same, so merit may decide.
+        return None
+    what = f"entries for {quote(problem.op)} are for different code, and nothing here says which is current"
+    duplicates = {fault.problem for fault in destination.faults if fault.duplicate}
+    if problem not in destination.entries or problem in duplicates:
+        raise FileError(f"{what}; name the kernel's module with --import, or merge the current file first, by itself")
+    warn_once(f"{what}, so those in {destination.path} stay; to judge them, name the kernel's module with --import")
+    return destination.entries[problem].kernel_hash
+
+
+def _merit(entry: Entry, code: str | None, device: DeviceModel) -> tuple[Any, ...]:
     """Times compare only between like compilers and kernels, so they come last."""
     try:
         standing = standing_of(entry, device)
@@ -79,9 +103,11 @@ def _merit(entry: Entry, device: DeviceModel) -> tuple[Any, ...]:
     time = time_in_force(entry)
     return (
         not standing.is_skipped,
+        entry.kernel_hash == code,
         version_of(entry.compiler),
         standing.kind == "current",
         not entry.is_coarse,
+        entry.checked is not None,
         time is not None,
         -(time or 0),
     )

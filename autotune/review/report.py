@@ -11,7 +11,8 @@ from foretune.autotune.tables import markdown_table, markdown_text
 from foretune.kernels.config import DeviceModel, Problem, Shape
 from foretune.kernels.configs.entry import Entry
 from foretune.kernels.configs.predictor import slowdowns
-from foretune.kernels.configs.rule import Rule, RuleKey, spell
+from foretune.kernels.configs.rule import Rule, RuleKey
+from foretune.kernels.configs.size_range import spell
 from foretune.kernels.dtypes import DTYPES, dtype_name
 from foretune.kernels.ops import all_ops
 

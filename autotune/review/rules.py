@@ -7,13 +7,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-from foretune.autotune.sampler.rules import Ratios, by_size, make_rule, ratios_in, unsafe_in, widest
+from foretune.autotune.sampler.rules import Ratios, make_rule, ratios_in, widest
 from foretune.autotune.targets.base import knobs_key
 from foretune.kernels.config import DeviceModel, Problem, Shape, extra_axes
 from foretune.kernels.configs.config_file import ConfigFile
 from foretune.kernels.configs.document import dump
 from foretune.kernels.configs.entry import Entry
-from foretune.kernels.configs.rule import Rule, RuleKey, rule_fields, spell
+from foretune.kernels.configs.rule import Rule, RuleKey, rule_fields
+from foretune.kernels.configs.size_range import spell
 from foretune.kernels.configs.validity import Standing, standing_of
 from foretune.kernels.errors import UsageError
 
@@ -21,12 +22,15 @@ _Entries = Mapping[Problem, Entry]
 
 
 def rule_standing(rule: Rule, device: DeviceModel) -> Standing:
-    """The worst standing of any config. One that is outside some size's space may still be the best there."""
-    shape = min(rule.times)
-    standings = [
-        standing_of(rule.as_entry(column, shape), device, in_space=False) for column in range(len(rule.configs))
-    ]
-    return min(standings, key=lambda standing: (not standing.is_skipped, standing.kind == "current"))
+    """The worst standing of any config. Each won at some size, so it must be in the space of one at least."""
+
+    def standing(column: int) -> Standing:
+        at_each_size = (standing_of(rule.as_entry(column, shape), device) for shape in sorted(rule.times))
+        first = next(at_each_size)
+        return first if first.kind != "outside" else next((s for s in at_each_size if s.kind != "outside"), first)
+
+    standings = map(standing, range(len(rule.configs)))
+    return min(standings, key=lambda each: (not each.is_skipped, each.kind != "outside", each.kind == "current"))
 
 
 def rule_notes(rule: Rule, entries: _Entries) -> Iterator[str]:
@@ -46,18 +50,18 @@ def _some(shapes: Sequence[Shape]) -> str:
     return spell(shapes[0]) + (f" and {len(shapes) - 1} more" if shapes[1:] else "")
 
 
-def unite_rules(files: Sequence[ConfigFile], entries: _Entries) -> dict[RuleKey, Rule]:
-    """The rules for the united `entries` of `files`. The order of the files makes no difference."""
+def unite_rules(files: Sequence[ConfigFile], united: ConfigFile) -> dict[RuleKey, Rule]:
+    """The rules for the `united` entries and rejections of `files`. The order of the files makes no difference."""
     rivals: dict[RuleKey, list[tuple[Rule, _Entries]]] = defaultdict(list)
     for file in files:
         for rule in (*file.rules.values(), *(fault.duplicate for fault in file.rule_faults if fault.duplicate)):
             rivals[rule.key].append((rule, file.entries))
-    united = {key: _unite(alike, entries, files[0].device) for key, alike in rivals.items()}
-    return {key: rule for key, rule in united.items() if rule}
+    return {key: one for key, alike in rivals.items() if (one := _unite(alike, united))}
 
 
-def _unite(rivals: list[tuple[Rule, _Entries]], entries: _Entries, device: DeviceModel) -> Rule | None:
-    rivals.sort(key=lambda rival: (_merit(rival[0], device), dump(rule_fields(rival[0]))), reverse=True)
+def _unite(rivals: list[tuple[Rule, _Entries]], file: ConfigFile) -> Rule | None:
+    entries, device = file.entries, file.device
+    rivals.sort(key=lambda rival: (_merit(rival[0], rival[1], file), dump(rule_fields(rival[0]))), reverse=True)
     best = rivals[0][0]
     alike = [(rule, own) for rule, own in rivals if _comparable(rule, device) == _comparable(best, device)]
     # A row is relative to its file's entry, so it is outdated where another config's entry has won.
@@ -69,10 +73,11 @@ def _unite(rivals: list[tuple[Rule, _Entries]], entries: _Entries, device: Devic
                 row = rows[holds][shape]
                 row |= {name: _either(ratio, row.get(name, ratio)) for name, ratio in ratios.items()}
     known = rows[False] | rows[True]
-    unsafe = {name: shape for rule, _ in reversed(alike) for name, shape in unsafe_in(rule).items()}
+    code = best.key, best.kernel_hash
+    rejected = {knobs_key(each.config) for each in file.rejections if (each.problem[:2], each.kernel_hash) == code}
     names = {knobs_key(config) for rule, _ in alike for config in rule.configs}
-    is_unchanged = known == ratios_in(best) and names.isdisjoint(unsafe)
-    united = best if is_unchanged else make_rule(best.key, known, names - unsafe.keys())
+    is_unchanged = known == ratios_in(best) and names.isdisjoint(rejected)
+    united = best if is_unchanged else make_rule(best.key, known, names - rejected)
     if united is None:
         return None
     ranges = (sizes for rule, _ in rivals for sizes in rule.ranges if len(sizes.lows) == len(min(united.times)))
@@ -80,7 +85,6 @@ def _unite(rivals: list[tuple[Rule, _Entries]], entries: _Entries, device: Devic
         united,
         ranges=widest(s for s in ranges if all(Problem(*best.key, end) in entries for end in s)),
         outdated=frozenset(united.times.keys() - rows[True].keys()),
-        unsafe=by_size(unsafe),
         kernel_hash=best.kernel_hash,
         compiler=best.compiler,
         extra={name: value for rule, _ in reversed(rivals) for name, value in rule.extra.items()},
@@ -98,9 +102,13 @@ def _standing_if_known(rule: Rule, device: DeviceModel) -> Standing:
         return Standing("foreign")
 
 
-def _merit(rule: Rule, device: DeviceModel) -> tuple[Any, ...]:
-    standing = _standing_if_known(rule, device)
-    return not standing.is_skipped, version_of(rule.compiler), standing.kind == "current", len(rule.times)
+def _merit(rule: Rule, own: _Entries, file: ConfigFile) -> tuple[Any, ...]:
+    """A rule goes with its entries' code, so one whose entry lost to other code is for an old kernel."""
+    standing, problems = _standing_if_known(rule, file.device), (Problem(*rule.key, shape) for shape in rule.times)
+    has_lost = any(
+        p in own and p in file.entries and own[p].kernel_hash != file.entries[p].kernel_hash for p in problems
+    )
+    return not standing.is_skipped, not has_lost, version_of(rule.compiler), standing.kind == "current", len(rule.times)
 
 
 def _comparable(rule: Rule, device: DeviceModel) -> tuple[Any, ...]:

@@ -14,8 +14,11 @@ from foretune.autotune.run.output_file import OutputFile, TuningRequest
 from foretune.autotune.run.problem import TuningOutcome, TuningTask
 from foretune.autotune.run.ranges import grid, refuse_if_too_slow, sizes_to_add
 from foretune.autotune.targets.base import Knobs
+from foretune.autotune.targets.registry import get_target
 from foretune.kernels.config import DeviceModel, Problem
-from foretune.kernels.configs.rule import RuleKey, SizeRange
+from foretune.kernels.configs.rejection import DISPUTED
+from foretune.kernels.configs.rule import RuleKey
+from foretune.kernels.configs.size_range import SizeRange
 
 # The rest of the time that is left goes to comparing the new winners.
 _SEARCH_SHARE = 0.75
@@ -46,7 +49,7 @@ class Left:
 
 
 class Agenda:
-    """`total` counts the jobs that are known so far, and `errors` say which ranges couldn't be covered."""
+    """`total` counts the jobs that are known so far, and `errors` say what went wrong beside the outcomes."""
 
     def __init__(self, request: TuningRequest, model: DeviceModel, tuner: DeviceTuner, deadline: float) -> None:
         self._request, self._deadline, self._is_timed = request, deadline, deadline < math.inf
@@ -77,6 +80,8 @@ class Agenda:
         if job.rivals:
             self.file.note_compared(outcome)
             self.comparisons.append(outcome)
+            if cause := next((f.cause for _, f in outcome.failures if f.kind == DISPUTED), None):
+                self.errors.append(f"the entry for {job.problem} is in doubt, as another winner differs: {cause}")
             self._half_compared = job.problem[:2]
             return outcome
         outcome = self.file.save(outcome)
@@ -104,6 +109,7 @@ class Agenda:
         todo = self.untuned()
         is_ordered = self._request.from_workload or not self._is_timed
         yield from self._tune(todo if is_ordered else budget.breadth_first(todo))
+        yield from self._tune_what_no_span_holds()
         for key in dict.fromkeys(key for key, _ in self._ranges):
             yield from self._learn(key)
         while True:
@@ -132,6 +138,16 @@ class Agenda:
                 given_up -= {Problem(*key, shape) for other in self._ranges_of(key) for shape in grid(other)}
                 self._todo = [problem for problem in self._todo if problem not in given_up]
                 self.total -= len(given_up)
+
+    def _tune_what_no_span_holds(self) -> Jobs:
+        """A recorded size shares a near one's winner, but that of another's kernel only if it was checked there."""
+        for problem in sorted(self._request.recorded, reverse=True):
+            is_ours = not get_target(problem.op).needs_evidence
+            if not (is_ours or problem in self._todo or self.file.is_served(problem)):
+                self._todo.append(problem)
+                self.file.asked.append(problem)
+                self.total += 1
+                yield from self._tune([problem])
 
     def _worth_searching(self) -> list[Problem]:
         entries = [entry for entry in self.file.coarse_entries() if entry.problem not in self._searched]

@@ -81,7 +81,7 @@ class LocalTuner:
         found = set()
         for entry in entries:
             with contextlib.suppress(Exception):  # Tuning it will meet the same error, and report it.
-                if self._subject(entry.problem).is_current(entry):
+                if (subject := self._subject(entry.problem)).is_current(entry) and not subject.lacks_span(entry):
                     found.add(entry.problem)
         return found
 

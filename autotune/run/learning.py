@@ -7,20 +7,21 @@ from collections.abc import Collection, Iterable
 from dataclasses import replace
 from pathlib import Path
 
+from foretune.autotune.review.rules import unite_rules
 from foretune.autotune.run.problem import TuningOutcome
-from foretune.autotune.sampler.rules import Ratios, by_size, make_rule, ratios_in, unsafe_in, widest
+from foretune.autotune.sampler.rules import Ratios, make_rule, ratios_in, widest
 from foretune.autotune.sampler.shapes import MOST_COMPARED, shortlist
 from foretune.autotune.targets.base import Knobs, knobs_key
 from foretune.kernels.config import Problem, Shape
-from foretune.kernels.configs.config_file import ConfigFile, save_rule
+from foretune.kernels.configs.config_file import ConfigFile, update_config_file, with_rule
 from foretune.kernels.configs.entry import Entry
 from foretune.kernels.configs.predictor import Times
-from foretune.kernels.configs.rule import Rule, RuleKey, SizeRange
+from foretune.kernels.configs.rule import Rule, RuleKey
 from foretune.kernels.configs.rule_in_force import RuleInForce
+from foretune.kernels.configs.size_range import SizeRange, read_range
+from foretune.kernels.errors import UsageError, quote, warn
 
 _NOISE = 0.1
-# These say only that a config doesn't suit a size. After any other failure it is trusted at none but its own.
-_HARMLESS = ("dropped", "compile", "out of memory")
 
 
 class Learner:
@@ -29,6 +30,7 @@ class Learner:
     def __init__(self, file: ConfigFile) -> None:
         self._path, self._model = file.path, file.device
         self.rules, self.learned = dict(file.rules), dict[RuleKey, Rule]()
+        self.rejections, self._faults = file.rejections, file.rule_faults
         self._faulty = {fault.key for fault in file.rule_faults}
         self._entries: dict[RuleKey, dict[Shape, Entry]] = defaultdict(dict)
         for problem, entry in file.entries.items():
@@ -38,8 +40,6 @@ class Learner:
         self._changed: set[RuleKey] = set()
         self._tuned: set[Problem] = set()
         self._unsaved: set[RuleKey] = set()
-        self._failed: dict[RuleKey, dict[str, Shape]] = defaultdict(dict)
-        self._passed: dict[RuleKey, set[tuple[str, Shape]]] = defaultdict(set)
         self._unmeasurable: set[Problem] = set()
 
     def note_current(self, entries: Iterable[Entry]) -> None:
@@ -48,11 +48,10 @@ class Learner:
             key, shape = entry.problem[:2], entry.problem.shape
             self._entries[key][shape] = self._current[key][shape] = entry
 
-    def note_tuned(self, entry: Entry, outcome: TuningOutcome) -> None:
+    def note_tuned(self, entry: Entry) -> None:
         problem = entry.problem
         old = self._entries[problem[:2]].get(problem.shape)
         self.note_current([entry])
-        self._bar(outcome)
         # Even if the entry held its own, so that tuning again mends times that were taken on a busy machine.
         self._ratios.pop(problem, None)
         self._tuned.add(problem)
@@ -61,28 +60,16 @@ class Learner:
             self._changed.add(problem[:2])
 
     def note_compared(self, outcome: TuningOutcome) -> None:
-        self._bar(outcome)
         self._unsaved.add(outcome.problem[:2])
         failed = {knobs_key(config): math.inf for config, _ in outcome.failures}
         self._ratios.setdefault(outcome.problem, {}).update(outcome.ratios | failed)
         if not outcome.ratios:
             self._unmeasurable.add(outcome.problem)
 
-    def _bar(self, outcome: TuningOutcome) -> None:
-        key, shape = outcome.problem[:2], outcome.problem.shape
-        unsafe = (knobs_key(config) for config, failure in outcome.failures if failure.kind not in _HARMLESS)
-        self._failed[key] = dict.fromkeys(unsafe, shape) | self._failed[key]
-        self._passed[key].update((name, shape) for name in outcome.ratios)
-
-    def _unsafe(self, key: RuleKey) -> dict[str, Shape]:
-        """The configs that failed in this run, or in an earlier one and haven't passed at that size since."""
-        rule = self.rules.get(key)
-        on_file = unsafe_in(rule) if rule and self._is_current(rule) else {}
-        return self._failed[key] | dict(on_file.items() - self._passed[key])
-
-    def has_news_of_safety(self, key: RuleKey) -> bool:
-        """Whether a config has failed, or has passed where it once failed, since the rule was saved."""
-        return bool(self._current[key]) and key in self.rules and self._unsafe(key) != unsafe_in(self.rules[key])
+    def _rejected(self, key: RuleKey) -> set[str]:
+        """The configs that have failed at any size."""
+        code = self._provenance(key)[0]
+        return {knobs_key(r.config) for r in self.rejections if (r.problem[:2], r.kernel_hash) == (key, code)}
 
     def is_due(self, key: RuleKey, ranges: Collection[SizeRange] = ()) -> bool:
         """Whether the file lacks a complete rule for today's kernel that has these ranges."""
@@ -90,6 +77,8 @@ class Learner:
         if not self._current[key] or (len(entries) < 2 and not rule and key not in self._faulty):
             return False
         if rule is None or key in self._unsaved or key in self._faulty or not self._is_current(rule):
+            return True
+        if not self._rejected(key).isdisjoint(map(knobs_key, rule.configs)):
             return True
         is_whole = rule.times.keys() <= entries.keys() and not rule.gaps(entries)
         return not is_whole or widest([*rule.ranges, *ranges]) != widest(rule.ranges)
@@ -103,34 +92,64 @@ class Learner:
 
     def save(self, key: RuleKey, ranges: Iterable[SizeRange] = ()) -> None:
         """Save the rule that the times so far give. `ranges` have been covered."""
-        old, entries = self.rules.get(key), self._entries[key]
+        old, entries, salvaged = self.rules.get(key), self._entries[key], self._salvaged_ranges(key)
         rule = make_rule(key, self._known(key), self._candidates(key))
         if rule:
-            kept = (s for s in (*(old.ranges if old else ()), *ranges) if s.lows in entries and s.highs in entries)
+            known = (*(old.ranges if old else ()), *ranges, *filter(None, salvaged.values()))
+            kept = widest(sizes for sizes in known if sizes.lows in entries and sizes.highs in entries)
             kernel_hash, compiler = self._provenance(key)
-            unsafe = by_size(self._unsafe(key))
-            rule = replace(rule, ranges=widest(kept), unsafe=unsafe, kernel_hash=kernel_hash, compiler=compiler)
+            rule = replace(rule, ranges=kept, kernel_hash=kernel_hash, compiler=compiler)
             # A config that wasn't kept may be a candidate again, once there are more sizes.
             self._ratios |= {Problem(*key, shape): row for shape, row in self._known(key).items()}
         if not (old and rule and self._holds(old, rule)):
-            save_rule(self._path.parent, self._model, key, rule)
+            rule = self._write(key, rule)
             for rules in (self.rules, self.learned):
                 rules.pop(key, None)
                 rules |= {key: rule} if rule else {}
+        for text, sizes in salvaged.items():
+            if not (sizes and rule and widest([*rule.ranges, sizes]) == widest(rule.ranges)):
+                warn(f"{self._path}: the faulty rule for {' '.join(key)} had the range {quote(text)}; tune it again")
         for keys in (self._unsaved, self._changed, self._faulty):
             keys.discard(key)
+
+    def _salvaged_ranges(self, key: RuleKey) -> dict[str, SizeRange | None]:
+        """Those of the faulty rules that a new one replaces, by their text."""
+        found: dict[str, SizeRange | None] = {}
+        for text in (text for fault in self._faults if fault.key == key in self._faulty for text in fault.ranges):
+            try:
+                found[text] = read_range(text)
+            except UsageError:
+                found[text] = None
+        return found
+
+    def _write(self, key: RuleKey, rule: Rule | None) -> Rule | None:
+        """Save `rule`, united with any that another run has saved in the meantime, and return what was saved."""
+
+        def change(file: ConfigFile) -> ConfigFile:
+            nonlocal rule
+            if (theirs := file.rules.get(key)) and theirs != self.rules.get(key):
+                own = {entry.problem: entry for entry in self._entries[key].values()}
+                ours = replace(file, entries=own, rules={key: rule} if rule else {}, rule_faults=())
+                rule = unite_rules([ours, replace(file, rules={key: theirs}, rule_faults=())], file).get(key)
+                self.note_current(e for p, e in file.entries.items() if p[:2] == key and self._is_current(e))
+            return with_rule(file, key, rule)
+
+        update_config_file(self._path.parent, self._model, change)
+        return rule
 
     def _holds(self, old: Rule, new: Rule) -> bool:
         """Whether today's times differ from the file's by no more than noise, which would only churn the file."""
         key, known = old.key, self._known(old.key)
         if key in self._changed or key in self._faulty or old.gaps(known) or not self._is_current(old):
             return False
-        if old.ranges != new.ranges or old.unsafe != new.unsafe or old.times.keys() != new.times.keys():
+        if old.ranges != new.ranges or old.times.keys() != new.times.keys():
             return False
         rows = ratios_in(old)
+        if any(min(rows[shape].values()) > min(row.values()) * (1 + _NOISE) for shape, row in ratios_in(new).items()):
+            return False
         cells = ((name, time, known[shape].get(name, 0)) for shape in rows for name, time in rows[shape].items())
-        unsafe = unsafe_in(new)
-        return all(math.isclose(a, b, rel_tol=_NOISE) and name not in unsafe for name, a, b in cells)
+        rejected = self._rejected(key)
+        return all(math.isclose(a, b, rel_tol=_NOISE) and name not in rejected for name, a, b in cells)
 
     def table(self, key: RuleKey) -> dict[Shape, Times]:
         """The times by which lookup will choose."""
@@ -140,8 +159,9 @@ class Learner:
         entry = next(iter(self._current[key].values()))
         return entry.kernel_hash, entry.compiler
 
-    def _is_current(self, rule: Rule) -> bool:
-        return (rule.kernel_hash, rule.compiler) == self._provenance(rule.key)
+    def _is_current(self, made: Rule | Entry) -> bool:
+        key = made.key if isinstance(made, Rule) else made.problem[:2]
+        return (made.kernel_hash, made.compiler) == self._provenance(key)
 
     def _sizes(self, key: RuleKey) -> dict[Shape, Entry]:
         """The current entries, and the stale ones that the rule has, lest tuning one size undo the rest."""
@@ -155,8 +175,8 @@ class Learner:
 
     def _candidates(self, key: RuleKey) -> list[str]:
         winners = {shape: knobs_key(entry.config) for shape, entry in self._sizes(key).items()}
-        unsafe = self._unsafe(key)
-        return shortlist({shape: name for shape, name in winners.items() if name not in unsafe}, MOST_COMPARED)
+        rejected = self._rejected(key)
+        return shortlist({shape: name for shape, name in winners.items() if name not in rejected}, MOST_COMPARED)
 
     def _known(self, key: RuleKey) -> dict[Shape, Ratios]:
         rule = self.rules.get(key)

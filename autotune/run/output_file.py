@@ -1,9 +1,9 @@
 """One device model's file during a run: what is left to tune, what to start from, and saving."""
 
 import contextlib
+import functools
 import threading
-from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -13,23 +13,31 @@ from foretune.autotune.run.journal import Journal, digest
 from foretune.autotune.run.learning import Learner
 from foretune.autotune.run.plan import Selection, near_shape, tunable, with_filling_shapes
 from foretune.autotune.run.problem import TuningOutcome, TuningTask
-from foretune.autotune.targets.base import Knobs
+from foretune.autotune.run.starts import Starts
+from foretune.autotune.targets.base import knobs_key
 from foretune.kernels.config import DeviceModel, Problem
-from foretune.kernels.configs.config_file import ConfigFile, check_can_save, read_config_file, save_entries
+from foretune.kernels.configs.config_file import (
+    ConfigFile,
+    check_can_save,
+    read_config_file,
+    update_config_file,
+    with_entries,
+)
 from foretune.kernels.configs.entry import Entry
-from foretune.kernels.configs.rule import RuleKey, SizeRange
-from foretune.kernels.configs.shape_index import ShapeIndex, index_by_op_and_dtype
-from foretune.kernels.errors import FileError
+from foretune.kernels.configs.evidence import Evidence, Objections
+from foretune.kernels.configs.rejection import DISPUTED, Rejection, distinct
+from foretune.kernels.configs.rule import RuleKey
+from foretune.kernels.configs.shape_index import index_by_op_and_dtype
+from foretune.kernels.configs.size_range import SizeRange
 from foretune.kernels.folders import config_folders
-
-_NEIGHBOURS, _OTHER_DEVICES = 3, 4
 
 
 @dataclass(frozen=True)
 class TuningRequest:
     """What one `tune` command asks for. With no `problems`, it is for whichever are on file already.
 
-    `calls` are a workload's. With `rules_only` nothing is searched, and the problems' kernels get their rules.
+    `calls` are a workload's, by the problems that stand for all of those `recorded`. With `rules_only` nothing is
+    searched, and the problems' kernels get their rules.
     """
 
     folder: Path
@@ -44,6 +52,7 @@ class TuningRequest:
     ranges: Sequence[tuple[RuleKey, SizeRange]] = ()
     calls: Mapping[Problem, int] = field(default_factory=dict, repr=False)
     rules_only: bool = False
+    recorded: Sequence[Problem] = field(default=(), repr=False)
 
     @property
     def run(self) -> str:
@@ -51,55 +60,25 @@ class TuningRequest:
         return self.name or digest(self)
 
 
-class _Winners:
-    """One model's entries for one op."""
-
-    def __init__(self) -> None:
-        self.entries: dict[Problem, Entry] = {}
-        self._shapes: dict[str, ShapeIndex] | None = None
-
-    def add(self, entry: Entry) -> None:
-        if self._shapes is not None and entry.problem not in self.entries:
-            self._shapes.setdefault(entry.problem.dtype, ShapeIndex()).add(entry.problem.shape)
-        self.entries[entry.problem] = entry
-
-    def nearest(self, problem: Problem, count: int) -> list[tuple[float, Problem, Entry]]:
-        """The entries most like `problem`, each after how far off it is. Another dtype counts as twice as far."""
-        if self._shapes is None:
-            self._shapes = {dtype: index for (_, dtype), index in index_by_op_and_dtype(self.entries).items()}
-        found = sorted(
-            (gap * (1 + (dtype != problem.dtype)), Problem(problem.op, dtype, shape))
-            for dtype, index in self._shapes.items()
-            for gap, shape in index.closest(problem.shape, count)
-        )
-        return [(gap, other, self.entries[other]) for gap, other in found[:count]]
-
-
 class OutputFile:
-    """Shared by the tuners of one model. `error` says why its plan is empty, if that is a failure."""
+    """Shared by the tuners of one model. `error` says why its plan is empty, if that is a failure.
+
+    Unless it `writes`, it only remembers the outcomes, and another process saves them.
+    """
 
     error = ""
 
-    def __init__(self, request: TuningRequest, model: DeviceModel) -> None:
-        self._request, self._run, self.model = request, request.run, model
+    def __init__(self, request: TuningRequest, model: DeviceModel, writes: bool = True) -> None:
+        self._request, self._run, self.model, self._writes = request, request.run, model, writes
         self.path = check_can_save(request.folder, model)
         self._lock = threading.Lock()
         self._journal = Journal(self._run, model)
         self._saved_before: dict[str, Any] = {}
         with contextlib.suppress(KeyError, TypeError):  # Damage only costs tuning again.
             self._saved_before = {line["problem"]: line["outcome"] for line in self._journal.read_logs(0)}
-        self._read()
-        # Winners by op: this model's, and then those of each other model.
-        self._known: dict[DeviceModel, dict[str, _Winners]] = {model: defaultdict(_Winners)}
-        for file in _readable_files([request.folder, *config_folders()]):
-            if file.device.backend == model.backend or "cpu" not in (file.device.backend, model.backend):
-                by_op = self._known.setdefault(file.device, defaultdict(_Winners))
-                for problem, entry in file.entries.items():
-                    by_op[problem.op].entries.setdefault(problem, entry)
-
-    def _read(self) -> None:
         file = read_config_file(self.path) if self.path.exists() else ConfigFile(self.path, self.model)
-        self._on_file, self.learner = dict(file.entries), Learner(file)
+        self._starts, self.learner = Starts(file, [request.folder, *config_folders()]), Learner(file)
+        self._on_file, self._rejections = self._starts.own.entries, file.rejections
         self.asked: list[Problem] = []
         self._current: set[Problem] = set()
         self._faulty = {fault.problem for fault in file.faults if fault.problem}
@@ -121,6 +100,7 @@ class OutputFile:
         keys = {problem[:2] for problem in asked}
         wanted = [entry for problem, entry in self._on_file.items() if problem[:2] in keys]
         self._current = tuner.current(wanted) - self._faulty if wanted else set()
+        self._current -= {entry.problem for entry in wanted if self.is_barred(entry)}
         self.learner.note_current(entry for entry in wanted if entry.problem in self._current)
         if request.rules_only:
             return [], []
@@ -144,21 +124,23 @@ class OutputFile:
 
     def note_compared(self, outcome: TuningOutcome) -> None:
         with self._lock:
+            self._commit(outcome)
             self.learner.note_compared(outcome)
 
     def task(self, problem: Problem) -> TuningTask:
         request = self._request
         with self._lock:
-            on_file = self._known[self.model][problem.op].entries.get(problem)
-            return TuningTask(problem, self._run, request.trials, request.seed, on_file, self._starts(problem))
+            rule = self.learner.rules.get(problem[:2])
+            starts = (*self._starts.configs(problem), *(rule.configs if rule else ()))
+            task = TuningTask(problem, self._run, request.trials, request.seed, self._starts.incumbent(problem), starts)
+            rejections = tuple(each for each in self._rejections if each.problem.op == problem.op)
+            return replace(task, renews=request.missing, rejections=rejections)
 
-    def _starts(self, problem: Problem) -> tuple[Knobs, ...]:
-        """This model's winners for the nearest problems, stale or not, other models' winners, and the kept configs."""
-        own, *others = (by_op[problem.op] for by_op in self._known.values())
-        foreign = sorted((best for winners in others for best in winners.nearest(problem, 1)), key=lambda best: best[0])
-        winners = (entry.config for *_, entry in own.nearest(problem, _NEIGHBOURS) + foreign[:_OTHER_DEVICES])
-        rule = self.learner.rules.get(problem[:2])
-        return *winners, *(rule.configs if rule else ())
+    def is_served(self, problem: Problem) -> bool:
+        """Whether a current entry of another's kernel was checked for `problem`."""
+        with self._lock:
+            own = [self._on_file[other] for other in self._current if other[:2] == problem[:2]]
+        return bool(Evidence((entry, self.path) for entry in own).covering(problem))
 
     def entry_for(self, problem: Problem) -> Entry | None:
         return self._on_file.get(problem)
@@ -173,29 +155,50 @@ class OutputFile:
         return outcome
 
     def write(self, outcome: TuningOutcome) -> TuningOutcome:
-        """Save the winner, unless the file holds it already."""
+        """Save the winner, unless the file holds it already, and whatever was found against other configs."""
         problem, entry = outcome.problem, outcome.entry
-        if entry is None:
-            return outcome
         with self._lock:
-            if problem not in self._on_file:  # The entry that it faced, if any, is in another folder.
+            if entry and problem not in self._on_file:  # The entry that it faced, if any, is in another folder.
                 outcome = replace(outcome, status="new")
             if outcome.status == "kept":
                 entry = self._on_file[problem]
-            if outcome.status != "kept" or problem in self._faulty:
-                save_entries(self._request.folder, self.model, [entry])
-            self._on_file[problem] = entry
-            self._known[self.model][problem.op].add(entry)
-            self._current.add(problem)
-            self.learner.note_tuned(entry, outcome)
+            is_mending = outcome.status == "kept" and problem in self._faulty
+            self._commit(replace(outcome, status="changed", entry=entry) if is_mending else outcome)
+            if entry:
+                self._starts.own.add(entry)
+                self._current.add(problem)
+                self.learner.note_tuned(entry)
         return outcome
 
+    def _commit(self, outcome: TuningOutcome) -> None:
+        def change(file: ConfigFile) -> ConfigFile:
+            file = with_outcomes(file, [outcome])
+            self._rejections = file.rejections
+            return file
 
-def _readable_files(folders: Iterable[Path]) -> list[ConfigFile]:
-    files = []
-    for folder in dict.fromkeys(folders):
-        with contextlib.suppress(OSError):
-            for path in sorted(folder.glob("*.json")):
-                with contextlib.suppress(FileError):  # They are only hints.
-                    files.append(read_config_file(path))
-    return files
+        before, self._rejections = self._rejections, rejections_after(self._rejections, outcome)
+        if self._writes and (before != self._rejections or (outcome.entry and outcome.status != "kept")):
+            update_config_file(self._request.folder, self.model, change)
+        self.learner.rejections = self._rejections
+
+    def is_barred(self, entry: Entry) -> bool:
+        own = (each for each in self._rejections if each.problem.op == entry.problem.op)
+        return Objections(own, entry.kernel_hash).bar(entry, entry.problem) is not None
+
+
+def with_outcomes(file: ConfigFile, outcomes: Sequence[TuningOutcome]) -> ConfigFile:
+    """An entry that held its own stays as it is, so that tuning again changes no line for nothing."""
+    news = [o.entry for o in outcomes if o.entry and (o.status != "kept" or o.problem not in file.entries)]
+    return replace(with_entries(file, news), rejections=functools.reduce(rejections_after, outcomes, file.rejections))
+
+
+def rejections_after(before: tuple[Rejection, ...], outcome: TuningOutcome) -> tuple[Rejection, ...]:
+    """A problem that has a winner again sheds its dispute, what was said of other code, and the configs that passed."""
+
+    def is_settled(old: Rejection) -> bool:
+        if not (entry := outcome.entry) or old.problem != entry.problem:
+            return False
+        return old.kind == DISPUTED or old.kernel_hash != entry.kernel_hash or knobs_key(old.config) in outcome.ratios
+
+    kept = tuple(old for old in before if not is_settled(old))
+    return distinct([*outcome.rejections, *kept]) if outcome.rejections else kept

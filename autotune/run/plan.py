@@ -14,8 +14,9 @@ from foretune.autotune.targets.registry import all_targets, find_target, get_tar
 from foretune.autotune.targets.triton_kernel import TritonTarget
 from foretune.kernels.backends import backend_named
 from foretune.kernels.config import DeviceModel, Problem, Shape, extra_axes
-from foretune.kernels.configs.rule import RuleKey, SizeRange
+from foretune.kernels.configs.rule import RuleKey
 from foretune.kernels.configs.shape_index import ShapeIndex
+from foretune.kernels.configs.size_range import SizeRange
 from foretune.kernels.configs.validity import typo_in, why_undefined
 from foretune.kernels.dtypes import dtype_name
 from foretune.kernels.errors import ForetuneWarning, UsageError, quote, warn

@@ -10,18 +10,28 @@ from foretune.autotune.failures import Failure
 from foretune.autotune.measure.measurer import Measurer, Verdict
 from foretune.autotune.measure.race import TORCH, pick_finalists
 from foretune.autotune.processes.supervisor import RequestError
+from foretune.autotune.review.figures import format_config
 from foretune.autotune.run import budget
 from foretune.autotune.run.journal import stored_study
+from foretune.autotune.run.probing import Prober
 from foretune.autotune.run.worker import ProblemError, Worker
 from foretune.autotune.sampler.space import OneOf, Point, Space
 from foretune.autotune.sampler.study import Result, times_of
 from foretune.autotune.targets.base import DeviceProblem, Knobs, KnobSpace, knobs_key
-from foretune.kernels.config import Problem
+from foretune.kernels.config import Problem, Shape
 from foretune.kernels.configs.entry import Entry
+from foretune.kernels.configs.evidence import Objections, key_of
+from foretune.kernels.configs.rejection import DISPUTED, WRONG, Rejection
+from foretune.kernels.configs.size_range import spell
 
 Status = Literal["new", "changed", "kept", "resumed", "compared", "left", "failed"]
 
-_CAUSES_SHOWN = 3
+_CAUSES_SHOWN, _CONFIGS_SHOWN = 3, 4
+# These say only that a config doesn't suit a size. After any other failure it is trusted only where it was checked.
+_HARMLESS = ("dropped", "layout", "compile", "out of memory")
+# On a shared machine, the ratio of two kernels' times moves this much from one minute to the next.
+_LEAST_LOSS = 0.05
+_STILL_GOOD = 1.1
 
 
 @dataclass(frozen=True)
@@ -30,7 +40,9 @@ class TuningTask:
 
     Tasks with the same `run` and problem share a study, so a later one with more `trials` adds to it. A search
     that `is_coarse`, or that is ended by `limit_s`, gives a coarse entry. With `rivals` there is no search: they are
-    timed beside the entry on file.
+    timed beside the entry on file. Nor is there if it `is_audit`, which times that entry beside the default and torch.
+
+    If it `renews`, an entry on file that needs only checking gets a short search. `rejections` are its kernel's.
     """
 
     problem: Problem
@@ -42,6 +54,9 @@ class TuningTask:
     is_coarse: bool = False
     limit_s: float = math.inf
     rivals: tuple[Knobs, ...] = ()
+    is_audit: bool = False
+    renews: bool = False
+    rejections: tuple[Rejection, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -50,6 +65,7 @@ class TuningOutcome:
 
     `kept` means that the entry on file held its own. `resumed` means that an interrupted run had finished it.
     `left` means that the budget had run out. `ratios` are configs' times over the winner's, by their `knobs_key`.
+    After an audit they are the entry's time over that of each rival that beat it. `rejections` belong in the file.
     """
 
     problem: Problem
@@ -63,25 +79,44 @@ class TuningOutcome:
     bytes_moved: int | None = None
     remark: str = ""
     ratios: dict[str, float] = field(default_factory=dict)
+    rejections: tuple[Rejection, ...] = ()
 
 
 def tune_problem(task: TuningTask, subject: DeviceProblem, worker: Worker) -> TuningOutcome:
-    """Search, race the finalists, and check the winner in full. Nothing is saved here."""
+    """Search, race the finalists, and check the winner in full and at other sizes. Nothing is saved here."""
+    if task.is_audit:
+        return _audit(task, subject, worker)
     tuning = _Tuning(task, subject, worker)
     try:
         if task.rivals:
-            return tuning.compare()
+            return tuning.with_rejections(tuning.compare())
         tuning.search()
-        outcome = tuning.decide()
+        outcome = tuning.conclude()
     except ProblemError as error:
         outcome = TuningOutcome(task.problem, "failed", cause=str(error))
-    return replace(
+    failures = tuning.failures() | {name: failure for name, (_, failure) in tuning.wrong_elsewhere.items()}
+    outcome = replace(
         outcome,
         trials=len(times_of(tuning.study.results())),
-        failures=tuple((json.loads(name), failure) for name, failure in tuning.failures().items()),
+        failures=tuple((json.loads(name), failure) for name, failure in failures.items()),
         bytes_moved=subject.bytes_moved(),
-        remark=subject.remark(),
+        remark=outcome.remark or subject.remark(),
     )
+    return tuning.with_rejections(outcome)
+
+
+def _audit(task: TuningTask, subject: DeviceProblem, worker: Worker) -> TuningOutcome:
+    assert task.on_file is not None
+    entry, default = task.on_file, subject.default()
+    try:
+        ratios, crowding = worker.call(subject, Measurer.audit, entry, default, task.seed)
+    except RequestError as error:
+        if entry.config == default or error.step != knobs_key(default) or error.failure.kind == DISPUTED:
+            raise ProblemError(str(error)) from None
+        # A default that can't run, or is wrong, is no rival.
+        ratios, crowding = worker.call(subject, Measurer.audit, entry, None, task.seed)
+    losses = {name: ratio.median for name, ratio in ratios.items() if ratio.median > 1 + max(ratio.noise, _LEAST_LOSS)}
+    return TuningOutcome(task.problem, "compared", crowding=crowding, ratios=losses)
 
 
 class _Tuning:
@@ -103,9 +138,10 @@ class _Tuning:
         on_file = task.on_file
         self._on_file = self._space.point(on_file.config) if on_file and subject.allows(on_file.config) else None
         self._incumbents = [point for point in dict.fromkeys((self._on_file, self._default)) if point is not None]
+        self.wrong_elsewhere: dict[str, tuple[Shape, Failure]] = {}
         self._is_coarse, self._until = task.is_coarse, budget.now() + task.limit_s
-        self._provenance = subject.kernel_hash(), subject.compiler()
-        self.study = stored_study(task.run, (subject.model, task.problem, self._provenance), self._space)
+        self._hash, self._compiler = subject.kernel_hash(), subject.compiler()
+        self.study = stored_study(task.run, (subject.model, task.problem, (self._hash, self._compiler)), self._space)
 
     def _name(self, point: Point) -> str:
         return self._names.get(point) or knobs_key(self._space.config(point))
@@ -113,24 +149,69 @@ class _Tuning:
     def failures(self) -> dict[str, Failure]:
         return {self._name(point): r for point, r in self.study.results().items() if isinstance(r, Failure)}
 
+    def with_rejections(self, outcome: TuningOutcome) -> TuningOutcome:
+        problem, shapes = outcome.problem, {name: shape for name, (shape, _) in self.wrong_elsewhere.items()}
+        rejections = (
+            Rejection(problem._replace(shape=shapes.get(knobs_key(config), problem.shape)), config, kind, self._hash)
+            for config, (kind, _) in outcome.failures
+            if kind not in _HARMLESS
+        )
+        return replace(outcome, rejections=tuple(rejections))
+
     def _times(self) -> dict[Point, float]:
         """The candidates that are still in."""
         return {point: r for point, r in self.study.results().items() if not isinstance(r, Failure)}
 
     def search(self) -> None:
+        self._drop_rejected()
+        if self._needs_only_checking():
+            self._extend(budget.COARSE_TRIALS)
+            times = self._times()
+            if self._on_file in times and times[self._on_file] <= min(times.values()) * _STILL_GOOD:
+                return
         if not self._is_coarse:  # Screening may compile the whole space.
             self._screen()
-        for point in self._incumbents:
-            if point not in self.study.results():
+        self._extend(budget.COARSE_TRIALS if self._is_coarse else self._task.trials or self._subject.trials)
+
+    def _needs_only_checking(self) -> bool:
+        """After an edit the entry's config is likely still good. A few others run too, as witnesses and rivals."""
+        entry = self._task.on_file
+        if not (self._task.renews and self._subject.needs_evidence and entry and self._on_file is not None):
+            return False
+        return not entry.is_coarse and entry.compiler == self._compiler
+
+    def _drop_rejected(self) -> None:
+        """A config that was wrong at this key stays out, since it may be wrong only for some inputs.
+
+        One that merely failed at this very problem gets another try. So do all where even the default was wrong and
+        none won, since then it may be the reference or the tolerance that has been mended.
+        """
+        problem, known = self._task.problem, self.study.results()
+        own = [each for each in self._task.rejections if each.kernel_hash == self._hash]
+        default = Objections(own, self._hash).to(json.loads(self._name(self._default)))
+        is_afresh = not self._task.on_file and any((r.problem, r.kind) == (problem, WRONG) for r in default)
+        for each in own:
+            is_retried = each.problem == problem and (is_afresh or each.kind != WRONG)
+            point = None if each.kind == DISPUTED or is_retried else self._space.point(each.config)
+            if point is not None and point not in known and key_of(each.problem) == key_of(problem):
+                self.study.add(point, Failure("dropped", f"tuning found {each}"))
+
+    def _extend(self, trials: int) -> None:
+        # However short the search, it can't end a dispute without running the configs that differed.
+        disputed = (r.config for r in self._task.rejections if (r.problem, r.kind) == (self._task.problem, DISPUTED))
+        for point in (*self._incumbents, *(self._space.point(c) for c in disputed if self._subject.allows(c))):
+            if point is not None and point not in self.study.results():
                 self.study.add(point, self._measure(point))
-        trials = self._task.trials or self._subject.trials
-        trials = min(trials, budget.COARSE_TRIALS) if self._is_coarse else trials
-        starts = [*map(self._space.config, self._incumbents), *self._task.starts]
+        task, trials = self._task, min(trials, self._task.trials or trials)
+        starts = [*map(self._space.config, self._incumbents), *task.starts]
         dropped = sum(failure.kind == "dropped" for failure in self.failures().values())
         if len(self._names) - dropped <= trials:  # All will be measured, so there is nothing to choose.
             starts += [dict.fromkeys(knob.name for knob in self._space.knobs) | config for config in self._listed]
         is_late = lambda: budget.now() > self._until  # noqa: E731
-        self._is_coarse |= not self.study.extend(self._measure, trials, self._task.seed, self._valid, starts, is_late)
+        stops_early = task.trials is None
+        self._is_coarse |= not self.study.extend(
+            self._measure, trials, task.seed, self._valid, starts, is_late, stops_early=stops_early
+        )
 
     def compare(self) -> TuningOutcome:
         task, known = self._task, self.failures()
@@ -177,17 +258,18 @@ class _Tuning:
                     return error.failure
                 self.study.add(best, error.failure)
 
-    def decide(self) -> TuningOutcome:
+    def _decide(self) -> TuningOutcome:
         default, on_file = self._name(self._default), None if self._on_file is None else self._name(self._on_file)
         entry = self._task.on_file
         use_on_file = entry.use if entry and not entry.is_coarse and self._subject.is_current(entry) else None
         while times := self._times():
+            self._refuse_a_dispute()
             finalists = {self._name(point): point for point in pick_finalists(times, self._incumbents)}
             try:
                 verdict = self._worker.call(
                     self._subject,
                     Measurer.decide,
-                    [*finalists],
+                    {name: times[point] for name, point in finalists.items()},
                     default,
                     on_file,
                     use_on_file,
@@ -200,10 +282,53 @@ class _Tuning:
                 self.study.add(finalists[error.step], error.failure)
             else:
                 return self._outcome(verdict, use_on_file if verdict.winner == on_file else None)
+        self._refuse_a_dispute()
         causes = Counter(map(str, self.failures().values())).most_common()
         shown = "; ".join(f"{count} x {cause}" for cause, count in causes[:_CAUSES_SHOWN])
         more = f"; and {len(causes) - _CAUSES_SHOWN} more causes" if len(causes) > _CAUSES_SHOWN else ""
         raise ProblemError(f"every candidate failed ({shown}{more})")
+
+    def _refuse_a_dispute(self) -> None:
+        """Configs that agree with each other differ from the first group in the same words."""
+        groups = {"": list(map(self._name, self._times()))}
+        for name, (kind, cause) in self.failures().items():
+            if kind == DISPUTED:
+                groups.setdefault(cause, []).append(name)
+        if len(groups) > 1:
+            parts = (f"[{self._some(names)}]" + f" ({cause})" * bool(cause) for cause, names in groups.items() if names)
+            cause = "its configs disagree, and no reference says which are right"
+            raise ProblemError(f"{cause}; those in one bracket agree: {', '.join(parts)}")
+
+    def _some(self, names: list[str]) -> str:
+        shown = [format_config(Entry(self._task.problem, json.loads(name))) for name in names[:_CONFIGS_SHOWN]]
+        return "; ".join(shown) + f"; and {len(names) - len(shown)} more" * (len(names) > len(shown))
+
+    def conclude(self) -> TuningOutcome:
+        """Decide on a winner, and give it the span of sizes that it may serve."""
+        while True:
+            outcome, on_file = self._decide(), self._task.on_file
+            entry = outcome.entry
+            assert entry is not None
+            if not self._subject.free_axes():
+                return outcome
+            if outcome.status == "kept" and on_file and on_file.checked:
+                return replace(outcome, entry=replace(entry, checked=on_file.checked))
+            sound = [json.loads(self._name(p)) for p in sorted(self._times(), key=lambda p: p != self._default)]
+            prober = Prober(self._subject, self._worker, entry.config, sound)
+            span = prober.span()
+            self.wrong_elsewhere = prober.wrong | self.wrong_elsewhere
+            # A config may be made for sizes up to some limit. One that is wrong below its size is just faulty.
+            shape, failure = prober.wrong.get(knobs_key(entry.config), (None, None))
+            if shape and failure and shape < entry.problem.shape and (point := self._space.point(entry.config)):
+                self.study.add(point, failure)
+                continue
+            return replace(
+                outcome,
+                entry=replace(entry, checked=span),
+                status="changed" if outcome.status == "kept" else outcome.status,
+                remark=prober.limit
+                and f"the entry for {spell(entry.problem.shape)} serves only {span}: {prober.limit}",
+            )
 
     def _outcome(self, verdict: Verdict, use_to_keep: str | None) -> TuningOutcome:
         times = {name: _rounded(time) for name, time in verdict.times.items()}
@@ -214,8 +339,8 @@ class _Tuning:
             time_us=times[verdict.winner],
             default_us=times.get(self._name(self._default)),
             torch_us=times.get(TORCH),
-            kernel_hash=self._provenance[0],
-            compiler=self._provenance[1],
+            kernel_hash=self._hash,
+            compiler=self._compiler,
             is_coarse=self._is_coarse,
         )
         status: Status = "kept" if entry.use == use_to_keep else "changed" if self._task.on_file else "new"

@@ -8,7 +8,8 @@ from collections.abc import Mapping
 from foretune.autotune.targets.registry import get_target
 from foretune.kernels.config import DeviceModel, Problem, Shape
 from foretune.kernels.configs.predictor import Times, losses
-from foretune.kernels.configs.rule import RuleKey, SizeRange
+from foretune.kernels.configs.rule import RuleKey
+from foretune.kernels.configs.size_range import SizeRange
 from foretune.kernels.errors import UsageError, quote
 
 _STEP = 4

@@ -13,9 +13,6 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
-
 from foretune.autotune.review.figures import ENTRY_HEADERS, RULE_HEADERS, entry_row, format_config, rule_row
 from foretune.autotune.run import budget
 from foretune.autotune.run.agenda import Left
@@ -43,6 +40,9 @@ def say(text: object) -> None:
 @contextlib.contextmanager
 def progress(run: TuningRun) -> Iterator[Callable[[TuningOutcome], None]]:
     """A bar on a terminal, and a line for each job in a log. The total grows as the run finds more to do."""
+    # Only here, since importing it draws from Python's global generator, and a program that is tuned imports `say`.
+    from rich.console import Console
+    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
     def describe(outcome: TuningOutcome) -> str:
         coarse = ", coarse" if outcome.entry and outcome.entry.is_coarse else ""
@@ -111,7 +111,11 @@ def _comparison_warnings(compared: Sequence[TuningOutcome], searched: Sequence[T
     told = {outcome.problem: outcome.failures for outcome in searched}
     news = [replace(o, failures=tuple(f for f in o.failures if f not in told.get(o.problem, ()))) for o in compared]
     # One warning that the device was busy is enough, and a size may have been compared more than once.
-    busy = () if any(_noise(searched)) else _noise([*{outcome.problem: outcome for outcome in compared}.values()])
+    busy = (
+        ()
+        if any(noise_warnings(searched))
+        else noise_warnings([*{outcome.problem: outcome for outcome in compared}.values()])
+    )
     yield from (f"warning: among other sizes' winners, {line}" for line in (*_rejections(news), *busy))
     if failed := [outcome for outcome in compared if outcome.cause]:
         more = f" and {len(failed) - 1} more are" if failed[1:] else " is"
@@ -150,7 +154,7 @@ def advice_on(path: Path, outcomes: Sequence[TuningOutcome], with_rejections: bo
     """The notes, warnings and errors that one file's outcomes call for."""
     tuned = [outcome for outcome in outcomes if outcome.entry]
     yield from dict.fromkeys(f"note: {outcome.problem.op}: {outcome.remark}" for outcome in tuned if outcome.remark)
-    warnings = *_rejections(tuned if with_rejections else ()), *_noise(tuned), *_shadows(path, tuned)
+    warnings = *_rejections(tuned if with_rejections else ()), *noise_warnings(tuned), *_shadows(path, tuned)
     yield from (f"warning: {warning}" for warning in warnings)
     yield from (f"error: {error}" for error in _failures(outcomes))
 
@@ -184,7 +188,7 @@ def _rejections(outcomes: Sequence[TuningOutcome]) -> Iterator[str]:
         yield f"{total} candidate{'s' * (total > 1)} rejected ({kind}), such as {example}"
 
 
-def _noise(outcomes: Sequence[TuningOutcome]) -> Iterator[str]:
+def noise_warnings(outcomes: Sequence[TuningOutcome]) -> Iterator[str]:
     if noisy := [outcome for outcome in outcomes if outcome.doubt > _TOO_NOISY]:
         worst = max(noisy, key=lambda outcome: outcome.doubt)
         yield (

@@ -5,10 +5,11 @@ import math
 from collections.abc import Iterable, Mapping
 
 from foretune.autotune.sampler.keeping import fit_weights, keep, only
-from foretune.autotune.targets.base import Knobs, knobs_key
+from foretune.autotune.targets.base import knobs_key
 from foretune.kernels.config import Shape
 from foretune.kernels.configs.predictor import Times
-from foretune.kernels.configs.rule import Rule, RuleKey, SizeRange
+from foretune.kernels.configs.rule import Rule, RuleKey
+from foretune.kernels.configs.size_range import SizeRange
 
 Ratios = dict[str, float]
 """By `knobs_key`, configs' times over that of one size's entry. One that can't run there has an infinite time."""
@@ -20,19 +21,6 @@ def ratios_in(rule: Rule) -> dict[Shape, Ratios]:
         shape: {name: time for name, time in zip(names, row, strict=True) if time is not None}
         for shape, row in rule.times.items()
     }
-
-
-def unsafe_in(rule: Rule) -> dict[str, Shape]:
-    """By `knobs_key`, the size at which each unsafe config failed."""
-    return {knobs_key(config): shape for shape, configs in rule.unsafe.items() for config in configs}
-
-
-def by_size(unsafe: Mapping[str, Shape]) -> dict[Shape, list[Knobs]]:
-    """The inverse of `unsafe_in`."""
-    configs: dict[Shape, list[Knobs]] = {}
-    for name, shape in sorted(unsafe.items()):
-        configs.setdefault(shape, []).append(json.loads(name))
-    return configs
 
 
 def make_rule(key: RuleKey, known: Mapping[Shape, Ratios], candidates: Iterable[str]) -> Rule | None:

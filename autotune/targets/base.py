@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from foretune.autotune.failures import Failure
 from foretune.kernels.backends import backend_named
 from foretune.kernels.backends.base import Timer
 from foretune.kernels.config import DeviceModel, Problem, Shape
@@ -61,6 +62,8 @@ class DeviceProblem(ABC):
     """How many configs to measure, unless the user says."""
     time_limit_s = 60.0
     """How long one step with one candidate may take, compiling included, before it counts as hung."""
+    needs_evidence = False
+    """Whether a config may be wrong at other sizes or after an edit, as with any kernel that we didn't generate."""
 
     @abstractmethod
     def candidates(self) -> list[Knobs] | KnobSpace:
@@ -105,6 +108,14 @@ class DeviceProblem(ABC):
         same_code = (entry.kernel_hash, entry.compiler) == (self.kernel_hash(), self.compiler())
         return same_code and self.allows(entry.config)
 
+    def free_axes(self) -> list[int]:
+        """The axes along which `probe` can try other sizes."""
+        return []
+
+    def lacks_span(self, entry: Entry) -> bool:
+        """Whether `entry` could be probed at other sizes, and hasn't been."""
+        return entry.checked is None and bool(self.free_axes())
+
     @abstractmethod
     def open(self) -> None:
         """Make the inputs. An exception fails the whole problem."""
@@ -119,6 +130,13 @@ class DeviceProblem(ABC):
 
     def confirm(self, config: Knobs) -> None:  # noqa: B027
         """Make any check that is too slow for every candidate. No config is saved until it has passed."""
+
+    def probe(self, shape: Shape, configs: Sequence[Knobs]) -> dict[str, Failure | None]:
+        """By `knobs_key`, how configs fail at another shape, if they do. Those that no launch gets there are left out.
+
+        All but the first two are witnesses, which needn't run if those have settled what is right.
+        """
+        raise NotImplementedError
 
     @abstractmethod
     def timed(self, config: Knobs) -> Timed:
@@ -144,6 +162,8 @@ class TuningTarget(ABC):
     """What `--op` names: an op, or any other kernel that has problems to tune."""
 
     name: str
+    needs_evidence = False
+    """As for each of its problems."""
 
     @abstractmethod
     def problems(self, dtypes: Sequence[str], shapes: Sequence[Shape]) -> list[Problem]:

@@ -2,22 +2,21 @@
 
 import contextlib
 import functools
-import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
-from foretune.autotune.failures import WrongResultError, failure_of
+from foretune.autotune.failures import Failure, failure_of
 from foretune.autotune.targets.base import DeviceProblem, Knobs, KnobSpace, Timed, TuningTarget, knobs_key
 from foretune.autotune.targets.triton_case import LaunchCase
 from foretune.autotune.targets.triton_inputs import arguments_of, build_arguments, without_the_device
 from foretune.kernels import triton_internals
-from foretune.kernels.config import DeviceModel, Problem, Shape
+from foretune.kernels.config import DeviceModel, Problem, Shape, extra_axes
 from foretune.kernels.configs.lookup import Choice
 from foretune.kernels.dtypes import DTYPES, dtype_name
-from foretune.kernels.errors import CompileError, DefinitionError, UsageError
+from foretune.kernels.errors import DefinitionError, UsageError
 from foretune.kernels.ops.registry import find_user_kernel
 from foretune.kernels.triton_kernels.candidates import ConfigSpace, describe
 from foretune.kernels.triton_kernels.choosing import LaunchChooser
@@ -26,12 +25,10 @@ from foretune.kernels.triton_kernels.keys import Arguments
 from foretune.kernels.triton_kernels.pruning import TritonConfig
 from foretune.kernels.triton_kernels.spelling import spell
 
-# An axis this short is seldom tiled, and one less would change too much else.
-_SHORTEST_RAGGED = 16
-_RAGGED_WITNESSES = 3
-
 
 class TritonTarget(TuningTarget):
+    needs_evidence = True
+
     def __init__(self, name: str) -> None:
         self.name = name
 
@@ -51,8 +48,7 @@ class TritonTarget(TuningTarget):
             )
         problems = []
         for dtype in dtypes or tunable.dtypes or map(dtype_name, DTYPES):
-            first, settings = tunable.layout.parse_dtype(dtype)
-            axes = [name for name in tunable.layout.key if name not in settings]
+            first, axes = tunable.layout.parse_dtype(dtype)[0], tunable.layout.axes_of(dtype)
             if axes and not (shapes or tunable.shapes):
                 raise UsageError(
                     f"say which sizes of {self.name} to tune: --shape {'x'.join(axes)}, --workload FILE, "
@@ -116,6 +112,7 @@ class TritonProblem(DeviceProblem):
 
     # A large tile may take ptxas minutes.
     time_limit_s = 180.0
+    needs_evidence = True
 
     @property
     def _arguments(self) -> Arguments:
@@ -149,7 +146,7 @@ class TritonProblem(DeviceProblem):
     def remark(self) -> str:
         if self.tunable.reference:
             return ""
-        return "there is no reference, so candidates were only checked against the default config"
+        return "there is no reference, so candidates were only checked against each other"
 
     def _refuse_the_interpreter(self) -> None:
         # `triton.jit` reads the variable once, so the kernel stays interpreted if it is unset later.
@@ -174,48 +171,32 @@ class TritonProblem(DeviceProblem):
     def timed(self, config: Knobs) -> Timed:
         return self._case.timed(self._config(config))
 
-    def confirm(self, config: Knobs) -> None:
-        """A winner also serves nearby sizes, so it must handle a ragged one, unless its rules exclude that."""
-        if self._ragged is None:
-            return
-        shape, case = self._ragged
-        if (found := self.tunable.candidates.finder(case.arguments)(config)) is not None:
+    def free_axes(self) -> list[int]:
+        """Each value of a `tl.constexpr` is another kernel, of which no probe says anything."""
+        if self.tunable.inputs is None or extra_axes(self.problem.dtype):
+            return []
+        layout = self.tunable.layout
+        return [axis for axis, name in enumerate(layout.axes_of(self.problem.dtype)) if name not in layout.constexprs]
+
+    def probe(self, shape: Shape, configs: Sequence[Knobs]) -> dict[str, Failure | None]:
+        arguments = arguments_of(self.tunable, self.problem._replace(shape=shape), self.device)
+        find = self.tunable.candidates.finder(arguments)
+        if find(configs[0]) is None:
+            return {}
+        # With room for a kernel that has no masks to run to the end of its last tile.
+        case = LaunchCase(self.tunable, arguments, slack=0.25)
+        results: dict[str, Failure | None] = {}
+        for place, knobs in enumerate(configs):
+            is_settled = self.tunable.reference and place > 1 and None in results.values()
+            if is_settled or (config := find(knobs)) is None:
+                continue
             try:
-                case.check(found)
-            except WrongResultError as error:
-                raise WrongResultError(f"on shape {list(shape)}, {error}") from None
-            except CompileError as error:
-                # A launch passes over a config that Triton refuses, so only other errors count against it.
-                if not isinstance(error.__cause__, triton_internals.refusals()):
+                case.check(config)
+                results[knobs_key(knobs)] = None
+            except Exception as error:
+                if (failure := failure_of(error)).spoils_process:
                     raise
-
-    @functools.cached_property
-    def _ragged(self) -> tuple[Shape, LaunchCase] | None:
-        """A size that no tile divides, or None if the kernel isn't meant for one."""
-        layout, (_, dtype, sizes) = self.tunable.layout, self.problem
-        axes = [name for name in layout.key if name not in layout.parse_dtype(dtype)[1]]
-        shape = tuple(
-            size - (size > _SHORTEST_RAGGED and size % 2 == 0 and name not in layout.constexprs)
-            for name, size in zip(axes, sizes, strict=True)
-        )
-        if shape == sizes:
-            return None
-        with _unless_spoilt():
-            arguments = arguments_of(self.tunable, self.problem._replace(shape=shape), self.device)
-            # With room for a kernel that has no masks to run to the end of its last tile.
-            case = LaunchCase(self.tunable, arguments, slack=0.25)
-            for witness in itertools.islice(self.tunable.candidates.defaults(case.arguments), _RAGGED_WITNESSES):
-                with _unless_spoilt():
-                    case.check(witness)
-                    return shape, case
-        return None
-
-
-@contextlib.contextmanager
-def _unless_spoilt() -> Iterator[None]:
-    """Suppress any error after which the worker can go on."""
-    try:
-        yield
-    except Exception as error:
-        if failure_of(error).spoils_process:
-            raise
+                # A launch passes over a config that Triton refuses.
+                if not isinstance(error.__cause__, triton_internals.refusals()):
+                    results[knobs_key(knobs)] = failure
+        return results

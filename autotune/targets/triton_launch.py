@@ -67,6 +67,7 @@ class LaunchProblem(TritonProblem):
         return []
 
     def _compile(self, arguments: Arguments) -> None:
+        self.mark(SCREEN)  # It raises if tuning is to stop, so the rest are not compiled.
         with contextlib.suppress(Exception), torch.cuda.device(self.device.index if self.device.type == "cuda" else -1):
             self.tunable.kernel.run(**arguments)
 

@@ -1,5 +1,6 @@
 """What a backend provides. Nothing outside its folder knows more about it than this."""
 
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Generic, Literal, TypeVar
@@ -69,6 +70,10 @@ class Timer(ABC):
     @abstractmethod
     def sampler(self, call: Callable[..., object], tensors: Tensors) -> Sampler:
         """Warm `call(*tensors)` up, and return a sampler of its cost to a program. It may get copies of the tensors."""
+
+    def pause(self, seconds: float) -> None:
+        """Let time pass between two measurements, so that the same disturbance is unlikely to spoil both."""
+        time.sleep(seconds)
 
     def cold_copies(self, tensor: Tensor) -> Sequence[Tensor]:
         """Copies of `tensor` for calls to take in turn, so that none finds it in a cache. Some timers need no more."""

@@ -21,6 +21,7 @@ from foretune.kernels.configs.entry import (
     take,
 )
 from foretune.kernels.configs.namesakes import side_by_side
+from foretune.kernels.configs.rejection import REJECTED, Rejection, distinct, parse_rejections
 from foretune.kernels.configs.rule import RULES, Rule, RuleFault, RuleKey, parse_rules, rule_texts
 from foretune.kernels.configs.text import located
 from foretune.kernels.errors import FileError, UsageError, quote
@@ -38,12 +39,13 @@ class ConfigFile:
     device_extra: dict[str, Any] = field(default_factory=dict)
     rules: dict[RuleKey, Rule] = field(default_factory=dict)
     rule_faults: tuple[RuleFault, ...] = ()
+    rejections: tuple[Rejection, ...] = ()
 
 
 def read_config_file(path: str | os.PathLike[str]) -> ConfigFile:
     """Read a file, or raise a `FileError`. A bad entry is a fault, and so is a problem's second entry."""
     path = Path(path)
-    document = read_document(path, "config file", "entries", RULES)
+    document = read_document(path, "config file", "entries", RULES, REJECTED)
     extra = {name: item.value for name, item in document.header.items() if name != "device"}
     device, device_extra = _parse_device(path, document.header.get("device"))
     entries: dict[Problem, Entry] = {}
@@ -60,9 +62,9 @@ def read_config_file(path: str | os.PathLike[str]) -> ConfigFile:
         if first is not entry:
             cause = f"duplicate entry for {quote(str(entry.problem))}; the one on line {first.line} is used"
             faults.append(fault_in(path, item, cause, duplicate=entry))
-    return ConfigFile(
-        path, device, entries, tuple(faults), extra, device_extra, *parse_rules(path, document.other_items)
-    )
+    rules, rejected = document.other_items.values()
+    rejections = parse_rejections(path, rejected, rules)
+    return ConfigFile(path, device, entries, tuple(faults), extra, device_extra, *parse_rules(path, rules), rejections)
 
 
 def _parse_device(path: Path, item: Item | None) -> tuple[DeviceModel, dict[str, Any]]:
@@ -87,6 +89,8 @@ def render_config_file(file: ConfigFile) -> bytes:
     }
     objects = {problem: entry_fields(entry) for problem, entry in file.entries.items()}
     lists = {"entries": sorted_lines(objects, file.faults)}
+    if file.rejections:
+        lists[REJECTED] = [rejection.text for rejection in distinct(file.rejections)]
     if rules := list(rule_texts(file.rules.values(), file.rule_faults)):
         lists[RULES] = rules
     return render_document(file.path, header, lists)
@@ -111,38 +115,34 @@ def update_config_file(
 
 
 def save_entries(folder: str | os.PathLike[str], device: DeviceModel, entries: Iterable[Entry]) -> Path:
-    """Put `entries` in the device's file in `folder`, and return its path.
+    """Put `entries` in the device's file in `folder`, and return its path. After a `FileError` it is as it was."""
+    return update_config_file(folder, device, lambda old: with_entries(old, entries))
 
-    Each replaces whatever the file has for its problem, faulty lines included, and inherits the old entry's
-    unknown fields. A size with a new winner becomes outdated in its rule. All else is kept, a namesake's entry too.
-    After a `FileError` the file is as it was.
+
+def with_entries(file: ConfigFile, entries: Iterable[Entry]) -> ConfigFile:
+    """Each entry replaces whatever the file has for its problem, faulty lines included.
+
+    It inherits the old entry's unknown fields. A size with a new winner becomes outdated in its rule. All else is
+    kept, a namesake's entry too.
     """
     saved = {entry.problem: entry for entry in map(_as_stored, entries)}
-
-    def change(old: ConfigFile) -> ConfigFile:
-        merged, rules = dict(old.entries), dict(old.rules)
-        for problem, entry in saved.items():
-            rule, is_new = rules.get(problem[:2]), problem not in merged or merged[problem].config != entry.config
-            if rule and is_new and problem.shape in rule.times:
-                rules[rule.key] = replace(rule, outdated=rule.outdated | {problem.shape})
-            merged |= {each.problem: each for each in side_by_side(merged.get(problem, entry), entry)}
-        faults = tuple(fault for fault in old.faults if fault.problem not in saved)
-        return replace(old, entries=merged, faults=faults, rules=rules)
-
-    return update_config_file(folder, device, change)
+    merged, rules = dict(file.entries), dict(file.rules)
+    for problem, entry in saved.items():
+        rule, is_new = rules.get(problem[:2]), problem not in merged or merged[problem].config != entry.config
+        if rule and is_new and problem.shape in rule.times:
+            rules[rule.key] = replace(rule, outdated=rule.outdated | {problem.shape})
+        merged |= {each.problem: each for each in side_by_side(merged.get(problem, entry), entry)}
+    faults = tuple(fault for fault in file.faults if fault.problem not in saved)
+    return replace(file, entries=merged, faults=faults, rules=rules)
 
 
-def save_rule(folder: str | os.PathLike[str], device: DeviceModel, key: RuleKey, rule: Rule | None) -> None:
-    """Replace the file's rule for `key`, as `save_entries` does an entry. None removes it."""
-
-    def change(old: ConfigFile) -> ConfigFile:
-        rules = dict(old.rules)
-        before = rules.pop(key, None)
-        if rule:
-            rules[key] = replace(rule, extra=before.extra if before else {})
-        return replace(old, rules=rules, rule_faults=tuple(fault for fault in old.rule_faults if fault.key != key))
-
-    update_config_file(folder, device, change)
+def with_rule(file: ConfigFile, key: RuleKey, rule: Rule | None) -> ConfigFile:
+    """The rule for `key` is replaced, as an entry is by `with_entries`. None removes it."""
+    rules = dict(file.rules)
+    before = rules.pop(key, None)
+    if rule:
+        rules[key] = replace(rule, extra=before.extra if before else {})
+    return replace(file, rules=rules, rule_faults=tuple(fault for fault in file.rule_faults if fault.key != key))
 
 
 def check_can_save(folder: str | os.PathLike[str], device: DeviceModel) -> Path:

@@ -31,7 +31,7 @@ class Item(NamedTuple):
 class Document:
     header: dict[str, Item]
     items: list[Item]
-    other_items: list[Item]
+    other_items: dict[str, list[Item]]
 
 
 class _Scanner:
@@ -99,25 +99,25 @@ def _repeated(name: str) -> str:
     return f"duplicate key {quote(name)}; keep one"
 
 
-def read_document(path: Path, kind: str, list_name: str, other_name: str | None = None) -> Document:
-    """Read a `kind` of file whose items are under `list_name`, and perhaps `other_name`. Only items may have flaws."""
+def read_document(path: Path, kind: str, list_name: str, *other_names: str) -> Document:
+    """Read a `kind` of file whose items are under `list_name`, and perhaps `other_names`. Only items may have flaws."""
     scanner = _Scanner(read_json_text(path))
     if scanner.peek() != "{":
         line = line_at(scanner.text, scanner.offset)
         raise FileError(located(path, line, f"this is not a {kind}: it must be a JSON object"))
     header: dict[str, Item] = {}
-    lists: dict[str | None, list[Item]] = {}
+    lists: dict[str, list[Item]] = {}
     for _ in scanner.members():
         key = scanner.item()
         if key.value in header or key.value in lists:
             raise FileError(located(path, key.line, _repeated(key.value)))
-        if key.value in (list_name, other_name) and scanner.peek() == "[":
+        if key.value in (list_name, *other_names) and scanner.peek() == "[":
             items = lists[key.value] = []
             for _ in scanner.members():
                 items.append(scanner.item())
                 _check_count(path, len(items))
-        elif key.value == other_name:
-            lists[other_name] = [scanner.item()]
+        elif key.value in other_names:
+            lists[key.value] = [scanner.item()]
         else:
             header[key.value] = scanner.item()
             _check_count(path, len(header))
@@ -127,7 +127,7 @@ def read_document(path: Path, kind: str, list_name: str, other_name: str | None 
     for item in header.values():
         if item.flaw:
             raise FileError(located(path, item.line, item.flaw))
-    return Document(header, lists[list_name], lists.get(other_name, []))
+    return Document(header, lists[list_name], {name: lists.get(name, []) for name in other_names})
 
 
 def _check_count(path: Path, count: int) -> None:

@@ -8,13 +8,14 @@ from typing import Any, Literal
 
 from foretune.kernels.config import Knob, Problem
 from foretune.kernels.configs.document import Item, dump, one_line, shown
+from foretune.kernels.configs.size_range import SizeRange, read_range
 from foretune.kernels.configs.text import located
 from foretune.kernels.dtypes import dtype_name, torch_dtype
 from foretune.kernels.errors import UsageError, misspelt, quote
 
 TIMES = ("time_us", "default_us", "torch_us")
 _PROVENANCE = ("kernel_hash", "compiler")
-_KNOWN_FIELDS = frozenset((*Problem._fields, "config", "use", "coarse", *TIMES, *_PROVENANCE))
+_KNOWN_FIELDS = frozenset((*Problem._fields, "config", "use", "coarse", "checked", *TIMES, *_PROVENANCE))
 _LEADING_KNOBS = ("strategy", "threads", "elements_per_thread")
 
 
@@ -24,7 +25,8 @@ class Entry:
 
     `config` is unchecked: whoever runs the kernel knows which knobs it has. `extra` holds the fields that
     this version doesn't know, and `line` is 0 unless the entry was read from a file. `is_coarse` marks
-    the winner of a search that a time budget kept short.
+    the winner of a search that a time budget kept short. `checked` is the span of sizes over which the config of
+    another's kernel was probed and found right.
     """
 
     problem: Problem
@@ -38,6 +40,7 @@ class Entry:
     extra: dict[str, Any] = field(default_factory=dict)
     line: int = field(default=0, compare=False)
     is_coarse: bool = False
+    checked: SizeRange | None = None
 
 
 @dataclass(frozen=True)
@@ -127,7 +130,13 @@ def parse_entry(fields: Any, line: int = 0) -> Entry:
     )
     extra = {name: value for name, value in fields.items() if name not in _KNOWN_FIELDS}
     is_coarse = take(fields, "coarse", "true or false", lambda value: isinstance(value, bool), False)
-    return Entry(problem, config, use, time_us, default_us, torch_us, kernel_hash, compiler, extra, line, is_coarse)
+    span = take(fields, "checked", 'a range such as "1..4096"', is_name, None)
+    checked = read_range(span) if span else None
+    if checked and not checked.holds(problem.shape):
+        raise UsageError(f'"checked" is {quote(span)}, which does not hold the shape; delete it')
+    return Entry(
+        problem, config, use, time_us, default_us, torch_us, kernel_hash, compiler, extra, line, is_coarse, checked
+    )
 
 
 def ordered_config(config: Mapping[str, Knob]) -> dict[str, Knob]:
@@ -143,6 +152,7 @@ def entry_fields(entry: Entry) -> dict[str, Any]:
         "config": ordered_config(entry.config),
         "use": entry.use,
         **({"coarse": True} if entry.is_coarse else {}),
+        **({"checked": str(entry.checked)} if entry.checked else {}),
         **{name: value for name, value in optional.items() if value not in (None, "")},
         **{name: entry.extra[name] for name in sorted(entry.extra) if name not in _KNOWN_FIELDS},
     }

@@ -9,13 +9,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from foretune.kernels.config import DeviceModel, Problem, Shape, extra_axes
+from foretune.kernels.config import DeviceModel, Problem, Shape
 from foretune.kernels.configs.config_file import read_config_file
 from foretune.kernels.configs.entry import Entry
+from foretune.kernels.configs.evidence import Evidence
 from foretune.kernels.configs.misses import MissExplainer, pinned_model
+from foretune.kernels.configs.rejection import Rejection
 from foretune.kernels.configs.rule import RuleKey
 from foretune.kernels.configs.rule_in_force import RuleInForce, rules_in_force
-from foretune.kernels.configs.shape_index import NEAR_RATIO, ShapeIndex, distance, index_of
+from foretune.kernels.configs.shape_index import NEAR_RATIO, ShapeIndex, distance
 from foretune.kernels.configs.text import located
 from foretune.kernels.errors import FileError, UsageError, quote, warn, warn_once
 from foretune.kernels.folders import config_folders, warn_of_lost_folders
@@ -38,7 +40,6 @@ class Group:
     `after_rule` are the files that come later in lookup than the rule's.
     """
 
-    extra_axes: int = 0
     by_shape: dict[Shape, Filed] = field(default_factory=dict)
     choices: dict[Hashable, Any] = field(default_factory=dict)
     rule: RuleInForce | None = None
@@ -50,9 +51,7 @@ class Group:
             return shape if filed.entry else None
         return self._index.stand_in(shape, elements) if self.by_shape else None
 
-    def ranked(
-        self, shape: Shape, elements: Callable[[Shape], int], knows_alignment: bool = True
-    ) -> Iterator[tuple[Entry, Path]]:
+    def ranked(self, shape: Shape, elements: Callable[[Shape], int]) -> Iterator[tuple[Entry, Path]]:
         """What applies to `shape`, if it counts as tuned. The caller may drop entries.
 
         First comes its own entry, or the nearest if the rule wasn't learned with that, though within a tuned range a
@@ -72,37 +71,58 @@ class Group:
             if entry:  # Unless another thread has just dropped it.
                 yield entry, path
         if rule and (best is not None or rule.range_of(shape)):
-            yield from self._by_rule(shape, None if best == shape else best, False, knows_alignment)
+            yield from self._by_rule(shape, None if best == shape else best, False)
         for other in self._best_of_each_config(shape) if best is not None else ():
             entry, path = self.by_shape[other]
             if entry and other != first:
                 yield entry, path
 
-    def beyond(
-        self, shape: Shape, elements: Callable[[Shape], int], knows_alignment: bool = True
-    ) -> Iterator[tuple[Entry, Path]]:
+    def beyond(self, shape: Shape, elements: Callable[[Shape], int]) -> Iterator[tuple[Entry, Path]]:
         """The rule's configs, if `shape` doesn't count as tuned."""
         if (rule := self.rule) and not rule.range_of(shape) and self.best(shape, elements) is None:
-            yield from self._by_rule(shape, None, rule.is_far(shape), knows_alignment)
+            yield from self._by_rule(shape, None, rule.is_far(shape))
 
-    def _by_rule(
-        self, shape: Shape, nearest: Shape | None, is_far: bool, knows_alignment: bool
-    ) -> Iterator[tuple[Entry, Path]]:
+    def _by_rule(self, shape: Shape, nearest: Shape | None, is_far: bool) -> Iterator[tuple[Entry, Path]]:
         assert self.rule is not None
         if (filed := self.by_shape.get(shape)) and filed.entry is None:  # So that `strict` notices a bad entry.
             return
         if nearest is None:
             nearest = next((other for _, other in self._index.closest(shape, 1 + bool(filed)) if other != shape), None)
-        for entry in () if nearest is None else self.rule.entries(shape, nearest, is_far, knows_alignment):
+        for entry in () if nearest is None else self.rule.entries(shape, nearest, is_far):
             yield entry, self.rule.path
 
     def _best_of_each_config(self, shape: Shape) -> list[Shape]:
         """For each config, the shape of its entry that applies best to `shape`. The best of them comes first."""
         found = [best for index in self._index_by_config if (best := index.stand_in(shape)) is not None]
         found.sort(key=lambda other: (math.prod(other), other), reverse=True)
-        ratio = math.inf if self.extra_axes else NEAR_RATIO
-        near = sorted((gap, other) for other in found if (gap := distance(shape, other, ratio)) < math.inf)
+        near = sorted((gap, other) for other in found if (gap := distance(shape, other, NEAR_RATIO)) < math.inf)
         return list(dict.fromkeys([*(other for _, other in near), *found]))
+
+    def checked_for(self, problem: Problem, knows_alignment: bool = True) -> list[tuple[Entry, Path]]:
+        """For another's kernel, the entries that were checked for `problem`: its own, and then by the rule."""
+        found, shape = self._evidence.covering(problem), problem.shape
+        if (filed := self.by_shape.get(shape)) and filed.entry is None:  # So that `strict` notices a bad entry.
+            return []
+        if (rule := self.rule) and found[1:] and rule.fits(shape):
+            kept = rule.rule.configs
+            order = [kept[column] for column in rule.predictor.order(shape, knows_alignment) if column < len(kept)]
+            nearest = found[0][0]
+            leads = nearest if nearest.problem == problem or not rule.knows(nearest) else None
+            found.sort(key=lambda pair: (pair[0] is not leads, [*order, pair[0].config].index(pair[0].config)))
+        return found
+
+    @functools.cached_property
+    def _evidence(self) -> Evidence:
+        return Evidence((entry, path) for entry, path in self.by_shape.values() if entry)
+
+    def add(self, entry: Entry, path: Path) -> None:
+        """Put an entry in force that `path` is yet to hold."""
+        if self.by_shape.get(entry.problem.shape, Filed(None, path)).entry is None:
+            self._index.add(entry.problem.shape)
+        self.by_shape[entry.problem.shape] = Filed(entry, path)
+        self._evidence.add(entry, path)
+        self.choices.clear()
+        vars(self).pop("_index_by_config", None)
 
     def drop_bad(self, first: Shape, validate: Callable[[Entry], object]) -> None:
         """Drop every entry for which `validate` raises a `UsageError`, and warn of them, starting with `first`."""
@@ -121,7 +141,7 @@ class Group:
 
     @functools.cached_property
     def _index(self) -> ShapeIndex:
-        return index_of((shape for shape, filed in self.by_shape.items() if filed.entry), self.extra_axes)
+        return ShapeIndex(shape for shape, filed in self.by_shape.items() if filed.entry)
 
     @functools.cached_property
     def _index_by_config(self) -> list[ShapeIndex]:
@@ -130,7 +150,7 @@ class Group:
             if entry:
                 # By its text, since 1 and True are equal and compile differently. Namesakes differ in their hash.
                 shapes.setdefault((repr(sorted(entry.config.items())), entry.kernel_hash), []).append(shape)
-        return [index_of(alike, self.extra_axes) for alike in shapes.values()]
+        return list(map(ShapeIndex, shapes.values()))
 
 
 class _File(NamedTuple):
@@ -138,6 +158,7 @@ class _File(NamedTuple):
     entries: dict[Problem, Entry | None] | None
     """None if the file can't be read."""
     rules: dict[RuleKey, RuleInForce]
+    rejections: tuple[Rejection, ...] = ()
 
 
 class InForce:
@@ -146,6 +167,7 @@ class InForce:
     def __init__(self, model: DeviceModel, folders: list[Path]) -> None:
         self._folders, self._checks, self._checked_at = folders, 0, 0.0
         self.groups: dict[tuple[str, str], Group] = {}
+        self.rejections: dict[str, list[Rejection]] = {}
         self.stamps: list[tuple[str, _Stamp]] = []
         faults: list[list[str]] = []
         models = [model, *filter(None, [pinned_model(model)])]
@@ -166,8 +188,10 @@ class InForce:
                 group.after_rule.update([path] if group.rule else ())
             for problem, entry in file.entries.items():
                 if problem[:2] not in self.groups:
-                    self.groups[problem[:2]] = Group(extra_axes(problem.dtype))
+                    self.groups[problem[:2]] = Group()
                 self.groups[problem[:2]].by_shape.setdefault(problem.shape, Filed(entry, path))
+            for rejection in file.rejections:
+                self.rejections.setdefault(rejection.problem.op, []).append(rejection)
             for key in file.rules.keys() & self.groups.keys():
                 self.groups[key].rule = self.groups[key].rule or file.rules[key]
         self.faults = faults
@@ -176,6 +200,10 @@ class InForce:
     def entries(self) -> Iterator[tuple[Entry, Path]]:
         for group in self.groups.values():
             yield from ((entry, path) for entry, path in group.by_shape.values() if entry)
+
+    def knows(self, op: str) -> bool:
+        """Whether tuning has left anything of this kernel."""
+        return op in self.rejections or self.has_entries_of(op)
 
     def has_entries_of(self, op: str) -> bool:
         return any(name == op for name, _ in self.groups)
@@ -233,7 +261,7 @@ def _read(path: Path, stamp: _Stamp, model: DeviceModel) -> tuple[_File, list[st
     bad = {fault.problem: None for fault in content.faults if fault.problem}
     faults = [f"{fault}; the entry is ignored" for fault in content.faults]
     faults += [f"{fault}; the rule is ignored" for fault in content.rule_faults]
-    return _File(stamp, {**bad, **content.entries}, rules_in_force(content)), faults
+    return _File(stamp, {**bad, **content.entries}, rules_in_force(content), content.rejections), faults
 
 
 def _warn_of(faults: list[str]) -> None:

@@ -16,7 +16,8 @@ from typing_extensions import TypeVar
 from foretune.kernels import backends
 from foretune.kernels.config import Config, DeviceModel, Problem, Shape
 from foretune.kernels.configs.entry import Entry
-from foretune.kernels.configs.in_force import Group, in_force
+from foretune.kernels.configs.evidence import Objections
+from foretune.kernels.configs.in_force import Group, InForce, in_force
 from foretune.kernels.configs.misses import warn_of_pinned_file
 from foretune.kernels.configs.namesakes import is_anothers, other_name
 from foretune.kernels.configs.predictor import Times, all_round_order
@@ -30,6 +31,8 @@ from foretune.kernels.ops import Op, find_op
 from foretune.kernels.ops.registry import ASIDE
 
 NOTHING_NEAR = f"no valid entry is within {NEAR_RATIO}x of this size"
+CHANGED = "the kernel's code has changed since it was tuned"
+_NO_OBJECTIONS = Objections()
 
 Source = Literal["exact", "nearest", "default", "explicit", "none"]
 AConfig = TypeVar("AConfig", default=Config)
@@ -74,8 +77,8 @@ class ConfigChooser(ABC, Generic[AConfig]):
     knows_alignment = True
     is_real = True
     """False for a question about a call that isn't being made, which must not be tuned."""
-    may_default = False
-    """True in a tuned range where the kernel's own rules exclude a kept config. Even mode `strict` then goes on."""
+    why_none = "no config was checked for this size"
+    """Why no entry has applied so far."""
 
     def __init__(self, problem: Problem, model: DeviceModel | None) -> None:
         self.problem, self.model = problem, model
@@ -96,43 +99,71 @@ class ConfigChooser(ABC, Generic[AConfig]):
     def tune_command(self) -> str:
         """The command that would give this call an entry."""
 
-    def choices(self, mode: str, may_lag: bool = False) -> Iterator[Choice[AConfig]]:
-        """Best first: the exact entry, the rule's configs, the nearest entry of each config, and then the defaults.
+    @abstractmethod
+    def kernel_hash(self) -> str:
+        """A digest of the kernel's code as it is now."""
 
-        In mode `strict` the rule serves only sizes near a tuned one or in a tuned range, and an error follows.
+    def tuned(self, group: Group, problem: Problem) -> Iterable[tuple[Entry, Path]]:
+        """The entries that count as tuned for `problem`, best first. Unless the kernel is ours, that takes evidence."""
+        current = []
+        for entry, path in group.checked_for(problem, self.knows_alignment):
+            if entry.kernel_hash == self.kernel_hash():
+                current.append((entry, path))
+            else:
+                self.why_none = CHANGED
+        return current
+
+    def beyond(self, group: Group, problem: Problem) -> Iterable[tuple[Entry, Path]]:
+        """The entries that serve `problem` though it doesn't count as tuned."""
+        return ()
+
+    @functools.cached_property
+    def in_force(self) -> InForce:
+        assert self.model is not None
+        return in_force(self.model, may_lag=True)
+
+    def objections(self) -> Objections:
+        found = self.in_force.rejections.get(self.problem.op) if self.model else None
+        return Objections(found, self.kernel_hash()) if found else _NO_OBJECTIONS
+
+    def choices(self, mode: str, may_lag: bool = False) -> Iterator[Choice[AConfig]]:
+        """Best first: the exact entry, the others that count as tuned, those from beyond, and then the defaults.
+
+        In mode `strict` an error follows those that count as tuned.
 
         Seeing whether a file has changed costs more than the search. `may_lag` is for callers that ignore edits.
         """
-        reason = f"the mode is {mode}"
-        if mode in ("tuned", "strict"):
-            reason = NOTHING_NEAR
-            if tuner is not None:
-                tuner.tune(self)
-            for problem in self.problems() if self.model else ():
-                assert self.model is not None
-                self.in_force = entries = in_force(self.model, may_lag)
-                entries.misses.warn_of_typos(problem.op)
-                group = entries.groups.get(problem[:2])
-                for entry, path in group.ranked(problem.shape, self.elements, self.knows_alignment) if group else ():
-                    if not is_anothers(entry, self.op) and (choice := self.from_entry(entry, path, problem)):
-                        yield choice
-                entries.misses.explain(*problem, self.elements)
-                if group and (filed := group.by_shape.get(problem.shape)) and filed.entry is None:
-                    reason = f"the entry for this size in {filed.path} is bad"
-            if self.may_default:
-                reason = "the size is in a tuned range, but the kernel's rules allow no kept config here"
-            elif mode == "strict":
-                where = f"{self.problem} on {self.model or 'this device'}"
-                raise NotTunedError(f"no valid entry for {where}, and the mode is strict; run `{self.tune_command()}`")
-            yield from self._beyond_tuned_sizes()
-        yield from self.defaults(mode, reason)
-
-    def _beyond_tuned_sizes(self) -> Iterator[Choice[AConfig]]:
+        if mode not in ("tuned", "strict"):
+            yield from self.defaults(mode, f"the mode is {mode}")
+            return
+        if tuner is not None:
+            tuner.tune(self)
+        if self.model:
+            self.in_force = in_force(self.model, may_lag)
+            for problem in self.problems():
+                self.in_force.misses.warn_of_typos(problem.op)
+                yield from self._usable(self.tuned, problem)
+                self.in_force.misses.explain(*problem, self.elements)
+        if mode == "strict":
+            cause = f"no valid entry for {self.problem} on {self.model or 'this device'} ({self.why_none})"
+            raise NotTunedError(f"{cause}, and the mode is strict; run `{self.tune_command()}`")
         for problem in self.problems() if self.model else ():
-            group = self.in_force.groups.get(problem[:2])
-            for entry, path in group.beyond(problem.shape, self.elements, self.knows_alignment) if group else ():
-                if not is_anothers(entry, self.op) and (choice := self.from_entry(entry, path, problem)):
-                    yield choice
+            yield from self._usable(self.beyond, problem)
+        yield from self.defaults(mode, self.why_none)
+
+    def _usable(
+        self, listing: Callable[[Group, Problem], Iterable[tuple[Entry, Path]]], problem: Problem
+    ) -> Iterator[Choice[AConfig]]:
+        if (group := self.in_force.groups.get(problem[:2])) is None:
+            return
+        objections, own = self.objections(), problem if problem.op == self.problem.op else self.problem
+        for entry, path in listing(group, problem):
+            if objections and (found := objections.bar(entry, own)):
+                self.why_none = f"tuning found {found}"
+            elif not is_anothers(entry, self.op) and (choice := self.from_entry(entry, path, problem)):
+                yield choice
+        if (filed := group.by_shape.get(problem.shape)) and filed.entry is None:
+            self.why_none = f"the entry for this size in {filed.path} is bad"
 
     def choice_of(
         self, config: AConfig, entry: Entry, path: Path, problem: Problem, uses_torch: bool = False
@@ -154,6 +185,7 @@ class ConfigChooser(ABC, Generic[AConfig]):
 class OpChooser(ConfigChooser[Config]):
     model: DeviceModel
     op: Op
+    why_none = NOTHING_NEAR
 
     def __init__(self, op: Op, dtype: torch.dtype, shape: Shape, model: DeviceModel) -> None:
         self.problem, self.model = Problem(op.name, dtype_name(dtype), shape), model
@@ -166,6 +198,17 @@ class OpChooser(ConfigChooser[Config]):
         if other := self.op.stand_in(self.problem.shape):
             problems.append(Problem(other[0].name, self.problem.dtype, other[1]))
         return problems
+
+    def kernel_hash(self) -> str:
+        return (
+            backends.backend_named(self.model.backend).template(self.op).kernel_hash(self.op, self._dtype, self.model)
+        )
+
+    def tuned(self, group: Group, problem: Problem) -> Iterable[tuple[Entry, Path]]:
+        return group.ranked(problem.shape, self.elements)
+
+    def beyond(self, group: Group, problem: Problem) -> Iterable[tuple[Entry, Path]]:
+        return group.beyond(problem.shape, self.elements)
 
     def from_entry(self, entry: Entry, path: Path, problem: Problem) -> Choice | None:
         """All the sizes that an entry serves alike share one `Choice`, so its config is parsed and checked once."""
@@ -221,7 +264,14 @@ class OpChooser(ConfigChooser[Config]):
         template = backends.backend_named(self.model.backend).template(self.op)
         call = self.op, self._dtype, self.problem.shape, self.model
         uses_torch = mode == "torch" or not template.trusts_default(*call)
-        yield Choice(template.default(*call), "default", None, uses_torch, None, reason)
+        config = template.default(*call)
+        if (
+            mode == "tuned"
+            and (objections := self.objections())
+            and objections.is_wrong(config.as_dict(), self.problem)
+        ):
+            uses_torch, reason = True, f"{reason}, and the default config was found wrong"
+        yield Choice(config, "default", None, uses_torch, None, reason)
 
     def tune_command(self) -> str:
         return shlex.join(["foretune", "tune", *selecting_words(self.problem)])

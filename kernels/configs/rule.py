@@ -1,16 +1,16 @@
 """What a file says of a kernel's sizes as a whole: the few configs kept, and their times at each tuned size."""
 
 import math
-import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from foretune.kernels.config import Knob, Problem, Shape
 from foretune.kernels.configs.document import Item, dump, one_line, shown
 from foretune.kernels.configs.entry import Entry, is_config, ordered_config, parse_problem, take
 from foretune.kernels.configs.predictor import NOISE, Times, Weights, features
+from foretune.kernels.configs.size_range import SizeRange, read_range, read_shape, spell
 from foretune.kernels.configs.text import located
 from foretune.kernels.errors import UsageError, quote
 
@@ -21,29 +21,13 @@ RuleKey = tuple[str, str]
 _FAILS = "fails"
 _OPTIONAL_FIELDS = ("kernel_hash", "compiler", "ranges", "outdated", "unsafe", "weights", "noise")
 _KNOWN_FIELDS = ("op", "dtype", "configs", "times", *_OPTIONAL_FIELDS)
-_AXIS = re.compile(r"([0-9]{1,18})(?:\.\.([0-9]{1,18}))?")
-
-
-class SizeRange(NamedTuple):
-    """Every shape from `lows` to `highs`, along each axis."""
-
-    lows: Shape
-    highs: Shape
-
-    def holds(self, shape: Shape) -> bool:
-        bounds = zip(self.lows, shape, self.highs, strict=False)
-        return len(shape) == len(self.lows) and all(low <= size <= high for low, size, high in bounds)
-
-    def __str__(self) -> str:
-        return "x".join(f"{low}..{high}" if low < high else str(low) for low, high in zip(*self, strict=True))
 
 
 @dataclass(frozen=True)
 class Rule:
     """`times` has each config's time as a multiple of that of the size's entry. The best all-round config is first.
 
-    The sizes in `outdated` have had a new winner since. Every size in `ranges` counts as tuned. `unsafe` has
-    configs by the size at which they gave a wrong result, raised, crashed or hung, so that none is kept later.
+    The sizes in `outdated` have had a new winner since. Every size in `ranges` counts as tuned.
     """
 
     key: RuleKey
@@ -56,7 +40,6 @@ class Rule:
     compiler: str = ""
     extra: dict[str, Any] = field(default_factory=dict)
     line: int = field(default=0, compare=False)
-    unsafe: dict[Shape, list[dict[str, Knob]]] = field(default_factory=dict)
 
     def as_entry(self, column: int, shape: Shape) -> Entry:
         """An entry with one of the configs, for whatever judges entries."""
@@ -73,19 +56,16 @@ class Rule:
 
 @dataclass(frozen=True)
 class RuleFault:
-    """A rule that is not in force, as a `Fault` is an entry."""
+    """A rule that is not in force, as a `Fault` is an entry. `ranges` are what it has under that name."""
 
     message: str
     key: RuleKey | None
     text: str
     duplicate: Rule | None = None
+    ranges: tuple[str, ...] = ()
 
     def __str__(self) -> str:
         return self.message
-
-
-def spell(shape: Shape) -> str:
-    return "x".join(map(str, shape))
 
 
 def parse_rules(path: Path, items: Iterable[Item]) -> tuple[dict[RuleKey, Rule], tuple[RuleFault, ...]]:
@@ -105,7 +85,9 @@ def parse_rules(path: Path, items: Iterable[Item]) -> tuple[dict[RuleKey, Rule],
                 raise UsageError(f"it is a duplicate, and the one on line {rules[key].line} is used")
         except UsageError as error:
             name = f"the rule for {quote(' '.join(key))}" if key else "a rule"
-            faults.append(RuleFault(located(path, item.line, f"{name}: {error}"), key, one_line(item.text), duplicate))
+            message, ranges = located(path, item.line, f"{name}: {error}"), item.value.get("ranges") if key else None
+            listed = ranges if isinstance(ranges, list) else filter(None, [ranges])
+            faults.append(RuleFault(message, key, one_line(item.text), duplicate, tuple(map(str, listed))))
     return rules, tuple(faults)
 
 
@@ -114,42 +96,29 @@ def _parse_rule(key: RuleKey, fields: dict[str, Any], line: int) -> Rule:
     rows = take(
         fields, "times", "an object with a list for each size", lambda value: isinstance(value, dict) and bool(value)
     )
-    times = {_parse_shape(text): _parse_times(text, row, len(configs)) for text, row in rows.items()}
+    times = {read_shape(text): _parse_times(text, row, len(configs)) for text, row in rows.items()}
     ranges, outdated = (
         take(fields, name, "a list of strings", lambda value: _is_list(value, _is_text), [])
         for name in ("ranges", "outdated")
     )
-    unsafe = take(fields, "unsafe", "an object with a list of configs for each size", _is_configs_by_size, {})
+    # They are read as rejections.
+    for size in take(fields, "unsafe", "an object with a list of configs for each size", _is_configs_by_size, {}):
+        read_shape(size)
     rule = Rule(
         key,
         tuple(configs),
         times,
         _parse_weights(fields, len(features(next(iter(times))))),
-        tuple(map(_parse_range, ranges)),
-        frozenset(map(_parse_shape, outdated)),
+        tuple(map(read_range, ranges)),
+        frozenset(map(read_shape, outdated)),
         take(fields, "kernel_hash", "a string", _is_text, ""),
         take(fields, "compiler", "a string", _is_text, ""),
         {name: value for name, value in fields.items() if name not in _KNOWN_FIELDS},
         line,
-        {_parse_shape(text): failed for text, failed in unsafe.items()},
     )
     if len({len(shape) for shape in (*times, *(sizes.lows for sizes in rule.ranges))}) > 1:
         raise UsageError("its sizes differ in their number of axes")
     return rule
-
-
-def _parse_range(text: str) -> SizeRange:
-    axes = [match.groups(match[1]) for part in text.split("x") if (match := _AXIS.fullmatch(part))]
-    if len(axes) <= text.count("x") or any(int(low) > int(high) for low, high in axes):
-        raise UsageError(f"{quote(text)} is not a size such as 64x576, or a range such as 1..512x576")
-    return SizeRange(*(tuple(map(int, ends)) for ends in zip(*axes, strict=True)))
-
-
-def _parse_shape(text: str) -> Shape:
-    lows, highs = _parse_range(text)
-    if lows != highs:
-        raise UsageError(f'{quote(text)} is a range, and belongs under "ranges"')
-    return lows
 
 
 def _parse_times(shape: str, row: Any, count: int) -> Times:
@@ -192,7 +161,6 @@ def rule_fields(rule: Rule) -> dict[str, Any]:
         "compiler": rule.compiler,
         "ranges": list(map(str, sorted(rule.ranges))),
         "outdated": list(map(spell, sorted(rule.outdated))),
-        "unsafe": {spell(shape): list(map(ordered_config, failed)) for shape, failed in sorted(rule.unsafe.items())},
     }
     return {
         **dict(zip(("op", "dtype"), rule.key, strict=True)),

@@ -11,7 +11,8 @@ from foretune.kernels.config import Shape
 from foretune.kernels.configs.config_file import ConfigFile
 from foretune.kernels.configs.entry import Entry
 from foretune.kernels.configs.predictor import Predictor, Times
-from foretune.kernels.configs.rule import Rule, RuleKey, SizeRange
+from foretune.kernels.configs.rule import Rule, RuleKey
+from foretune.kernels.configs.size_range import SizeRange
 
 TIE = 1.01
 """Torch must be this many times faster to take a call, as in tuning."""
@@ -65,12 +66,12 @@ class RuleInForce:
     def fits(self, shape: Shape) -> bool:
         return len(shape) == len(self.sizes[0])
 
-    def entries(self, shape: Shape, nearest: Shape, is_far: bool, knows_alignment: bool) -> Iterator[RuleEntry]:
+    def entries(self, shape: Shape, nearest: Shape, is_far: bool) -> Iterator[RuleEntry]:
         """The kept configs, fastest first. Those that come after torch send the call there."""
         if not self.fits(shape):
             return
         to_torch = False
-        for column in self.predictor.all_round if is_far else self.predictor.order(shape, knows_alignment):
+        for column in self.predictor.all_round if is_far else self.predictor.order(shape):
             if column == len(self.rule.configs):
                 to_torch = True
                 continue

@@ -7,7 +7,7 @@ import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 
-from foretune.kernels.config import Problem, Shape, extra_axes
+from foretune.kernels.config import Problem, Shape
 
 NEAR_RATIO = 4
 LARGE_ELEMENTS = 4 * 2**20
@@ -160,40 +160,12 @@ class ShapeIndex:
         return best[1] if best[0] else None
 
 
-class _KeyFirstIndex(ShapeIndex):
-    """For shapes whose last `extra` axes are outside the kernel's key.
-
-    The key is matched by the usual rule. Of its entries the nearest then serves, however far, since the kernel's
-    author lets one config serve them all.
-    """
-
-    def __init__(self, shapes: list[Shape], extra: int) -> None:
-        super().__init__(shapes)
-        by_key = defaultdict(list)
-        for shape in shapes:
-            by_key[shape[:-extra]].append(shape[-extra:])
-        self._extra, self._keys = extra, ShapeIndex(by_key)
-        self._by_key = {key: ShapeIndex(rests) for key, rests in by_key.items()}
-
-    def stand_in(self, shape: Shape, elements: Callable[[Shape], int] = math.prod) -> Shape | None:
-        wanted = shape[: -self._extra]
-        key = wanted if wanted in self._by_key else self._keys.stand_in(wanted)
-        if key is None:
-            return None
-        return next((key + rest for _, rest in self._by_key[key].closest(shape[-self._extra :])), None)
-
-
-def index_of(shapes: Iterable[Shape], extra: int) -> ShapeIndex:
-    """An index of shapes that have this many `extra_axes`."""
-    return _KeyFirstIndex(list(shapes), extra) if extra else ShapeIndex(shapes)
-
-
 def index_by_op_and_dtype(problems: Iterable[Problem]) -> defaultdict[tuple[str, str], ShapeIndex]:
     """The shapes of distinct `problems`. Any other op and dtype has an empty index."""
     shapes = defaultdict(list)
     for problem in problems:
         shapes[problem[:2]].append(problem.shape)
-    return defaultdict(ShapeIndex, {key: index_of(alike, extra_axes(key[1])) for key, alike in shapes.items()})
+    return defaultdict(ShapeIndex, {key: ShapeIndex(alike) for key, alike in shapes.items()})
 
 
 def _fits(shape: Shape, limits: Shape) -> bool:

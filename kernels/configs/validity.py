@@ -100,16 +100,21 @@ def config_of(entry: Entry, model: DeviceModel) -> Config:
     return config
 
 
+def todays_hash(entry: Entry, model: DeviceModel) -> str | None:
+    """The hash of the code that a valid entry is for, as it is now. None if nothing here has that name."""
+    if kernel := _kernel(entry):
+        return kernel.kernel_hash
+    if (op := op_of(entry)) is None:
+        return None
+    return backends.backend_named(model.backend).template(op).kernel_hash(op, parse_dtype(entry.problem.dtype), model)
+
+
 def staleness(entry: Entry, model: DeviceModel) -> str | None:
     """What has changed since a valid entry was tuned, if anything has."""
-    backend = backends.backend_named(model.backend)
-    if kernel := _kernel(entry):
-        kernel_hash = kernel.kernel_hash
-    else:
-        op = _op(entry)
-        kernel_hash = backend.template(op).kernel_hash(op, parse_dtype(entry.problem.dtype), model)
-    if entry.kernel_hash != kernel_hash:
-        return "the kernel's code is not the one that was tuned"
+    if entry.kernel_hash != todays_hash(entry, model):
+        return "the kernel's code is not the one that was tuned" + ", so the entry serves nothing" * bool(
+            _kernel(entry)
+        )
     return _compiler_change(entry, model)
 
 

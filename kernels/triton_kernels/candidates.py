@@ -52,10 +52,6 @@ class Candidates(ABC):
     def obeys_rule(self, config: TritonConfig, arguments: Arguments) -> bool:
         return self.rule is None or bool(self.rule({**arguments, **config.all_kwargs()}))
 
-    def prunes(self, config: TritonConfig, arguments: Arguments) -> bool:
-        """Whether `config` is one of a list that pruning drops for `arguments`."""
-        return False
-
     @abstractmethod
     def validate(self, knobs: Knobs, parameters: Collection[str] = ()) -> None:
         """Raise a `UsageError` if no launch of a kernel with these `parameters` could have this config."""
@@ -117,9 +113,6 @@ class ConfigList(Candidates):
                 return
         if identity(knobs) not in self._index(self.configs):
             raise UsageError(f"{describe(knobs)} is not among the kernel's configs")
-
-    def prunes(self, config: TritonConfig, arguments: Arguments) -> bool:
-        return config in self.configs and config not in self.pruning.allowed(self.configs, arguments)
 
     def set_by_all(self, arguments: Arguments) -> set[str]:
         """The names that every config sets, once the pruning rule has made or edited them."""

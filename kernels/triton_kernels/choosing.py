@@ -1,8 +1,7 @@
 """What an entry means for one launch of a Triton kernel, and which configs are its defaults."""
 
 import functools
-import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +11,9 @@ from foretune.kernels.configs import lookup
 from foretune.kernels.configs.entry import Entry
 from foretune.kernels.configs.in_force import Group, in_force
 from foretune.kernels.configs.lookup import Choice, ConfigChooser
-from foretune.kernels.configs.rule_in_force import RuleEntry
+from foretune.kernels.configs.rejection import REJECTED
 from foretune.kernels.configs.text import located
-from foretune.kernels.errors import UsageError, warn_once
+from foretune.kernels.errors import NotTunedError, UsageError, warn_once
 from foretune.kernels.triton_kernels.candidates import Finder, describe
 from foretune.kernels.triton_kernels.definition import Tunable
 from foretune.kernels.triton_kernels.keys import Arguments, device_of
@@ -33,7 +32,7 @@ class LaunchChooser(ConfigChooser[TritonConfig]):
 
     `pinned` is a config that the program has chosen itself. `ruled_out` gathers the configs that would have come
     before the latest choice, had `valid` allowed them for these arguments. `concrete` stands in for
-    arguments whose sizes are symbols.
+    arguments whose sizes are symbols, and `confine(entry)` says whether an entry was checked for all of them.
     """
 
     def __init__(
@@ -43,8 +42,9 @@ class LaunchChooser(ConfigChooser[TritonConfig]):
         model: DeviceModel | None,
         pinned: TritonConfig | None = None,
         concrete: Arguments | None = None,
+        confine: Callable[[Entry], bool] = lambda entry: True,
     ) -> None:
-        self.tunable, self.arguments, self._pinned = tunable, arguments, pinned
+        self.tunable, self.arguments, self._pinned, self._confine = tunable, arguments, pinned, confine
         self.is_real = concrete is None and not arguments.get("warmup")
         # A graph must hold for a whole range of sizes.
         self.knows_alignment = concrete is None
@@ -53,6 +53,7 @@ class LaunchChooser(ConfigChooser[TritonConfig]):
         super().__init__(self.sized_problem if tunable.is_adopted else self._by_key[0], model)
         self.ruled_out: list[TritonConfig] = []
         self._hidden: set[str] = set()
+        self._has_warned = False
 
     def problems(self) -> list[Problem]:
         """An entry that was tuned with `inputs` has only the key. It comes first where only it is exact."""
@@ -69,13 +70,11 @@ class LaunchChooser(ConfigChooser[TritonConfig]):
 
     def configs_on_file(self) -> object:
         """The config of the entry that lookup would try first. The kernel's rules are not asked."""
-        ranked = (
-            found
-            for listing in (Group.ranked, Group.beyond)
-            for problem in self.problems()
-            for found in listing(self._group(problem), problem.shape, math.prod, self.knows_alignment)
-        )
-        return next((entry.config for entry, _ in ranked), None)
+        found = (entry for problem in self.problems() for entry, _ in self.tuned(self._group(problem), problem))
+        return next((entry.config for entry in found), None)
+
+    def kernel_hash(self) -> str:
+        return self.tunable.kernel_hash
 
     def choices(self, mode: str, may_lag: bool = False) -> Iterator[Choice[TritonConfig]]:
         candidates, pinned = self.tunable.candidates, self._pinned
@@ -93,10 +92,13 @@ class LaunchChooser(ConfigChooser[TritonConfig]):
 
     def from_entry(self, entry: Entry, path: Path, problem: Problem) -> Choice[TritonConfig] | None:
         tunable, is_exact = self.tunable, entry.problem == problem
-        if problem.dtype in self._hidden or (tunable.clash and entry.kernel_hash != tunable.kernel_hash):
+        if problem.dtype in self._hidden:
             return None
         config = self._find(entry.config)
         if config is not None and self._obeys(config):
+            if not self._confine(entry):
+                return None
+            self._has_warned = True  # If the launch comes back for another, it has said why.
             return self.choice_of(config, entry, path, problem)
         try:
             if config is None:
@@ -105,25 +107,39 @@ class LaunchChooser(ConfigChooser[TritonConfig]):
             # Not dropped for good, since the program may change the kernel's configs.
             message = f"{located(path, entry.line, str(error))}; the entry is ignored"
             warn_once(message, (path, tunable.name, str(error)))
+            self._has_warned = True
             if is_exact:  # As for any bad entry, nothing stands in, so that `strict` notices.
                 self._hidden.add(problem.dtype)
             return None
-        if isinstance(entry, RuleEntry) and (rule := self._group(problem).rule) and rule.range_of(problem.shape):
-            self.may_default = True
         if is_exact:
             cause = f"{describe(entry.config)} is not valid for this launch of {problem}"
             warn_once(f"{located(path, entry.line, cause)}; tune it again, with all that its rules read in the key")
+            self._has_warned = True
         return None
 
     def defaults(self, mode: str, reason: str) -> Iterator[Choice[TritonConfig]]:
-        if mode == "tuned" and self.tunable.is_adopted and not (self.arguments.get("warmup") or lookup.tuner):
-            cause = f"no valid entry for {self.problem} on {self.model or 'this device'}"
+        """In the kernel's order, but those that have ever failed come last, and none that gave a wrong result."""
+        # The author of a `tunable` kernel has chosen its default, and may not mean to tune it for this device.
+        is_expected = self.tunable.is_adopted or (self.model and self.in_force.knows(self.tunable.name))
+        if mode == "tuned" and is_expected and not (self._has_warned or self.arguments.get("warmup") or lookup.tuner):
+            cause = f"no valid entry for {self.problem} on {self.model or 'this device'} ({reason})"
             warn_once(f"{cause}, so it runs with its default config; run `{self.tune_command()}`", self.tunable.name)
-        config = None
-        for config in self.tunable.candidates.defaults(self.arguments):
-            yield Choice(config, "default", reason=reason)
+        candidates, objections = self.tunable.candidates, self.objections()
+        config, doubtful, is_any_left = None, [], False
+        for config in candidates.defaults(self.arguments):
+            if not (objections and objections.to(knobs := candidates.knobs_of(config))):
+                is_any_left = True
+                yield Choice(config, "default", reason=reason)
+            elif not objections.is_wrong(knobs, self.problem):
+                doubtful.append(config)
         if config is None:
             raise UsageError(f"no config is valid for {self.problem}; `valid` and `early_config_prune` must leave one")
+        if not (is_any_left or doubtful):
+            raise NotTunedError(
+                f"every config that is valid for {self.problem} has given a wrong result, and is listed under "
+                f'"{REJECTED}" in the config file; mend the kernel or its reference, and run `{self.tune_command()}`'
+            )
+        yield from (Choice(config, "default", reason=reason) for config in doubtful)
 
     def tune_command(self) -> str:
         return self.tunable.tune_command(self.problem)

@@ -92,12 +92,17 @@ class KeyLayout:
         shape = tuple(sizes[name] for name in self.key if name in sizes)
         return Problem(self.op, ":".join([first, *settings]), shape)
 
+    def axes_of(self, dtype: str) -> list[str]:
+        """The names of the key's sizes, in a problem with this dtype field."""
+        settled = {pair.partition("=")[0] for pair in dtype.split(":")[1:]}
+        return [name for name in self.key if name not in settled]
+
     def parse(self, dtype: str, shape: Shape) -> tuple[dict[str, Any], Any]:
         """The key's values with any further settings, and the leading dtype. Else a `UsageError`."""
         if extra := extra_axes(dtype):
             dtype, shape = dtype.rpartition(":")[0], shape[:-extra]
         first, settings = self.parse_dtype(dtype)
-        axes = [name for name in self.key if name not in settings]
+        axes = self.axes_of(dtype)
         if len(axes) != len(shape) or not all(map(_is_size, shape)):
             raise UsageError(
                 f"a shape of {self.op} is [{', '.join(axes)}], each 1 or more, not {list(shape)}; "

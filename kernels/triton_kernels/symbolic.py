@@ -1,8 +1,8 @@
 """Choosing a config for a launch whose sizes are symbols, as they are under dynamic shapes.
 
 The choice goes by the sizes that are being traced. Guards then hold each symbol to the range in which the files give
-the same config, so the graph is compiled again only where another entry takes over. The kernel's own rules get the
-symbols themselves, and so add their own guards.
+the same config, so the graph is compiled again only where another entry takes over, and hold the key to the sizes
+that the entry was checked for. The kernel's own rules get the symbols themselves, and so add their own guards.
 """
 
 import itertools
@@ -14,6 +14,8 @@ import torch
 from torch import SymBool, SymFloat, SymInt
 
 from foretune.kernels.config import DeviceModel
+from foretune.kernels.configs.entry import Entry
+from foretune.kernels.configs.evidence import key_of
 from foretune.kernels.triton_kernels.choosing import LaunchChooser
 from foretune.kernels.triton_kernels.definition import Tunable
 from foretune.kernels.triton_kernels.keys import dtype_of, flattened, tensor_of
@@ -42,9 +44,19 @@ def chooser_for_symbols(
     examples = {symbol: _example(symbol, environment) for symbol, environment in environments.items()}
     values = {symbol: _GUESSED_SIZE if example is None else example for symbol, example in examples.items()}
 
+    def confine(entry: Entry) -> bool:
+        from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true
+
+        # An exported program may get no guard, so it takes an entry only if its declared range lies in the span.
+        holds = statically_known_true if torch.compiler.is_exporting() else guard_or_false
+        key = key_of(entry.problem)
+        sizes = [arguments[name] for name in layout.axes_of(key.dtype)]
+        bounds = zip(sizes, *(entry.checked or (key.shape, key.shape)), strict=True)
+        return all(holds(size >= low) and holds(size <= high) for size, low, high in bounds if isinstance(size, SymInt))
+
     def chooser_at(changes: Mapping[Any, int]) -> LaunchChooser:
         concrete = {name: _concrete(value, values | dict(changes)) for name, value in sized.items()}
-        return LaunchChooser(tunable, arguments, model, concrete={**arguments, **concrete})
+        return LaunchChooser(tunable, arguments, model, concrete={**arguments, **concrete}, confine=confine)
 
     # An exported program must hold for the whole range that its author declared.
     if mode in ("tuned", "strict") and not torch.compiler.is_exporting():

@@ -2,6 +2,7 @@
 
 import faulthandler
 import os
+import random
 import signal
 import sys
 import threading
@@ -47,7 +48,9 @@ def tune_in_the_background(n):
 
 if patience := sys.modules.get("foretune.autotune.program.own_thread"):
     patience._FORK_LIMIT_S = patience._EXIT_LIMIT_S = 0.1
+state = random.getstate()
 launch(autotuned(blocks(32, 64, pre_hook=only_while_tuning)), 10)
+assert random.getstate() == state, "something that tuning imports has drawn a number"
 signal.raise_signal(signal.SIGTERM)
 in_a_child(lambda: (use_threads(), launch(autotuned(), 20)))
 in_a_child(lambda: tune_in_the_background(30))

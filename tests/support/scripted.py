@@ -29,7 +29,8 @@ class Script:
     """`times` maps a block, "torch" or "fallback" to a time, or to a list of readings whose last repeats.
 
     `faults` maps "step block" or "shape step block" to what happens then. `host` is like `times`. `slopes` maps a
-    block to the time that it adds for each unit of size.
+    block to the time that it adds for each unit of size. `busy` is a problem's first and last disturbed samples, and
+    the factor by which each block is slowed meanwhile.
     """
 
     def __init__(self, folder):
@@ -74,7 +75,7 @@ class ScriptedProblem(DeviceProblem, Timer):
         self._fields = self._script.read()
         self._blocks = [int(block) for block in self._fields["times"] if block.isdigit()]
         self.time_limit_s = self._fields.get("time_limit_s", 60)
-        self._readings, self._noise = {}, random.Random(0)
+        self._readings, self._noise, self._samples = {}, random.Random(0), itertools.count()
 
     def _step(self, step, block):
         with self._script.log.open("a") as log:
@@ -131,7 +132,9 @@ class ScriptedProblem(DeviceProblem, Timer):
         def sample():
             self._step("race" if hasattr(self, "_in_finals") else "sample", block)
             growth = self._fields.get("slopes", {}).get(block, 0) * self.problem.shape[0]
-            return (next(readings) + growth) * self._noise.lognormvariate(0, self._fields.get("noise", 0))
+            first, last, factors = self._fields.get("busy", (0, 0, {}))
+            slowdown = factors.get(block, 1) if first <= next(self._samples) <= last else 1
+            return slowdown * (next(readings) + growth) * self._noise.lognormvariate(0, self._fields.get("noise", 0))
 
         return sample
 

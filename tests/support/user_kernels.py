@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import sys
 from unittest import mock
 
 import torch
@@ -15,9 +16,12 @@ from foretune.kernels.backends.base import Timer
 from foretune.kernels.config import Problem
 from foretune.kernels.configs.config_file import save_entries
 from foretune.kernels.configs.entry import Entry
+from foretune.kernels.configs.size_range import SizeRange
 from foretune.kernels.factory import forget_plans
 from foretune.kernels.ops import registry
 from foretune.kernels.triton_kernels.adopted import name_of
+from foretune.kernels.triton_kernels.definition import layers_of
+from foretune.kernels.triton_kernels.source import source_hash
 from support.recording_driver import H100, interpreting
 
 HONEST, IDLE, OFF_BY_ONE, OVERRUNS, EDITS_INPUT, SKIPS_TAIL = range(6)
@@ -112,9 +116,22 @@ def launch(kernel, n, dtype=torch.float32):
     return kernel.best_config.kwargs["BLOCK"]
 
 
+def as_tuned(problem):
+    """What tuning a well-written kernel records: its code's hash, and with `inputs` a span to 4 times its sizes."""
+    if isinstance(kernel := registry.find(problem.op), registry.UserKernel):
+        code = kernel.kernel_hash
+    else:
+        module, _, variable = problem.op.partition("-")[0].rpartition(".")
+        kernel = getattr(sys.modules.get(module), variable, double)
+        code = source_hash(layers_of(kernel)[-1])
+    span = SizeRange((1,) * len(problem.shape), tuple(4 * size for size in problem.shape))
+    return {"kernel_hash": code, "checked": span if problem.shape and ":+" not in problem.dtype else None}
+
+
 def save(folder, configs, model=H100, **fields):
     """Write an entry for each problem in `configs`."""
-    path = save_entries(folder, model, [Entry(problem, knobs, **fields) for problem, knobs in configs.items()])
+    entries = [Entry(problem, knobs, **as_tuned(problem) | fields) for problem, knobs in configs.items()]
+    path = save_entries(folder, model, entries)
     forget_plans()
     return path
 

@@ -79,17 +79,17 @@ def test_another_threads_random_draws_are_those_of_a_run_without_tuning(join):
     assert (len(tuned) > 3, tuned) == (True, draws)
 
 
-def test_programs_settings_are_kept_and_its_profiler_sees_no_tuning(join, config_dir):
+def test_programs_settings_are_kept_and_its_profiler_sees_no_tuning(join):
     def settings():
         handlers = [*map(signal.getsignal, range(1, 32))]
         caught = [line for line in Path("/proc/self/status").read_text().splitlines() if line.startswith("SigCgt")]
         return handlers, int(caught[0][-8:], 16) % 2**31, [*warnings.filters], [*logging.root.handlers], {**os.environ}
 
-    join()
+    session = join()
     before = settings()
     with torch.autograd.profiler.profile() as profiler:
         launch(autotuned(), 9)
-    assert (settings(), len(saved(config_dir))) == (before, 1)
+    assert (settings(), statuses(session)) == (before, ["new"])
     assert "aten::clone" not in {event.name for event in profiler.function_events}
 
 

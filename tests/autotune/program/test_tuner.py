@@ -20,10 +20,11 @@ from foretune.autotune.program.session import Session  # noqa: E402
 from foretune.autotune.program.tuner import ProgramTuner  # noqa: E402
 from foretune.autotune.targets.base import DeviceProblem  # noqa: E402
 from foretune.kernels.configs import lookup  # noqa: E402
-from foretune.kernels.configs.config_file import read_config_file  # noqa: E402
+from foretune.kernels.configs.config_file import read_config_file, save_entries  # noqa: E402
 from foretune.kernels.factory import forget_plans  # noqa: E402
 from support import user_kernels as user  # noqa: E402
 from support.recording_driver import H100, recording  # noqa: E402
+from support.sums import one_tile_sum, total  # noqa: E402
 from support.tuning import saved  # noqa: E402
 from support.user_kernels import autotuned, blocks, grid, launch  # noqa: E402
 
@@ -53,6 +54,7 @@ def tuning(tmp_path_factory, config_dir, monkeypatch, capsys):
             yield
         forget_plans()
         results = Results(session)
+        results.save()
         for model, outcomes in results.by_model().items() if learns else ():
             learn_rules(config_dir, model, outcomes, session.deadline)
         results.report(as_json=False)
@@ -73,7 +75,9 @@ def test_first_launch_is_tuned_and_then_runs_once_with_the_winner(tuning, config
         assert [launch(kernel, n) for n in (100, 100, 1000)] == [64] * 3
     assert "2 3.91x 0 0" in tuning.said
     with foretune.mode("strict"):
-        assert launch(kernel, 120) == 64
+        assert launch(kernel, 100) == 64
+        with pytest.raises(foretune.NotTunedError, match="no config was checked for this size"):
+            launch(kernel, 120)
 
 
 def test_programs_tensors_modes_and_random_state_are_untouched(tuning, config_dir):
@@ -86,13 +90,13 @@ def test_programs_tensors_modes_and_random_state_are_untouched(tuning, config_di
 
 
 @pytest.mark.parametrize("fault", [user.IDLE, user.OFF_BY_ONE, user.OVERRUNS, user.EDITS_INPUT, user.SKIPS_TAIL])
-def test_wrong_config_is_rejected_though_the_output_already_holds_the_answer(tuning, config_dir, fault):
+def test_differing_config_is_found_though_the_output_already_holds_the_answer(tuning, config_dir, fault):
     x = torch.arange(1.0, 201)
     out = torch.cat([2 * x, x])
     with tuning():
         autotuned([*blocks(32, 64), triton.Config({"BLOCK": 128, "FAULT": fault})])[grid](x, out[:200], 200)
-    assert (winners(config_dir), x.tolist(), out[200:].tolist()) == ([64], [*range(1, 201)], [*range(1, 201)])
-    assert "1 config rejected (disputed)" in tuning.said
+    assert (winners(config_dir), x.tolist(), out[200:].tolist()) == ([], [*range(1, 201)], [*range(1, 201)])
+    assert "its configs disagree" in tuning.said
 
 
 @pytest.mark.parametrize(("unsteady", "winner"), [((64,), 32), ((32, 64), 64)])
@@ -104,7 +108,7 @@ def test_config_whose_bits_vary_is_rejected_unless_the_defaults_do_too(tuning, c
 
     with tuning():
         autotuned(blocks(32, 64, pre_hook=nudge), user.accumulate)[grid](torch.ones(9), torch.zeros(9), 9)
-    assert (winners(config_dir), "differ from run to run" in tuning.said) == ([winner], winner == 32)
+    assert (winners(config_dir), "differ from run to run" in tuning.said) == ([winner], winner == 32), tuning.said
 
 
 @triton.jit
@@ -162,6 +166,7 @@ def test_our_own_op_is_tuned_once_for_near_sizes(tmp_path, config_dir, monkeypat
     monkeypatch.setattr(lookup, "tuner", ProgramTuner(session))
     with foretune.mode("strict"):
         assert [foretune.relu(torch.ones(n)).sum() for n in (64, 70)] == [64, 70]
+    Results(session).save()
     assert [str(entry.problem) for entry in saved(config_dir)] == ["relu float32 64"]
 
 
@@ -169,6 +174,7 @@ def test_op_narrows_the_run_and_reaches_a_plain_kernel(tuning, config_dir):
     with tuning(ops=["accum*", "nothing"]):
         assert launch(autotuned(), 9) == 32
         user.accumulate[(1,)](torch.ones(9), out := torch.ones(9), 9, BLOCK=16, num_warps=2)
+    assert saved(config_dir), tuning.said
     [entry] = saved(config_dir)
     assert (entry.problem.op, entry.config["num_warps"]) == ("support.user_kernels.accumulate", 8)
     assert (out.tolist(), entry.default_us) == ([2] * 9, 59)
@@ -223,34 +229,33 @@ def test_configs_are_compiled_together_before_any_but_the_default_runs(tuning, c
 
 
 @pytest.mark.parametrize("make", [autotuned, user.define])
-def test_sizes_that_the_program_never_launched_follow_its_rule(tuning, config_dir, monkeypatch, make):
-    times = {20: {32: 30, 64: 10.5, 128: 10}, 800: {32: 10, 64: 10.5, 128: 30}}
+def test_sizes_that_the_key_leaves_out_follow_the_rule(tuning, config_dir, monkeypatch, make):
+    times = {32: {32: 30, 64: 10.5, 128: 10}, 1024: {32: 10, 64: 10.5, 128: 30}}
     timer = lambda subject: user.ScriptedTimer(lambda knobs: times[subject.problem.shape[0]][knobs["BLOCK"]])  # noqa: E731
     monkeypatch.setattr(DeviceProblem, "timer", timer)
-    kernel = make()
+    kernel = make(key=[])
     with tuning(learns=True):
         assert [launch(kernel, n) for n in times] == [128, 32]
-    assert [launch(kernel, n) for n in (6, 90, 180)] == [128, 128, 32]
-    with foretune.mode("strict"), pytest.raises(foretune.NotTunedError):
-        launch(kernel, 90)
+    with foretune.mode("strict"):
+        assert [launch(kernel, n) for n in (6, 60, 400, 5000)] == [128, 128, 32, 32]
 
 
 def test_show_explains_the_choice_for_a_kernel_that_is_known_only_by_its_entries(tuning, capsys, monkeypatch):
-    times = {20: {32: 30, 64: 20, 128: 10}, 800: {32: 10, 64: 20, 128: 30}}
+    times = {32: {32: 30, 64: 20, 128: 10}, 1024: {32: 10, 64: 20, 128: 30}}
     timer = lambda subject: user.ScriptedTimer(lambda knobs: times[subject.problem.shape[0]][knobs["BLOCK"]])  # noqa: E731
     monkeypatch.setattr(DeviceProblem, "timer", timer)
     with user.own_registry():
-        kernel = autotuned()
+        kernel = autotuned(key=[])
         with tuning(learns=True):
             assert [launch(kernel, n) for n in times] == [128, 32]
-        served = [launch(kernel, n) for n in (20, 90, 180)]
-    shapes = ("--shape=20x32x1", "--shape=90x128x1", "--shape=180x256x1")
+        served = [launch(kernel, n) for n in (20, 60, 400)]
+    shapes = ("--shape=32x32x1", "--shape=64x64x1", "--shape=512x512x1")
     assert main(["show", "--op", "double*", "--dtype", "fp32", *shapes, "--json"]) == 0
     choices = json.loads(capsys.readouterr().out)["choices"]
     assert [choice["config"]["BLOCK"] for choice in choices] == served
     assert [choice["source"] for choice in choices] == ["exact", "nearest", "nearest"]
     assert main(["show", "--op", "double*", "--shape", "90"]) == 2
-    assert "such as 20x32x1" in capsys.readouterr().err
+    assert "such as 32x32x1" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("runs", [[(20, 800), (90,)], [(20, 800), (20, 90, 800)]])
@@ -263,7 +268,7 @@ def test_config_that_failed_at_one_size_stays_out_of_the_rule(tuning, config_dir
         with tuning(learns=True, missing=True):
             for n in sizes:
                 launch(kernel, n)
-    assert (winners(config_dir), launch(kernel, 10**5)) == ([64, 64, 32], 32)
+    assert winners(config_dir) == [64, 64, 32]
     (rule,) = read_config_file(config_dir / H100.file_name).rules.values()
     assert [config["BLOCK"] for config in rule.configs] == [32]
 
@@ -291,3 +296,62 @@ def test_after_the_deadline_the_program_runs_on_untuned_and_is_told_what_was_lef
     with tuning(deadline=0.0):
         assert launch(kernel, 100) == 32
     assert (winners(config_dir), "the budget is spent" in tuning.said) == ([], True)
+
+
+@pytest.mark.parametrize("key", [["n"], []])
+def test_config_that_one_run_found_wrong_is_not_served_after_another_tunes_a_new_size(tuning, key):
+    reference = lambda args: {"out": args["x"].sum(0, keepdim=True)}  # noqa: E731
+    kernel = foretune.tunable(blocks(64, 256, 1024), key=key, reference=reference)(one_tile_sum)
+    for n in (200, 30):
+        with tuning(learns=True):
+            assert total(kernel, n) == n
+    with pytest.warns(foretune.ForetuneWarning) if key else contextlib.nullcontext():
+        assert [total(kernel, n) for n in (30, 65, 100, 200)] == [30, 65, 100, 200]
+
+
+def test_dispute_keeps_the_keys_other_entries_to_their_own_sizes(tuning):
+    kernel = autotuned(blocks(1024, 256, 64), one_tile_sum, key=[])
+    with tuning():
+        assert [total(kernel, n) for n in (30, 200)] == [30, 200]
+    with pytest.warns(foretune.ForetuneWarning, match="default config"):
+        assert [total(kernel, n) for n in (30, 100, 200)] == [30, 100, 200]
+    with foretune.mode("strict"), pytest.raises(foretune.NotTunedError, match="the configs disagree"):
+        total(kernel, 100)
+
+
+def test_plain_kernel_that_was_edited_runs_with_its_callers_options(tuning, config_dir):
+    def warps():
+        with user.patched() as launches:
+            user.accumulate[(1,)](torch.ones(9), torch.ones(9), 9, BLOCK=16, num_warps=1)
+        return launches[-1]["num_warps"]
+
+    with tuning(ops=["accumulate"]):
+        user.accumulate[(1,)](torch.ones(9), torch.ones(9), 9, BLOCK=16, num_warps=1)
+    assert warps() == 8
+    save_entries(config_dir, H100, [replace(saved(config_dir)[0], kernel_hash="older")])
+    with pytest.warns(foretune.ForetuneWarning, match="code has changed"):
+        assert warps() == 1
+
+
+def test_new_problem_neither_reads_nor_writes_the_file_whose_size_would_set_its_cost(tuning, config_dir, monkeypatch):
+    kernel, work = autotuned(), []
+    for count in (1, 200):
+        user.save(config_dir, {user.sized(kernel, 10**6 + n): user.stored(32) for n in range(count)})
+        with tuning():
+            launch(kernel, 10 + count % 7)
+            with monkeypatch.context() as patch:
+                for module in ("config_file", "in_force"):
+                    reader = f"foretune.kernels.configs.{module}.read_config_file"
+                    patch.setattr(reader, lambda path: work.append(path))
+                assert [launch(kernel, n + count % 7) for n in (20, 30)] == [64, 64]
+    assert (work, len(saved(config_dir))) == ([], 206)
+
+
+def test_partial_sums_with_other_totals_are_a_dispute(tuning, config_dir):
+    def spoil(args):
+        args["x"][0] += 5 * (args["BLOCK"] == 64)
+
+    kernel = autotuned(blocks(32, 64, pre_hook=spoil), partial_sums)
+    with tuning(exempt=["partial_sums*:out"]):
+        kernel[grid](torch.ones(128), torch.empty(128), torch.zeros(4), 128)
+    assert (winners(config_dir), "its configs disagree" in tuning.said) == ([], True)

@@ -56,7 +56,9 @@ def test_merge_keeps_no_config_that_either_file_found_unsafe(command, tmp_path):
     second = save(tmp_path / "b", (B, C), {(4096,): [4.0, 5.0], (65536,): [9.0, 6.0]})
     second.write_text(second.read_text().replace('"weights"', f'"unsafe": {json.dumps({"65536": [A]})}, "weights"'))
     rule = merged(command, tmp_path, save(tmp_path / "a"), second)
-    assert (A in rule.configs, rule.unsafe) == (False, {(65536,): [A]})
+    (path,) = (tmp_path / "merged-0").glob("*.json")
+    assert A not in rule.configs
+    assert [(each.problem.shape, each.config) for each in read_config_file(path).rejections] == [((65536,), A)]
 
 
 def test_merge_never_mixes_times_of_different_kernels(command, tmp_path):
@@ -91,6 +93,7 @@ def test_diff_says_how_a_rule_differs(command, tmp_path):
     ("old", "new", "kind"),
     [
         ('"threads": 64', '"threads": 6400', "invalid"),
+        ('"threads": 64', '"threads": 32', "outside"),
         (CURRENT["kernel_hash"], "old", "stale"),
         ('"times"', '"tmes"', "malformed"),
     ],

@@ -74,12 +74,12 @@ def test_broken_default_leaves_an_entry_without_its_time(script, tune):
     assert "default_us" not in result
 
 
-def test_when_every_candidate_fails_the_causes_are_given_and_nothing_is_written(script, tune, config_dir):
+def test_when_every_candidate_fails_the_causes_are_given_and_no_entry_is_written(script, tune, config_dir):
     script.write({1: 1, 2: 1, 3: 1}, faults={"verify 1": "wrong", "verify 2": "wrong", "verify 3": "error"})
     ran = tune()
     assert ran.status == 1
     assert "2 x wrong: element 7 is 1, not 2; 1 x error: ValueError: no such tile" in ran.err
-    assert list(config_dir.iterdir()) == []
+    assert saved(config_dir) == []
 
 
 @pytest.mark.parametrize("fault", ["7 open 0", "7 race torch"])

@@ -7,15 +7,17 @@ from dataclasses import replace
 import pytest
 
 from foretune.autotune.arguments import duration, parse_range
+from foretune.autotune.cli import main
 from foretune.autotune.run import budget
 from foretune.autotune.run.plan import Selection
 from foretune.autotune.run.ranges import grid
+from foretune.autotune.run.scheduler import TuningRun
 from foretune.kernels.config import Problem
 from foretune.kernels.configs.config_file import read_config_file, render_config_file
 from foretune.kernels.configs.entry import Entry
-from foretune.kernels.configs.rule import SizeRange
+from foretune.kernels.configs.size_range import SizeRange
 from foretune.kernels.errors import ForetuneWarning
-from support.tuning import saved
+from support.tuning import TUNE_SCRIPTED, saved
 
 pytestmark = pytest.mark.usefixtures("in_process")
 
@@ -103,6 +105,29 @@ class TestRange:
         assert sizes == [1, 4, 16, 64, 91, 108, 128, 256, 1024, 4096]
         assert the_file(config_dir).rules[KEY].ranges == (SizeRange((1,), (4096,)),)
         assert tune("--shape", "1..4K", "--missing").results == []
+
+    def test_two_runs_at_once_keep_both_their_ranges(self, script, tune, config_dir, monkeypatch):
+        script.write(TIMES, slopes=SLOPES)
+        execute = TuningRun.execute
+
+        def after_another_run(run, on_outcome):
+            monkeypatch.setattr(TuningRun, "execute", execute)
+            assert main([*TUNE_SCRIPTED, "--shape", "1K..4K"]) == 0
+            execute(run, on_outcome)
+
+        monkeypatch.setattr(TuningRun, "execute", after_another_run)
+        assert tune("--shape", "1..16").status == 0
+        assert [*map(str, the_file(config_dir).rules[KEY].ranges)] == ["1..16", "1024..4096"]
+
+    @pytest.mark.parametrize(("old", "new"), [('"noise": ', '"noise": -'), ('"1..16"', '"1..16", "1...9"')])
+    def test_ranges_of_a_malformed_rule_are_kept_or_named(self, script, tune, cli, config_dir, old, new):
+        script.write(TIMES, slopes=SLOPES)
+        tune("--shape", "1..16")
+        path = the_file(config_dir).path
+        path.write_text(path.read_text().replace(old, new))
+        ran = cli("tune", "--missing", "--device", "cpu")
+        assert [*map(str, the_file(config_dir).rules[KEY].ranges)] == ["1..16"]
+        assert ('had the range "1...9"' in ran.err) == ("1...9" in new)
 
     def test_range_is_given_up_if_its_largest_size_fails(self, script, tune, config_dir):
         script.write(TIMES, faults={"4096 open 0": "memory"})

@@ -70,12 +70,12 @@ def test_winner_goes_from_tuning_through_the_file_to_the_launch(run, config_dir,
     assert (entry.config, entry.time_us, entry.default_us) == (user.stored(64, num_warps=2), 10, 42)
     timer.timed.clear()
     with recording(run=True) as gpu:
-        for n in (256, 300, 16):
+        for n in (256, 300, 1025):
             launch(kernel, n)
     assert [(x.grid[0], x.warps, x.arguments["BLOCK"]) for x in gpu.launches] == [
         (4, 2, 64),
         (5, 2, 64),
-        (1, 4, 32),
+        (33, 4, 32),
     ]
     assert timer.timed == []
     assert run("check") == (0, "files: 1, entries checked: 1, faults: 0")
@@ -97,9 +97,14 @@ FAULTS = {
 def test_config_that_is_fast_but_wrong_is_rejected(run, config_dir, fault, reference):
     define(configs=with_fault(fault), reference=reference)
     status, said = run(f"tune {ONE} --json")
-    assert (status, winners(config_dir)) == (0, {"double float32 256": 64})
-    assert FAULTS[fault] in said
-    assert ("checked against the default config" in said) == (reference is None)
+    assert FAULTS[fault] in said or (fault, reference) == (user.EDITS_INPUT, None)
+    if reference or fault == user.OVERRUNS:
+        assert (status, winners(config_dir)) == (0, {"double float32 256": 64})
+        assert ("only checked against each other" in said) == (reference is None)
+    elif fault == user.SKIPS_TAIL:  # All agree at this size, and nothing says who is right at a ragged one.
+        assert (status, str(saved(config_dir)[0].checked)) == (0, "256")
+    else:
+        assert (status, saved(config_dir), "configs disagree" in said) == (1, [], True)
 
 
 def test_finals_build_no_second_set_of_inputs(run, monkeypatch):
@@ -109,16 +114,16 @@ def test_finals_build_no_second_set_of_inputs(run, monkeypatch):
         built.append(device)
         return user.inputs(key, dtype, device)
 
-    def watched(*arguments):
+    def watched(*arguments, **options):
         built.clear()
-        timings = finals(*arguments)
+        timings = finals(*arguments, **options)
         in_finals.append(list(built))
         return timings
 
     monkeypatch.setattr(Measurer, "finals", watched)
     define(configs=blocks(32, 64), inputs=counted)
     assert run(f"tune {ONE}")[0] == 0
-    assert in_finals == [[]]
+    assert in_finals == [[], []]
 
 
 def test_output_that_already_holds_the_answer_hides_nothing(run, config_dir):
@@ -311,7 +316,7 @@ def test_tuned_range_serves_all_its_sizes_in_strict_mode(run, config_dir):
     assert list(winners(config_dir)) == [f"double float32 {n}" for n in (60, 68)]
     with interpreting(), foretune.mode("strict"):
         assert [launch(kernel, n) for n in (61, 63, 67)] == [32, 32, 64]
-    assert "range: 60..68" in run("show --op double --dtype float32 --shape 67")[1]
+    assert "span: 64..272" in run("show --op double --dtype float32 --shape 67")[1]
     assert run(f"check {config_dir}") == (0, "files: 1, entries checked: 2, faults: 0")
 
 

@@ -1,17 +1,21 @@
 import concurrent.futures
 import os
 import warnings
+from dataclasses import replace
 
 import pytest
 import torch
 
 import foretune
 from foretune import Config
+from foretune.kernels.backends import backend_named
 from foretune.kernels.backends.cpu.host import host_model
 from foretune.kernels.config import DeviceModel, Problem
 from foretune.kernels.configs import lookup
-from foretune.kernels.configs.config_file import save_entries
+from foretune.kernels.configs.config_file import save_entries, update_config_file
 from foretune.kernels.configs.entry import Entry
+from foretune.kernels.configs.lookup import choose
+from foretune.kernels.configs.rejection import Rejection
 from foretune.kernels.ops import get_op
 from support.programs import run_python
 
@@ -161,6 +165,19 @@ def test_modes(config_dir, monkeypatch):
     monkeypatch.setenv("FORETUNE_MODE", "strcit")
     with pytest.raises(foretune.ForetuneError, match=r'FORETUNE_MODE.*did you mean "strict"'):
         kernel()
+
+
+def test_op_config_that_was_found_wrong_serves_only_where_it_won_and_never_as_the_default(config_dir):
+    model, op = host_model(), get_op("relu")
+    template = backend_named("cpu").template(op)
+    default, code = template.default(op, torch.float32, (100,), model), template.kernel_hash(op, torch.float32, model)
+    entry = Entry(Problem("relu", "float32", (64,)), default.as_dict(), kernel_hash=code)
+    wrong = Rejection(Problem("relu", "float32", (100,)), default.as_dict(), "wrong", code)
+    update_config_file(
+        config_dir, model, lambda file: replace(file, entries={entry.problem: entry}, rejections=(wrong,))
+    )
+    choices = [choose(op, torch.float32, (size,), model) for size in (64, 90, 100)]
+    assert [(each.source, each.uses_torch) for each in choices] == [("exact", False), *[("default", True)] * 2]
 
 
 def test_a_new_process_follows_an_edit_and_serves_without_the_tuner_or_a_home(config_dir):

@@ -18,7 +18,6 @@ from foretune.kernels.configs import lookup
 from foretune.kernels.configs.config_file import read_config_file, render_config_file, save_entries
 from foretune.kernels.configs.entry import Entry
 from foretune.kernels.configs.in_force import in_force
-from foretune.kernels.configs.lookup import OpChooser
 from foretune.kernels.configs.rule_in_force import RuleEntry
 from foretune.kernels.errors import NotTunedError
 from foretune.kernels.ops import get_op
@@ -218,5 +217,5 @@ def test_choice_that_must_hold_for_a_range_of_sizes_ignores_their_alignment(conf
     save(config_dir, {(n,): [1.0, 2.0, 3.0] if n % 16 else [2.0, 1.0, 3.0] for n in (64, 67, 128, 131, 256, 259)})
     assert {choice(size).config for size in (160, 161)} == {SMALL, MIDDLING}
     group = in_force(host_model()).groups[KEY]
-    blind = [next(group.ranked((size,), OpChooser.elements, knows_alignment=False))[0] for size in (160, 161)]
-    assert blind[0].config == blind[1].config
+    blind = [group.rule.predictor.order((size,), knows_alignment=False)[0] for size in (160, 161)]
+    assert blind[0] == blind[1]

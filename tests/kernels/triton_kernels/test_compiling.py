@@ -33,7 +33,13 @@ def make(request, config_dir):
     def make(winners, **options):
         kernel = autotuned(**options) if request.param == "autotune" else user.define(**options)
         name = kernel if request.param == "autotune" else "double"
-        save(config_dir, {sized(name, n): stored(block) for n, block in winners.items()})
+        problems = {n: sized(name, n) for n in winners}
+        if options.get("key") == []:
+            problems = {
+                n: p._replace(dtype="float32:+n+numel+grid", shape=(p.shape[1], *p.shape[1:]))
+                for n, p in problems.items()
+            }
+        save(config_dir, {problems[n]: stored(block) for n, block in winners.items()})
         return kernel
 
     return make
@@ -79,7 +85,7 @@ def test_graph_has_exactly_the_tuned_config(make, launches):
 
 @pytest.mark.parametrize("wrapped", [False, True])
 def test_dynamic_graph_is_compiled_again_only_where_another_entry_takes_over(make, launches, wrapped, request):
-    kernel = make({100: 64, 400: 128})
+    kernel = make({100: 64, 400: 128}, key=[])
     double = doubling(kernel)
     if wrapped:
 
@@ -88,8 +94,15 @@ def test_dynamic_graph_is_compiled_again_only_where_another_entry_takes_over(mak
 
         double = torch.library.triton_op(f"foretune_test::double{id(request)}", double, mutates_args=())
     function, handed = compiled(lambda x: double(x), fullgraph=True, dynamic=True)
-    assert blocks_run(function, [100, 60, 199, 201, 900, 70], launches) == [64, 64, 64, 128, 128, 64]
+    assert blocks_run(function, [100, 60, 256, 257, 900, 70], launches) == [64, 64, 64, 128, 128, 64]
     assert handed == [blocks(64), blocks(128)]
+
+
+@pytest.mark.filterwarnings("ignore:no valid entry")
+def test_dynamic_graph_is_held_to_the_sizes_that_its_entry_was_checked_for(make, launches):
+    # One step of the search for an entry's reach goes from the first of these to the second.
+    function, _ = compiled(doubling(make({100: 64, 150: 64})), dynamic=True)
+    assert blocks_run(function, [100, 120, 150], launches)[:2] == [64, 32]
 
 
 def test_dynamic_graph_is_held_to_the_kernels_pruning(make, launches):

@@ -10,9 +10,11 @@ import triton.language as tl  # noqa: E402
 
 import foretune  # noqa: E402
 from foretune.kernels.config import Problem  # noqa: E402
+from foretune.kernels.configs.size_range import SizeRange  # noqa: E402
 from foretune.kernels.errors import DefinitionError, NotTunedError, UsageError  # noqa: E402
 from foretune.kernels.store import read_workload  # noqa: E402
 from foretune.kernels.triton_kernels.choosing import LaunchChooser  # noqa: E402
+from foretune.kernels.triton_kernels.source import source_hash  # noqa: E402
 from support import user_kernels as user  # noqa: E402
 from support.recording_driver import A100, H100, interpreting, recording  # noqa: E402
 from support.rules import save_tuned  # noqa: E402
@@ -28,6 +30,12 @@ def _own_registry():
 
 
 @pytest.fixture
+def untuned_sizes():
+    """For a test that also launches sizes which no entry covers."""
+    warnings.filterwarnings("ignore", "no valid entry for")
+
+
+@pytest.fixture
 def gpu():
     with interpreting() as gpu:
         yield gpu
@@ -39,33 +47,36 @@ def at(n, dtype="float32", op="double"):
 
 @pytest.mark.usefixtures("gpu")
 class TestLookup:
-    def test_exact_then_nearest_then_default(self, config_dir):
+    def test_exact_then_nearest_span_then_default(self, config_dir, untuned_sizes):
         save(config_dir, {at(100): stored(64), at(200): stored(128)})
         kernel = define()
-        assert [launch(kernel, n) for n in (100, 200, 120, 700, 900, 20)] == [64, 128, 64, 128, 32, 32]
+        assert [launch(kernel, n) for n in (100, 200, 120, 700, 900, 20)] == [64, 128, 64, 128, 32, 64]
         assert launch(kernel, 100, torch.float16) == 32
 
-    def test_far_size_gets_the_best_all_round_config_that_the_kernel_allows(self, config_dir):
-        times = {(128,): [1.0, 1.5], (256,): [1.1, 1.0]}
-        save_tuned(config_dir, H100, ("double", "float32"), [stored(128), stored(64)], times)
-        kernel = define(valid=lambda meta: meta["n"] % meta["BLOCK"] == 0)
-        assert [launch(kernel, n) for n in (256, 2048, 2048 + 64, 2048 + 32)] == [64, 128, 64, 32]
+    def test_rule_ranks_the_configs_that_were_checked_and_lends_none_beyond(self, config_dir, untuned_sizes):
+        times = {(16,): [1.0, 1.02], (1024,): [3.0, 1.0]}
+        key, code = ("double", "float32"), user.as_tuned(at(1))["kernel_hash"]
+        span = {"checked": SizeRange((1,), (2000,)), "ranges": [((16,), (1024,))]}
+        save_tuned(config_dir, H100, key, [stored(128), stored(64)], times, kernel_hash=code, **span)
+        kernel = define()
+        assert [launch(kernel, n) for n in (16, 60, 2000, 2001)] == [128, 64, 64, 32]
 
-    def test_size_in_a_tuned_range_is_no_error_though_the_kernel_allows_no_kept_config_there(self, config_dir):
-        times, configs = {(128,): [1.0, 1.5], (256,): [1.1, 1.0]}, [stored(128), stored(64)]
-        save_tuned(config_dir, H100, ("double", "float32"), configs, times, ranges=[((128,), (256,))])
+    def test_span_is_no_evidence_where_the_kernel_allows_no_checked_config(self, config_dir):
+        save(config_dir, {at(128): stored(128), at(256): stored(64)})
         kernel = define(valid=lambda meta: meta["n"] % meta["BLOCK"] == 0)
         with foretune.mode("strict"):
-            assert [launch(kernel, n) for n in (192, 160)] == [64, 32]
+            assert launch(kernel, 192) == 64
             with pytest.raises(NotTunedError):
-                launch(kernel, 288)
+                launch(kernel, 160)
 
     def test_another_models_file_is_not_used(self, config_dir):
         save(config_dir, {at(100): stored(64)}, A100)
         assert launch(define(), 100) == 32
 
     @pytest.mark.parametrize("by_pruning", [False, True])
-    def test_nearest_entry_that_is_invalid_here_is_passed_over_but_not_forgotten(self, config_dir, by_pruning):
+    def test_nearest_entry_that_is_invalid_here_is_passed_over_but_not_forgotten(
+        self, config_dir, by_pruning, untuned_sizes
+    ):
         def prune(configs, named_args, **kwargs):
             return [config for config in configs if named_args["n"] % config.kwargs["BLOCK"] == 0]
 
@@ -118,8 +129,8 @@ class TestLookup:
             assert launch(kernel, 100) == 32
         with foretune.mode("strict"):
             assert launch(kernel, 110) == 64
-            with pytest.raises(foretune.NotTunedError, match="--op double --dtype float32 --shape 5`"):
-                launch(kernel, 5)
+            with pytest.raises(foretune.NotTunedError, match="--op double --dtype float32 --shape 500`"):
+                launch(kernel, 500)
         x, out = torch.ones(100), torch.zeros(100)
         with foretune.mode("torch"):
             kernel.warmup(x, out, 100, grid=grid)
@@ -266,7 +277,7 @@ def picky(x, out, n, BLOCK: tl.constexpr):
 
 def test_config_that_triton_refuses_is_passed_over(config_dir, tmp_path, monkeypatch):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
-    save(config_dir, {at(100, op="picky"): stored(128)})
+    save(config_dir, {at(100, op="picky"): stored(128)}, kernel_hash=source_hash(picky))
     kernel, x = define(picky), torch.ones(100)
     with recording() as gpu:
         with pytest.warns(foretune.ForetuneWarning, match="can't be launched"):

@@ -156,7 +156,8 @@ class TestTuples:
 
     def test_entry_for_one_dtype_does_not_serve_another(self, kernel):
         assert main(["tune", "--op", "paired", "--dtype", "float16", "--shape", "64"]) == 0
-        assert [launch_pair(kernel, dtype, dtype) for dtype in (torch.float16, torch.float32)] == [64, 32]
+        with pytest.warns(foretune.ForetuneWarning, match="no valid entry for paired float32"):
+            assert [launch_pair(kernel, dtype, dtype) for dtype in (torch.float16, torch.float32)] == [64, 32]
 
     def test_entry_and_workload_that_do_not_name_the_tuple_still_work(self, kernel, config_dir, tmp_path):
         released = at(64, "none", "paired")

@@ -27,12 +27,12 @@ def launches():
         yield launches
 
 
-def test_exact_entry_then_a_near_one_then_the_default_with_one_warning(config_dir):
+def test_entry_for_the_key_else_the_default_with_one_warning(config_dir):
     kernel = autotuned()
     save(config_dir, {sized(kernel, 100): stored(64), sized(kernel, 1000): stored(128)})
-    assert [launch(kernel, n) for n in (100, 1000, 130, 700, 100)] == [64, 128, 64, 128, 64]
+    assert [launch(kernel, n) for n in (100, 1000, 100)] == [64, 128, 64]
     with pytest.warns(foretune.ForetuneWarning, match="no valid entry.*foretune tune -- COMMAND") as caught:
-        assert [launch(kernel, n) for n in (5, 6)] == [32, 32]
+        assert [launch(kernel, n) for n in (5, 101)] == [32, 32]
     assert len(caught) == 1
     with foretune.mode("strict"), pytest.raises(foretune.NotTunedError):
         launch(kernel, 5)
@@ -56,10 +56,11 @@ def test_near_entry_must_survive_pruning_which_gets_its_arguments_as_from_triton
     def prune(configs, named, grid, warmup):
         return [config for config in configs if named["n"] % config.kwargs["BLOCK"] == 0 or config is configs[0]]
 
-    kernel = autotuned(blocks(16, 32, 64, 128), prune_configs_by={"early_config_prune": prune})
-    save(config_dir, {sized(kernel, 256): stored(128), sized(kernel, 512): stored(64)})
+    kernel = autotuned(blocks(16, 32, 64, 128), key=[], prune_configs_by={"early_config_prune": prune})
+    at = lambda n: Problem(name_of(kernel), "float32:+n+numel+grid", (n, n, 1))  # noqa: E731
+    save(config_dir, {at(256): stored(128), at(512): stored(64)})
     with foretune.mode("strict"):
-        assert [launch(kernel, n) for n in (256, 192, 7)] == [128, 64, 16]
+        assert [launch(kernel, n) for n in (256, 320, 7)] == [128, 64, 16]
     assert kernel.best_config is kernel.configs[0]
 
 

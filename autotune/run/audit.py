@@ -1,0 +1,74 @@
+"""`check --measure`: timing a file's entries again, beside the default and torch."""
+
+import contextlib
+import json
+import statistics
+from collections.abc import Iterator, Sequence
+
+from foretune.autotune.arguments import parse_devices
+from foretune.autotune.measure.race import TORCH
+from foretune.autotune.review.check import Checker
+from foretune.autotune.review.figures import format_config
+from foretune.autotune.run.device_tuner import LocalTuner
+from foretune.autotune.run.plan import Selection, tunable
+from foretune.autotune.run.problem import TuningOutcome, TuningTask
+from foretune.autotune.run.summary import noise_warnings, say
+from foretune.kernels.backends import require_backend
+from foretune.kernels.configs.entry import Entry
+from foretune.kernels.errors import ForetuneError
+
+_PASSES = 3
+
+
+def measure_files(checker: Checker) -> None:
+    """Add to `checker` the entries that lose, of the files that it has read whose device is here."""
+    present = parse_devices("all")
+    if any(file.device.backend == "cpu" for file, _ in checker.servable):
+        present += parse_devices("cpu")
+    devices = {require_backend(device).identify(device): device for device in reversed(present)}
+    for file, entries in checker.servable:
+        if file.device not in devices:
+            checker.notes.append(f"{file.path} is not measured, since there is no {file.device} here")
+            continue
+        problems = tunable([entry.problem for entry in entries], file.path, Selection())
+        checker.entries_measured += len(problems)
+        outcomes: list[TuningOutcome] = []
+        with contextlib.closing(LocalTuner(devices[file.device], checker.imports, say)) as tuner:
+            for entry, kind, cause in _losses([file.entries[problem] for problem in problems], tuner, outcomes):
+                checker.note_loss(file, entry, kind, cause)
+        checker.notes += noise_warnings(outcomes)
+    if not (checker.entries_measured or checker.findings):
+        raise ForetuneError(f"no entry can be measured on this machine, which has {', '.join(map(str, devices))}")
+
+
+def _losses(
+    entries: Sequence[Entry], tuner: LocalTuner, outcomes: list[TuningOutcome]
+) -> Iterator[tuple[Entry, str, str]]:
+    """The entries that fail, or that lose to one rival in every pass, since a single loss may be a busy moment's."""
+    suspects: list[tuple[Entry, list[dict[str, float]]]] = [(entry, []) for entry in entries]
+    for number in range(_PASSES):
+        earlier, suspects = suspects, []
+        for place, (entry, passes) in enumerate(earlier, 1):
+            outcomes.append(
+                outcome := tuner.tune(TuningTask(entry.problem, "", seed=number, on_file=entry, is_audit=True))
+            )
+            say(f"[{place}/{len(earlier)}] {entry.problem}: measured{' again' * bool(number)}")
+            if outcome.cause:
+                yield entry, "failed", outcome.cause
+            elif _always_lost([*passes, outcome.ratios]):
+                suspects.append((entry, [*passes, outcome.ratios]))
+    for entry, passes in suspects:
+        ratio, rival = max((statistics.median(each[name] for each in passes), name) for name in _always_lost(passes))
+        yield entry, "slower", f"a call takes {ratio:.2f}x as long as with {_describe(rival, entry)}"
+
+
+def _always_lost(passes: Sequence[dict[str, float]]) -> set[str]:
+    return set(passes[0]).intersection(*passes)
+
+
+def _describe(rival: str, entry: Entry) -> str:
+    if rival == TORCH:
+        return "torch"
+    config = json.loads(rival)
+    whose = "its own" if config == entry.config else "the default"
+    return f"{whose} config, {format_config(Entry(entry.problem, config))}"

@@ -1,0 +1,87 @@
+"""Finding the span of sizes over which the winner of another's kernel is right.
+
+Such a config may hold only for one tile, or only for whole tiles. So each axis is probed from 1 to a few times the
+tuned size, at ragged sizes and at the edges of every block, and the span ends before the first probe that fails.
+"""
+
+import math
+from collections.abc import Iterable, Sequence
+
+from foretune.autotune.failures import Failure
+from foretune.autotune.measure.measurer import Measurer
+from foretune.autotune.processes.supervisor import RequestError
+from foretune.autotune.run.worker import Worker
+from foretune.autotune.targets.base import DeviceProblem, Knobs, knobs_key
+from foretune.kernels.config import Shape
+from foretune.kernels.configs.size_range import SizeRange
+
+# The largest probe has at most 16 times the tuned problem's work, with up to four axes.
+_REACH_OF_TWO_AXES, _REACH_OF_MORE = 4, 2
+_NO_BLOCKS = ("num_warps", "num_stages", "num_ctas", "maxnreg")
+
+
+class Prober:
+    """`sound` are the configs that were right at the tuned size, with the default first if it was.
+
+    `wrong` gathers the configs that failed a probe which another passed. Where all fail, the kernel isn't meant for
+    that size, and no config is to blame. `limit` says why the span is narrower than it might have been.
+    """
+
+    def __init__(self, subject: DeviceProblem, worker: Worker, winner: Knobs, sound: Sequence[Knobs]) -> None:
+        self._subject, self._worker, self._shape = subject, worker, subject.problem.shape
+        # Those with the most unlike blocks are the least likely to share the winner's fault.
+        by_size = sorted(sound, key=lambda config: math.prod(_blocks(config)))
+        self._configs = list({knobs_key(c): c for c in (winner, sound[0], by_size[-1], by_size[0])}.values())
+        self.wrong: dict[str, tuple[Shape, Failure]] = {}
+        self.limit = ""
+
+    def span(self) -> SizeRange:
+        axes, lows, highs = self._subject.free_axes(), list(self._shape), list(self._shape)
+        reach = _REACH_OF_TWO_AXES if len(axes) <= 2 else _REACH_OF_MORE
+        for axis in axes:
+            size = self._shape[axis]
+            sizes = sorted(_telling_sizes(size, reach * size, self._configs[:2]))
+            lows[axis] = self._furthest(axis, (n for n in reversed(sizes) if n < size))
+            highs[axis] = self._furthest(axis, (n for n in sizes if n > size))
+        if axes[1:]:  # A fault may need several axes to differ at once.
+            ragged = tuple(high - (high > low) for low, high in zip(lows, highs, strict=True))
+            if any(self._passes(corner) is False for corner in dict.fromkeys([tuple(lows), ragged])):
+                return SizeRange(self._shape, self._shape)
+        return SizeRange(tuple(lows), tuple(highs))
+
+    def _furthest(self, axis: int, sizes: Iterable[int]) -> int:
+        furthest = self._shape[axis]
+        for size in sizes:
+            passes = self._passes((*self._shape[:axis], size, *self._shape[axis + 1 :]))
+            if passes is False:
+                break
+            furthest = size if passes else furthest
+        return furthest
+
+    def _passes(self, shape: Shape) -> bool | None:
+        """None if the kernel's own rules keep the winner from a launch of this shape."""
+        winner = knobs_key(self._configs[0])
+        try:
+            results = self._worker.call(self._subject, Measurer.probe, shape, self._configs)
+        except RequestError as error:
+            results = {winner: error.failure}
+        failures = {name: f._replace(cause=f"on shape {list(shape)}, {f.cause}") for name, f in results.items() if f}
+        if len(failures) < len(results):
+            self.wrong = {name: (shape, f) for name, f in failures.items() if f.kind == "wrong"} | self.wrong
+        if winner not in results:
+            return None
+        obstacle = failures.get(winner) or next((f for f in failures.values() if f.kind == "disputed"), None)
+        if obstacle:
+            self.limit = self.limit or obstacle.cause
+        return not obstacle
+
+
+def _blocks(config: Knobs) -> set[int]:
+    return {value for name, value in config.items() if type(value) is int and value > 1 and name not in _NO_BLOCKS}
+
+
+def _telling_sizes(size: int, most: int, configs: Iterable[Knobs]) -> set[int]:
+    blocks = {block for config in configs for block in _blocks(config)}
+    # The edges of the first tile, an odd count of tiles, and the longest tails on either side of the tuned size.
+    edges = (n for b in blocks for n in (b - 1, b, b + 1, 3 * b, size // b * b - 1, size // b * b + b - 1))
+    return {n for n in (1, size // 3 | 1, size - 1, size + 1, most - 1, most, *edges) if 1 <= n <= most}

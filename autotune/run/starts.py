@@ -1,0 +1,89 @@
+"""The configs that a search tries first: the winners of like problems, in every file at hand."""
+
+import contextlib
+from collections import defaultdict
+from collections.abc import Iterable
+from pathlib import Path
+
+from foretune.autotune.targets.base import Knobs, knobs_key
+from foretune.kernels.config import DeviceModel, Problem, Shape
+from foretune.kernels.configs.config_file import ConfigFile, read_config_file
+from foretune.kernels.configs.entry import Entry
+from foretune.kernels.configs.evidence import key_of
+from foretune.kernels.configs.shape_index import ShapeIndex
+from foretune.kernels.errors import FileError
+
+_NEIGHBOURS, _MOST_OF_OTHER_FILES = 3, 8
+
+
+class Winners:
+    """One file's entries, by op."""
+
+    def __init__(self, entries: Iterable[Entry] = ()) -> None:
+        self.entries = {entry.problem: entry for entry in entries}
+        self._shapes: dict[str, dict[tuple[str, int], list[Shape]]] = defaultdict(lambda: defaultdict(list))
+        self._indexes: dict[tuple[str, str, int], ShapeIndex] = {}
+        for op, dtype, shape in self.entries:
+            self._shapes[op][dtype, len(shape)].append(shape)
+
+    def add(self, entry: Entry) -> None:
+        op, dtype, shape = entry.problem
+        if entry.problem not in self.entries:
+            self._index(op, dtype, len(shape)).add(shape)
+        self.entries[entry.problem] = entry
+
+    def _index(self, op: str, dtype: str, rank: int) -> ShapeIndex:
+        if (op, dtype, rank) not in self._indexes:
+            self._indexes[op, dtype, rank] = ShapeIndex(self._shapes[op][dtype, rank])
+        return self._indexes[op, dtype, rank]
+
+    def nearest(self, problem: Problem, count: int) -> list[tuple[float, Problem]]:
+        """The problems most like `problem`, each after how far off it is. Another dtype counts as twice as far.
+
+        A kernel's entries from a program have more axes than those from its `inputs`, and the key's come first in both.
+        """
+        op, key = problem.op, key_of(problem)
+        found = []
+        for dtype, rank in self._shapes[op]:
+            for gap, shape in self._index(op, dtype, rank).closest((*problem.shape, *[1] * rank)[:rank], count):
+                other = Problem(op, dtype, shape)
+                found.append((gap * (1 + (key_of(other).dtype != key.dtype)), other))
+        return sorted(found)[:count]
+
+
+class Starts:
+    """`own` are the winners in the file that is being written."""
+
+    def __init__(self, own: ConfigFile, folders: Iterable[Path]) -> None:
+        self.own, self._model = Winners(own.entries.values()), own.device
+        files = [file for file in _readable_files(folders, own.path) if _is_comparable(file.device, own.device)]
+        self._others = [(file.device, Winners(file.entries.values())) for file in files]
+
+    def incumbent(self, problem: Problem) -> Entry | None:
+        """This device's entry, from whichever folder has it first."""
+        files = [self.own, *(winners for model, winners in self._others if model == self._model)]
+        return next((winners.entries[problem] for winners in files if problem in winners.entries), None)
+
+    def configs(self, problem: Problem) -> list[Knobs]:
+        """Nearest first, so that a short search gets the likeliest. Another device's count as twice as far."""
+        found = []
+        for order, (model, winners) in enumerate([(self._model, self.own), *self._others]):
+            is_other = model != self._model
+            for gap, other in winners.nearest(problem, 1 if is_other else _NEIGHBOURS):
+                found.append((gap * (1 + is_other), is_other, order, winners.entries[other].config))
+        found.sort(key=lambda each: each[:3])
+        return list({knobs_key(config): config for *_, config in found}.values())[: _NEIGHBOURS + _MOST_OF_OTHER_FILES]
+
+
+def _is_comparable(a: DeviceModel, b: DeviceModel) -> bool:
+    return (a.backend == "cpu") == (b.backend == "cpu")
+
+
+def _readable_files(folders: Iterable[Path], skipped: Path) -> list[ConfigFile]:
+    files = []
+    for folder in dict.fromkeys(folders):
+        with contextlib.suppress(OSError):
+            for path in sorted(set(folder.glob("*.json")) - {skipped}):
+                with contextlib.suppress(FileError):  # They are only hints.
+                    files.append(read_config_file(path))
+    return files
