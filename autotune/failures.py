@@ -9,6 +9,8 @@ Kind = Literal[
     "wrong",
     "disputed",
     "layout",
+    "unsteady",
+    "too large",
     "dropped",
     "compile",
     "error",
@@ -20,7 +22,8 @@ Kind = Literal[
 ]
 """`wrong` holds whichever config is right. `disputed` results differ from the default's, and no reference says who is
 right: configs that agree with each other have the same cause. One with another `layout` wrote more or fewer partial
-sums than the default, with the same totals."""
+sums than the default, with the same totals. The bits of an `unsteady` one vary between runs. A probe above the tuned
+size may be `too large` for a config, which then gives a wrong result."""
 
 # Torch and Triton raise plain RuntimeErrors for these, so only the words tell them apart.
 _NO_MEMORY = ("out of memory", "can't allocate memory", "not enough memory", "std::bad_alloc")

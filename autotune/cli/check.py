@@ -12,7 +12,7 @@ from foretune.autotune.arguments import add_options, import_modules
 from foretune.autotune.review.check import Checker
 from foretune.autotune.review.files import expand
 from foretune.autotune.tables import plain, print_line
-from foretune.kernels.errors import FileError
+from foretune.kernels.errors import FileError, UsageError
 from foretune.kernels.folders import own_folders, warn_of_lost_folders
 
 
@@ -28,10 +28,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="time the entries here; fail if one loses to the default or torch",
     )
-    add_options(parser, "import", "json")
+    add_options(parser, "op", "dtype", "shape", "device", "import", "json")
 
 
 def run(args: argparse.Namespace) -> int:
+    if not args.measure and (args.op or args.dtype or args.shape or args.device):
+        raise UsageError("--op, --dtype, --shape and --device say what to measure; add --measure")
     checker = Checker(imports=args.imports or ())
     import_modules(checker.imports)
     if not args.paths:
@@ -47,9 +49,10 @@ def run(args: argparse.Namespace) -> int:
     if args.measure:
         # Only now, since it loads the tuner.
         from foretune.autotune.run.audit import measure_files
+        from foretune.autotune.run.plan import Selection
 
         with contextlib.redirect_stdout(sys.stderr):
-            measure_files(checker)
+            measure_files(checker, Selection.parse(args.op, args.dtype, args.shape), args.device)
     for note in checker.notes:
         print(f"warning: {plain(note)}", file=sys.stderr)
     if args.json:

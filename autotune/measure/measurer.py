@@ -9,7 +9,7 @@ import torch
 from foretune.autotune.failures import Failure
 from foretune.autotune.measure.crowding import Crowding
 from foretune.autotune.measure.race import CLEARLY_SLOWER, TORCH, Leader, doubt, first_look, race, ranked, torch_wins
-from foretune.autotune.measure.rematch import PAUSES_S, Race, Series
+from foretune.autotune.measure.rematch import PAUSES_S, TORCH_IN_REACH, Race, Series
 from foretune.autotune.measure.timing import Timing, interleave, take_sample
 from foretune.autotune.targets.base import DeviceProblem, Knobs, Timed, knobs_key
 from foretune.autotune.targets.registry import get_target
@@ -27,13 +27,17 @@ _LEAST_HOST_WAIT_S = 0.005
 
 
 class Verdict(NamedTuple):
-    """How the finals ended. `times` has the winner's, and those of the other finalists and of torch."""
+    """How the finals ended. `times` has the winner's, and those of the other finalists and of torch.
+
+    It `is_overruled` if another config led the races, but only while the machine was slower than it had been.
+    """
 
     winner: str
     times: dict[str, float]
     to_torch: bool
     doubt: float
     crowding: float
+    is_overruled: bool
 
 
 class Measurer:
@@ -96,24 +100,30 @@ class Measurer:
             )
             series.races.append(Race(timings, fastest, to_torch))
             self._samplers = {}
+            if TORCH in timings and timings[TORCH].over(timings[fastest]).median < TORCH_IN_REACH:
+                incumbents.append(TORCH)
             if series.is_settled():
                 break
         winner, crowding = series.winner(), self.crowding()
         self._mark(winner)
         self._subject.confirm(json.loads(winner))
         least_doubt = min(doubt(race.timings, race.winner) for race in series.races)
-        return Verdict(winner, series.times(winner), series.to_torch(), least_doubt, crowding)
+        times, leader = series.times(winner), series.leader()
+        lead = times[winner] / times.get(leader, times[winner]) - 1
+        return Verdict(winner, times, series.to_torch(), max(least_doubt, lead), crowding, winner != leader)
 
-    def audit(self, entry: Entry, default: Knobs | None, repeat: int) -> tuple[dict[str, Timing], float]:
+    def audit(
+        self, entry: Entry, default: Knobs | None, pause_s: float, checks_results: bool
+    ) -> tuple[dict[str, Timing], float]:
         """The time of a call that follows `entry` over that of each rival, by the rival's name, and the `crowding`."""
-        self._timer.pause(PAUSES_S[0] * repeat)
+        self._timer.pause(pause_s)
         own, configs = knobs_key(entry.config), [entry.config, *filter(None, [default])]
-        for config in configs:
+        for config in configs if checks_results else ():
             self._mark(knobs_key(config))
             self._subject.verify(config)
         samplers = self._contenders(configs)
         is_long = take_sample(samplers[own]) > _LONG_CALL_US
-        timings = interleave(samplers, _LONG_AUDIT_ROUNDS if is_long else _AUDIT_ROUNDS, repeat)
+        timings = interleave(samplers, _LONG_AUDIT_ROUNDS if is_long else _AUDIT_ROUNDS)
         ratios = {}
         for name in timings.keys() - {TORCH}:
             if entry.use == "torch" and TORCH in timings:

@@ -1,5 +1,6 @@
 """Deciding from several races, since a neighbour who is busy for the whole of one decides that one."""
 
+import math
 import statistics
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -9,8 +10,11 @@ from foretune.autotune.measure.timing import Timing
 
 PAUSES_S = (0.25, 0.5, 1.0, 2.0)
 """Before each race after the first. Two races are enough, unless they contradict each other or the first looks."""
+TORCH_IN_REACH = 3
+"""Torch stays in a rematch unless it takes this many times as long, which no disturbance would explain."""
 # The fewest rounds whose median tells a quiet moment from a lucky sample.
 _STRETCH = 5
+_CLEAR_WIN = 0.1
 
 
 class Race(NamedTuple):
@@ -31,15 +35,22 @@ class Series:
     def is_settled(self) -> bool:
         if len(self.races) < 2:
             return len(self.races[0].timings) == 1
-        return not (self._last_two_differ() and len(self.races) == 2) and not self._default_was_quicker(self._leader())
+        if len(self.races) == 2 and self._last_two_differ():
+            return False
+        winner, last = self.winner(), self.races[-1]
+        if last.to_torch and not self.to_torch() and last.timings[TORCH].beats(last.timings[last.winner], _CLEAR_WIN):
+            return False
+        return winner == self.leader() and not (self._was_slowed(winner, TORCH) or self._was_slowed(TORCH, winner))
 
     def winner(self) -> str:
-        """Whichever has beaten the default and the entry on file twice, and else one of those."""
-        return self._default if self._default_was_quicker(leader := self._leader()) else leader
+        """The leader, unless an incumbent was once quicker than it has ever been, and so is only being slowed."""
+        leader = self.leader()
+        quicker = [name for name in (self._on_file, self._default) if name and self._was_quicker(name, leader)]
+        return min(quicker, key=self._quickest, default=leader)
 
     def to_torch(self) -> bool:
         verdicts = [race.to_torch for race in self.races[-3:]]
-        return 2 * sum(verdicts) > len(verdicts)
+        return 2 * sum(verdicts) > len(verdicts) and not self._was_slowed(self.winner(), TORCH)
 
     def times(self, winner: str) -> dict[str, float]:
         """From the race in which the winner was quickest, of those that it didn't lose to the default."""
@@ -52,7 +63,8 @@ class Series:
         # Through the rounds that both ran, since one that dropped out saw only the start of the race.
         return {name: timings[winner].median * timing.over(timings[winner]).median for name, timing in timings.items()}
 
-    def _leader(self) -> str:
+    def leader(self) -> str:
+        """Whichever has beaten the default and the entry on file twice, and else one of those."""
         contenders, default, on_file = self._by_speed(), self._default, self._on_file
         holder = default if default in contenders else None
         if on_file in contenders:
@@ -96,21 +108,23 @@ class Series:
             for race, other in ((a, b), (b, a))
         )
 
-    def _default_was_quicker(self, name: str) -> bool:
-        """Whether `name` has never been as quick as the default once was. Then it won only on a busy machine."""
+    def _was_slowed(self, name: str, rival: str) -> bool:
+        """Whether `name` lost the last race to `rival`, though it was once quicker than that has ever been."""
         last = self.races[-1].timings
-        if self._default not in last:
+        return self._was_quicker(name, rival) and last[rival].beats(last[name])
+
+    def _was_quicker(self, name: str, rival: str) -> bool:
+        last = self.races[-1].timings
+        if name not in last or rival not in last:
             return False
-
-        def quickest(name: str) -> float:
-            runs = [race.timings[name].samples for race in self.races if name in race.timings]
-            stretches = (
-                run[start : start + _STRETCH] for run in runs for start in range(max(len(run) - _STRETCH, 0) + 1)
-            )
-            # A look that is no quicker than the default's may be a guess, made to allow for a busy machine.
-            is_measured = name == self._default or self._looks[name] < self._looks[self._default]
-            return min([*map(statistics.median, stretches), *[self._looks[name]] * is_measured])
-
+        # A look that is no quicker than the other's may be a guess, made to allow for a busy machine.
+        trusts_look = self._looks.get(rival, math.inf) < self._looks.get(name, math.inf)
         # The disturbance itself may have widened one of the spreads.
-        spread = min(last[name].spread, last[self._default].spread)
-        return quickest(name) > quickest(self._default) * (1 + max(MARGIN_TO_UNSEAT, 2 * spread))
+        margin = max(MARGIN_TO_UNSEAT, 2 * min(last[name].spread, last[rival].spread))
+        return self._quickest(rival, trusts_look) > self._quickest(name) * (1 + margin)
+
+    def _quickest(self, name: str, trusts_look: bool = True) -> float:
+        runs = [race.timings[name].samples for race in self.races if name in race.timings]
+        stretches = (run[start : start + _STRETCH] for run in runs for start in range(max(len(run) - _STRETCH, 0) + 1))
+        look = self._looks.get(name, math.inf) if trusts_look else math.inf
+        return min(look, *map(statistics.median, stretches))

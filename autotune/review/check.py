@@ -102,11 +102,12 @@ class Checker:
             entries = self._tuned[device]
             tuned = index_by_op_and_dtype(entries)
             checked = {
-                key: Evidence((e, folder) for p, e in entries.items() if p[:2] == key) for key in _foreign(entries)
+                key: Evidence((e, folder) for p, e in entries.items() if p[:2] == key)
+                for key in _needing_evidence(entries)
             }
             for problem in sorted(file.problems):
                 if evidence := checked.get(problem[:2]):
-                    is_served = any(not self._objection(device, e, problem) for e, _ in evidence.covering(problem))
+                    is_served = evidence.serves(problem, self._rejections[device, problem.op])
                 else:
                     ranges = self._ranges.get((device, problem[:2]), ())
                     is_served = any(s.holds(problem.shape) for s in ranges) or is_covered(problem, tuned[problem[:2]])
@@ -117,9 +118,6 @@ class Checker:
                     )
                     message = located(workload, 0, f"{problem}: no entry applies on {device}")
                     self.findings.append(Finding("uncovered", workload, message, way_out, problem))
-
-    def _objection(self, device: DeviceModel, entry: Entry, problem: Problem) -> Rejection | None:
-        return Objections(self._rejections[device, problem.op], entry.kernel_hash).bar(entry, problem)
 
     def note_loss(self, file: ConfigFile, entry: Entry, kind: str, cause: str) -> None:
         """Add what measuring an entry has found."""
@@ -136,7 +134,9 @@ class Checker:
         for problem, entry in file.entries.items():
             register_if_imported(problem.op)
             standing = standing_of(entry, file.device)
-            if objection := self._objection(file.device, entry, problem):
+            if objection := Objections(self._rejections[file.device, problem.op], entry.kernel_hash).bar(
+                entry, problem
+            ):
                 standing = Standing("invalid", f"the entry serves nothing, since tuning found {objection}")
             if not standing.is_skipped:
                 self._tuned[file.device].setdefault(problem, entry)
@@ -214,7 +214,7 @@ class Checker:
         return shlex.join(["foretune", "tune", *imports, *words, *where])
 
 
-def _foreign(entries: Mapping[Problem, Entry]) -> set[RuleKey]:
+def _needing_evidence(entries: Mapping[Problem, Entry]) -> set[RuleKey]:
     """The kernels that we didn't generate. Where nothing has the name, only an op's config has a strategy."""
     return {
         problem[:2]

@@ -13,6 +13,7 @@ from foretune.kernels.config import DeviceModel, Problem
 from foretune.kernels.configs.config_file import ConfigFile, update_config_file
 from foretune.kernels.configs.document import dump
 from foretune.kernels.configs.entry import Entry, entry_fields
+from foretune.kernels.configs.evidence import is_for_code
 from foretune.kernels.configs.rejection import distinct
 from foretune.kernels.configs.text import located
 from foretune.kernels.configs.validity import Standing, standing_of, todays_hash
@@ -77,12 +78,13 @@ def unite(files: Sequence[ConfigFile]) -> Merged:
 def _current_code(rivals: Sequence[Entry], destination: ConfigFile) -> str | None:
     """Which of the rivals' kernel hashes is the current one. Neither a time nor a compiler's version can tell."""
     hashes, problem = {entry.kernel_hash for entry in rivals} - {""}, rivals[0].problem
-    if len(hashes) < 2:
-        return next(iter(hashes), None)
+    if all(is_for_code(stored, max(hashes)) for stored in hashes):
+        return max(hashes, default=None)
     register_if_imported(problem.op)
     with contextlib.suppress(UsageError):  # The device's compiler isn't installed.
-        if (todays := todays_hash(rivals[0], destination.device)) in hashes:
-            return todays
+        todays = todays_hash(rivals[0], destination.device) or ""
+        if current := [stored for stored in hashes if is_for_code(stored, todays)]:
+            return max(current)
     if find_op(problem.op):  # Its entries serve all the same, so merit may decide.
         return None
     what = f"entries for {quote(problem.op)} are for different code, and nothing here says which is current"

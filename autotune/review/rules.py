@@ -13,6 +13,7 @@ from foretune.kernels.config import DeviceModel, Problem, Shape, extra_axes
 from foretune.kernels.configs.config_file import ConfigFile
 from foretune.kernels.configs.document import dump
 from foretune.kernels.configs.entry import Entry
+from foretune.kernels.configs.evidence import body_hash
 from foretune.kernels.configs.rule import Rule, RuleKey, rule_fields
 from foretune.kernels.configs.size_range import spell
 from foretune.kernels.configs.validity import Standing, standing_of
@@ -73,7 +74,7 @@ def _unite(rivals: list[tuple[Rule, _Entries]], file: ConfigFile) -> Rule | None
                 row = rows[holds][shape]
                 row |= {name: _either(ratio, row.get(name, ratio)) for name, ratio in ratios.items()}
     known = rows[False] | rows[True]
-    code = best.key, best.kernel_hash
+    code = best.key, body_hash(best.kernel_hash)
     rejected = {knobs_key(each.config) for each in file.rejections if (each.problem[:2], each.kernel_hash) == code}
     names = {knobs_key(config) for rule, _ in alike for config in rule.configs}
     is_unchanged = known == ratios_in(best) and names.isdisjoint(rejected)

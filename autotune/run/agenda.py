@@ -8,28 +8,32 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from foretune.autotune.measure.rematch import TORCH_IN_REACH
 from foretune.autotune.run import budget
 from foretune.autotune.run.device_tuner import DeviceTuner
 from foretune.autotune.run.output_file import OutputFile, TuningRequest
-from foretune.autotune.run.problem import TuningOutcome, TuningTask
+from foretune.autotune.run.problem import Audit, TuningOutcome, TuningTask
 from foretune.autotune.run.ranges import grid, refuse_if_too_slow, sizes_to_add
 from foretune.autotune.targets.base import Knobs
 from foretune.autotune.targets.registry import get_target
 from foretune.kernels.config import DeviceModel, Problem
+from foretune.kernels.configs.entry import Entry
 from foretune.kernels.configs.rejection import DISPUTED
 from foretune.kernels.configs.rule import RuleKey
 from foretune.kernels.configs.size_range import SizeRange
 
 # The rest of the time that is left goes to comparing the new winners.
 _SEARCH_SHARE = 0.75
+_AUDIT_GAP_S = 2.0
 
 
 class Job(NamedTuple):
-    """A problem to tune, or with `rivals` to time those beside its winner."""
+    """A problem to tune, or with `rivals` to time those beside its winner, or to audit."""
 
     problem: Problem
     is_coarse: bool = False
     rivals: tuple[Knobs, ...] = ()
+    audit: Audit | None = None
 
 
 Jobs = Iterator[Job | None]
@@ -64,6 +68,7 @@ class Agenda:
         self._keys = list(dict.fromkeys(problem[:2] for problem in self.file.asked))
         self._unrefined = {key for key, _ in request.ranges}
         self._half_compared: RuleKey | None = None
+        self._unaudited, self._losers = {o.problem: -math.inf for o in resumed if _could_lose(o.entry)}, list[Problem]()
 
     def jobs(self) -> Jobs:
         for job in self._all_jobs():
@@ -72,11 +77,14 @@ class Agenda:
             yield job
 
     def task(self, job: Job) -> TuningTask:
-        task = replace(self.file.task(job.problem), is_coarse=job.is_coarse, rivals=job.rivals)
+        task = replace(self.file.task(job.problem), is_coarse=job.is_coarse, rivals=job.rivals, audit=job.audit)
         # Half, so that the finals of a search that is cut short still fit.
         return replace(task, limit_s=(self._deadline - budget.now()) / 2) if self._is_timed else task
 
     def record(self, job: Job, outcome: TuningOutcome) -> TuningOutcome:
+        if job.audit:
+            self._losers += [job.problem] * bool(outcome.losses)
+            return outcome
         if job.rivals:
             self.file.note_compared(outcome)
             self.comparisons.append(outcome)
@@ -85,7 +93,9 @@ class Agenda:
             self._half_compared = job.problem[:2]
             return outcome
         outcome = self.file.save(outcome)
-        if (earlier := self.outcomes.get(job.problem)) and earlier.entry:  # This run's own coarse entry.
+        if outcome.status != "kept" and _could_lose(outcome.entry):
+            self._unaudited[job.problem] = budget.now()
+        if (earlier := self.outcomes.get(job.problem)) and earlier.entry:  # This run's own earlier entry.
             outcome = replace(outcome, status=earlier.status) if outcome.entry else earlier
         self.outcomes[job.problem] = outcome
         return outcome
@@ -114,6 +124,7 @@ class Agenda:
             yield from self._learn(key)
         while True:
             yield from self._search_further()
+            yield from self._audit()
             counts = {key: len(self._comparisons(key)) for key in self._keys}
             self.total += sum(counts.values())
             for key in self._keys:
@@ -164,6 +175,18 @@ class Agenda:
                 break
         yield None
 
+    def _audit(self) -> Jobs:
+        """A problem's races may all have met one busy neighbour, so new winners are timed again, and losers retuned."""
+        due, self._unaudited = self._unaudited, {}
+        self.total += len(due)
+        for problem, saved_at in due.items():
+            yield Job(problem, audit=Audit(max(saved_at + _AUDIT_GAP_S - budget.now(), 0.0)))
+        yield None
+        losers, self._losers = self._losers, []
+        self.total += len(losers)
+        yield from (Job(problem, bool((e := self.file.entry_for(problem)) and e.is_coarse)) for problem in losers)
+        yield None
+
     def _ranges_of(self, key: RuleKey) -> list[SizeRange]:
         return [sizes for own, sizes in self._ranges if own == key]
 
@@ -198,3 +221,10 @@ class Agenda:
             self.file.asked += added
             self.total += len(added)
             yield from self._tune(added)
+
+
+def _could_lose(entry: Entry | None) -> bool:
+    """Whether it isn't the default, or torch is near enough that a disturbance could have decided between the two."""
+    if entry is None or entry.time_us is None:
+        return False
+    return entry.time_us != entry.default_us or (entry.torch_us or math.inf) < TORCH_IN_REACH * entry.time_us

@@ -11,26 +11,26 @@ from foretune.autotune.review.check import Checker
 from foretune.autotune.review.figures import format_config
 from foretune.autotune.run.device_tuner import LocalTuner
 from foretune.autotune.run.plan import Selection, tunable
-from foretune.autotune.run.problem import TuningOutcome, TuningTask
+from foretune.autotune.run.problem import Audit, TuningOutcome, TuningTask
 from foretune.autotune.run.summary import noise_warnings, say
 from foretune.kernels.backends import require_backend
 from foretune.kernels.configs.entry import Entry
 from foretune.kernels.errors import ForetuneError
 
-_PASSES = 3
+_PASSES, _PAUSE_S = 3, 0.25
 
 
-def measure_files(checker: Checker) -> None:
-    """Add to `checker` the entries that lose, of the files that it has read whose device is here."""
-    present = parse_devices("all")
-    if any(file.device.backend == "cpu" for file, _ in checker.servable):
+def measure_files(checker: Checker, selection: Selection, device: str | None) -> None:
+    """Add to `checker` the selected entries that lose, of the files that it has read whose device is here."""
+    present = parse_devices(device or "all")
+    if device is None and any(file.device.backend == "cpu" for file, _ in checker.servable):
         present += parse_devices("cpu")
-    devices = {require_backend(device).identify(device): device for device in reversed(present)}
+    devices = {require_backend(each).identify(each): each for each in reversed(present)}
     for file, entries in checker.servable:
         if file.device not in devices:
             checker.notes.append(f"{file.path} is not measured, since there is no {file.device} here")
             continue
-        problems = tunable([entry.problem for entry in entries], file.path, Selection())
+        problems = tunable([entry.problem for entry in entries], file.path, selection)
         checker.entries_measured += len(problems)
         outcomes: list[TuningOutcome] = []
         with contextlib.closing(LocalTuner(devices[file.device], checker.imports, say)) as tuner:
@@ -38,7 +38,10 @@ def measure_files(checker: Checker) -> None:
                 checker.note_loss(file, entry, kind, cause)
         checker.notes += noise_warnings(outcomes)
     if not (checker.entries_measured or checker.findings):
-        raise ForetuneError(f"no entry can be measured on this machine, which has {', '.join(map(str, devices))}")
+        cause = f"there is no file for {' or '.join(map(str, devices))}"
+        if any(file.device in devices for file, _ in checker.servable):
+            cause = "none is selected that can run without its program; for your own kernels, give --import"
+        raise ForetuneError(f"no entry can be measured on this machine: {cause}")
 
 
 def _losses(
@@ -49,14 +52,13 @@ def _losses(
     for number in range(_PASSES):
         earlier, suspects = suspects, []
         for place, (entry, passes) in enumerate(earlier, 1):
-            outcomes.append(
-                outcome := tuner.tune(TuningTask(entry.problem, "", seed=number, on_file=entry, is_audit=True))
-            )
+            outcome = tuner.tune(TuningTask(entry.problem, "", on_file=entry, audit=Audit(number * _PAUSE_S, True)))
+            outcomes.append(outcome)
             say(f"[{place}/{len(earlier)}] {entry.problem}: measured{' again' * bool(number)}")
             if outcome.cause:
                 yield entry, "failed", outcome.cause
-            elif _always_lost([*passes, outcome.ratios]):
-                suspects.append((entry, [*passes, outcome.ratios]))
+            elif _always_lost([*passes, outcome.losses]):
+                suspects.append((entry, [*passes, outcome.losses]))
     for entry, passes in suspects:
         ratio, rival = max((statistics.median(each[name] for each in passes), name) for name in _always_lost(passes))
         yield entry, "slower", f"a call takes {ratio:.2f}x as long as with {_describe(rival, entry)}"

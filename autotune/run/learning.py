@@ -15,6 +15,7 @@ from foretune.autotune.targets.base import Knobs, knobs_key
 from foretune.kernels.config import Problem, Shape
 from foretune.kernels.configs.config_file import ConfigFile, update_config_file, with_rule
 from foretune.kernels.configs.entry import Entry
+from foretune.kernels.configs.evidence import body_hash
 from foretune.kernels.configs.predictor import Times
 from foretune.kernels.configs.rule import Rule, RuleKey
 from foretune.kernels.configs.rule_in_force import RuleInForce
@@ -68,7 +69,7 @@ class Learner:
 
     def _rejected(self, key: RuleKey) -> set[str]:
         """The configs that have failed at any size."""
-        code = self._provenance(key)[0]
+        code = body_hash(self._provenance(key)[0])
         return {knobs_key(r.config) for r in self.rejections if (r.problem[:2], r.kernel_hash) == (key, code)}
 
     def is_due(self, key: RuleKey, ranges: Collection[SizeRange] = ()) -> bool:
@@ -115,7 +116,8 @@ class Learner:
     def _salvaged_ranges(self, key: RuleKey) -> dict[str, SizeRange | None]:
         """Those of the faulty rules that a new one replaces, by their text."""
         found: dict[str, SizeRange | None] = {}
-        for text in (text for fault in self._faults if fault.key == key in self._faulty for text in fault.ranges):
+        faults = [fault for fault in self._faults if fault.key == key] if key in self._faulty else []
+        for text in (text for fault in faults for text in fault.ranges):
             try:
                 found[text] = read_range(text)
             except UsageError:

@@ -24,7 +24,7 @@ from foretune.kernels.configs.config_file import (
     with_entries,
 )
 from foretune.kernels.configs.entry import Entry
-from foretune.kernels.configs.evidence import Evidence, Objections
+from foretune.kernels.configs.evidence import Evidence, Objections, body_hash
 from foretune.kernels.configs.rejection import DISPUTED, Rejection, distinct
 from foretune.kernels.configs.rule import RuleKey
 from foretune.kernels.configs.shape_index import index_by_op_and_dtype
@@ -140,7 +140,7 @@ class OutputFile:
         """Whether a current entry of another's kernel was checked for `problem`."""
         with self._lock:
             own = [self._on_file[other] for other in self._current if other[:2] == problem[:2]]
-        return bool(Evidence((entry, self.path) for entry in own).covering(problem))
+        return Evidence((entry, self.path) for entry in own).serves(problem, self._rejections)
 
     def entry_for(self, problem: Problem) -> Entry | None:
         return self._on_file.get(problem)
@@ -198,7 +198,8 @@ def rejections_after(before: tuple[Rejection, ...], outcome: TuningOutcome) -> t
     def is_settled(old: Rejection) -> bool:
         if not (entry := outcome.entry) or old.problem != entry.problem:
             return False
-        return old.kind == DISPUTED or old.kernel_hash != entry.kernel_hash or knobs_key(old.config) in outcome.ratios
+        is_other_code = old.kernel_hash != body_hash(entry.kernel_hash)
+        return old.kind == DISPUTED or is_other_code or knobs_key(old.config) in outcome.ratios
 
     kept = tuple(old for old in before if not is_settled(old))
     return distinct([*outcome.rejections, *kept]) if outcome.rejections else kept

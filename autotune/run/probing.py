@@ -4,7 +4,9 @@ Such a config may hold only for one tile, or only for whole tiles. So each axis 
 tuned size, at ragged sizes and at the edges of every block, and the span ends before the first probe that fails.
 """
 
+import itertools
 import math
+import operator
 from collections.abc import Iterable, Sequence
 
 from foretune.autotune.failures import Failure
@@ -17,14 +19,15 @@ from foretune.kernels.configs.size_range import SizeRange
 
 # The largest probe has at most 16 times the tuned problem's work, with up to four axes.
 _REACH_OF_TWO_AXES, _REACH_OF_MORE = 4, 2
+_MOST_CORNERS = 32
 _NO_BLOCKS = ("num_warps", "num_stages", "num_ctas", "maxnreg")
 
 
 class Prober:
     """`sound` are the configs that were right at the tuned size, with the default first if it was.
 
-    `wrong` gathers the configs that failed a probe which another passed. Where all fail, the kernel isn't meant for
-    that size, and no config is to blame. `limit` says why the span is narrower than it might have been.
+    `failed` gathers the configs that failed a probe which another passed, each with the shape. Where all fail, the
+    kernel isn't meant for that size, and no config is to blame. `limit` says why the span ends early, if it does.
     """
 
     def __init__(self, subject: DeviceProblem, worker: Worker, winner: Knobs, sound: Sequence[Knobs]) -> None:
@@ -32,31 +35,39 @@ class Prober:
         # Those with the most unlike blocks are the least likely to share the winner's fault.
         by_size = sorted(sound, key=lambda config: math.prod(_blocks(config)))
         self._configs = list({knobs_key(c): c for c in (winner, sound[0], by_size[-1], by_size[0])}.values())
-        self.wrong: dict[str, tuple[Shape, Failure]] = {}
+        self.failed: dict[str, tuple[Shape, Failure]] = {}
         self.limit = ""
 
     def span(self) -> SizeRange:
-        axes, lows, highs = self._subject.free_axes(), list(self._shape), list(self._shape)
-        reach = _REACH_OF_TWO_AXES if len(axes) <= 2 else _REACH_OF_MORE
+        shape, axes = self._shape, self._subject.free_axes()
+        # A probe's values are more telling than those that the search was checked with.
+        if self._passes(shape) is False:
+            return SizeRange(shape, shape)
+        lows, highs = list(shape), list(shape)
         for axis in axes:
-            size = self._shape[axis]
-            sizes = sorted(_telling_sizes(size, reach * size, self._configs[:2]))
-            lows[axis] = self._furthest(axis, (n for n in reversed(sizes) if n < size))
-            highs[axis] = self._furthest(axis, (n for n in sizes if n > size))
-        if axes[1:]:  # A fault may need several axes to differ at once.
-            ragged = tuple(high - (high > low) for low, high in zip(lows, highs, strict=True))
-            if any(self._passes(corner) is False for corner in dict.fromkeys([tuple(lows), ragged])):
-                return SizeRange(self._shape, self._shape)
-        return SizeRange(tuple(lows), tuple(highs))
+            reach = (_REACH_OF_TWO_AXES if len(axes) <= 2 else _REACH_OF_MORE) * shape[axis]
+            sizes = sorted(_telling_sizes(shape[axis], reach, self._configs[:2]))
+            lows[axis] = self._furthest(axis, (n for n in reversed(sizes) if n < shape[axis]))
+            highs[axis] = self._furthest(axis, (n for n in sizes if n > shape[axis]))
+        boxes = (SizeRange(tuple(lows), ends) for ends in dict.fromkeys([tuple(highs), shape]))
+        return next((box for box in boxes if not axes[1:] or self._holds_at_corners(box)), SizeRange(shape, shape))
 
     def _furthest(self, axis: int, sizes: Iterable[int]) -> int:
-        furthest = self._shape[axis]
+        passed = [self._shape[axis]]
         for size in sizes:
             passes = self._passes((*self._shape[:axis], size, *self._shape[axis + 1 :]))
             if passes is False:
-                break
-            furthest = size if passes else furthest
-        return furthest
+                # A probe just past the config's limit may have lost too little to show, so go back to a block's edge.
+                edges = _blocks(self._configs[0])
+                return next((n for n in reversed(passed) if n in edges or size < n < passed[0]), passed[0])
+            passed += [size] * bool(passes)
+        return passed[-1]
+
+    def _holds_at_corners(self, box: SizeRange) -> bool:
+        """A fault may need several axes to differ at once. The upper ends are made ragged."""
+        ends = ({low, high - (high > low)} for low, high in zip(*box, strict=True))
+        corners = sorted(itertools.product(*ends))
+        return len(corners) <= _MOST_CORNERS and all(self._passes(corner) is not False for corner in corners)
 
     def _passes(self, shape: Shape) -> bool | None:
         """None if the kernel's own rules keep the winner from a launch of this shape."""
@@ -66,8 +77,11 @@ class Prober:
         except RequestError as error:
             results = {winner: error.failure}
         failures = {name: f._replace(cause=f"on shape {list(shape)}, {f.cause}") for name, f in results.items() if f}
-        if len(failures) < len(results):
-            self.wrong = {name: (shape, f) for name, f in failures.items() if f.kind == "wrong"} | self.wrong
+        for name, failure in failures.items() if len(failures) < len(results) else ():
+            if failure.kind == "wrong" and any(map(operator.gt, shape, self._shape)):
+                self.failed.setdefault(name, (shape, failure._replace(kind="too large")))
+            elif failure.kind == "wrong" or (failure.kind == "disputed" and shape == self._shape):
+                self.failed.setdefault(name, (shape, failure))
         if winner not in results:
             return None
         obstacle = failures.get(winner) or next((f for f in failures.values() if f.kind == "disputed"), None)

@@ -4,7 +4,7 @@ import json
 import math
 from collections import Counter
 from dataclasses import dataclass, field, replace
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from foretune.autotune.failures import Failure
 from foretune.autotune.measure.measurer import Measurer, Verdict
@@ -20,11 +20,11 @@ from foretune.autotune.sampler.study import Result, times_of
 from foretune.autotune.targets.base import DeviceProblem, Knobs, KnobSpace, knobs_key
 from foretune.kernels.config import Problem, Shape
 from foretune.kernels.configs.entry import Entry
-from foretune.kernels.configs.evidence import Objections, key_of
-from foretune.kernels.configs.rejection import DISPUTED, WRONG, Rejection
+from foretune.kernels.configs.evidence import Objections, body_hash, key_of
+from foretune.kernels.configs.rejection import DISPUTED, TOO_LARGE, WRONG, Rejection
 from foretune.kernels.configs.size_range import spell
 
-Status = Literal["new", "changed", "kept", "resumed", "compared", "left", "failed"]
+Status = Literal["new", "changed", "kept", "resumed", "compared", "measured", "left", "failed"]
 
 _CAUSES_SHOWN, _CONFIGS_SHOWN = 3, 4
 # These say only that a config doesn't suit a size. After any other failure it is trusted only where it was checked.
@@ -34,13 +34,20 @@ _LEAST_LOSS = 0.05
 _STILL_GOOD = 1.1
 
 
+class Audit(NamedTuple):
+    """Timing the entry on file beside the default and torch, after a wait. A run has just checked their results."""
+
+    after_s: float
+    checks_results: bool = False
+
+
 @dataclass(frozen=True)
 class TuningTask:
     """A problem to tune. `starts` are configs to try early.
 
     Tasks with the same `run` and problem share a study, so a later one with more `trials` adds to it. A search
     that `is_coarse`, or that is ended by `limit_s`, gives a coarse entry. With `rivals` there is no search: they are
-    timed beside the entry on file. Nor is there if it `is_audit`, which times that entry beside the default and torch.
+    timed beside the entry on file. Nor is there for an `audit`.
 
     If it `renews`, an entry on file that needs only checking gets a short search. `rejections` are its kernel's.
     """
@@ -54,7 +61,7 @@ class TuningTask:
     is_coarse: bool = False
     limit_s: float = math.inf
     rivals: tuple[Knobs, ...] = ()
-    is_audit: bool = False
+    audit: Audit | None = None
     renews: bool = False
     rejections: tuple[Rejection, ...] = ()
 
@@ -65,7 +72,7 @@ class TuningOutcome:
 
     `kept` means that the entry on file held its own. `resumed` means that an interrupted run had finished it.
     `left` means that the budget had run out. `ratios` are configs' times over the winner's, by their `knobs_key`.
-    After an audit they are the entry's time over that of each rival that beat it. `rejections` belong in the file.
+    `losses` are an audited entry's time over that of each rival that beat it. `rejections` belong in the file.
     """
 
     problem: Problem
@@ -80,12 +87,13 @@ class TuningOutcome:
     remark: str = ""
     ratios: dict[str, float] = field(default_factory=dict)
     rejections: tuple[Rejection, ...] = ()
+    losses: dict[str, float] = field(default_factory=dict)
 
 
 def tune_problem(task: TuningTask, subject: DeviceProblem, worker: Worker) -> TuningOutcome:
     """Search, race the finalists, and check the winner in full and at other sizes. Nothing is saved here."""
-    if task.is_audit:
-        return _audit(task, subject, worker)
+    if task.audit and task.on_file:
+        return _audit(task.audit, task.on_file, subject, worker)
     tuning = _Tuning(task, subject, worker)
     try:
         if task.rivals:
@@ -105,18 +113,18 @@ def tune_problem(task: TuningTask, subject: DeviceProblem, worker: Worker) -> Tu
     return tuning.with_rejections(outcome)
 
 
-def _audit(task: TuningTask, subject: DeviceProblem, worker: Worker) -> TuningOutcome:
-    assert task.on_file is not None
-    entry, default = task.on_file, subject.default()
+def _audit(audit: Audit, entry: Entry, subject: DeviceProblem, worker: Worker) -> TuningOutcome:
+    default = subject.default()
     try:
-        ratios, crowding = worker.call(subject, Measurer.audit, entry, default, task.seed)
+        rival = default if audit.checks_results or entry.default_us else None
+        ratios, crowding = worker.call(subject, Measurer.audit, entry, rival, *audit)
     except RequestError as error:
         if entry.config == default or error.step != knobs_key(default) or error.failure.kind == DISPUTED:
             raise ProblemError(str(error)) from None
         # A default that can't run, or is wrong, is no rival.
-        ratios, crowding = worker.call(subject, Measurer.audit, entry, None, task.seed)
+        ratios, crowding = worker.call(subject, Measurer.audit, entry, None, *audit)
     losses = {name: ratio.median for name, ratio in ratios.items() if ratio.median > 1 + max(ratio.noise, _LEAST_LOSS)}
-    return TuningOutcome(task.problem, "compared", crowding=crowding, ratios=losses)
+    return TuningOutcome(entry.problem, "measured", crowding=crowding, losses=losses)
 
 
 class _Tuning:
@@ -151,8 +159,9 @@ class _Tuning:
 
     def with_rejections(self, outcome: TuningOutcome) -> TuningOutcome:
         problem, shapes = outcome.problem, {name: shape for name, (shape, _) in self.wrong_elsewhere.items()}
+        code = body_hash(self._hash)
         rejections = (
-            Rejection(problem._replace(shape=shapes.get(knobs_key(config), problem.shape)), config, kind, self._hash)
+            Rejection(problem._replace(shape=shapes.get(knobs_key(config), problem.shape)), config, kind, code)
             for config, (kind, _) in outcome.failures
             if kind not in _HARMLESS
         )
@@ -186,12 +195,14 @@ class _Tuning:
         One that merely failed at this very problem gets another try. So do all where even the default was wrong and
         none won, since then it may be the reference or the tolerance that has been mended.
         """
-        problem, known = self._task.problem, self.study.results()
-        own = [each for each in self._task.rejections if each.kernel_hash == self._hash]
-        default = Objections(own, self._hash).to(json.loads(self._name(self._default)))
-        is_afresh = not self._task.on_file and any((r.problem, r.kind) == (problem, WRONG) for r in default)
-        for each in own:
-            is_retried = each.problem == problem and (is_afresh or each.kind != WRONG)
+        problem, on_file, known = self._task.problem, self._task.on_file, self.study.results()
+        objections = Objections(self._task.rejections, self._hash)
+        wrong_here = {
+            self._space.point(r.config) for r in objections.rejections if (r.problem, r.kind) == (problem, WRONG)
+        }
+        is_afresh = self._default in wrong_here and (on_file is None or objections.bar(on_file, problem) is not None)
+        for each in objections.rejections:
+            is_retried = each.problem == problem and (is_afresh or each.kind not in (WRONG, TOO_LARGE))
             point = None if each.kind == DISPUTED or is_retried else self._space.point(each.config)
             if point is not None and point not in known and key_of(each.problem) == key_of(problem):
                 self.study.add(point, Failure("dropped", f"tuning found {each}"))
@@ -311,24 +322,23 @@ class _Tuning:
             assert entry is not None
             if not self._subject.free_axes():
                 return outcome
-            if outcome.status == "kept" and on_file and on_file.checked:
-                return replace(outcome, entry=replace(entry, checked=on_file.checked))
             sound = [json.loads(self._name(p)) for p in sorted(self._times(), key=lambda p: p != self._default)]
             prober = Prober(self._subject, self._worker, entry.config, sound)
             span = prober.span()
-            self.wrong_elsewhere = prober.wrong | self.wrong_elsewhere
-            # A config may be made for sizes up to some limit. One that is wrong below its size is just faulty.
-            shape, failure = prober.wrong.get(knobs_key(entry.config), (None, None))
-            if shape and failure and shape < entry.problem.shape and (point := self._space.point(entry.config)):
-                self.study.add(point, failure)
-                continue
-            return replace(
-                outcome,
-                entry=replace(entry, checked=span),
-                status="changed" if outcome.status == "kept" else outcome.status,
-                remark=prober.limit
-                and f"the entry for {spell(entry.problem.shape)} serves only {span}: {prober.limit}",
-            )
+            self.wrong_elsewhere = prober.failed | self.wrong_elsewhere
+            # A config may be made for sizes up to some limit. One that fails at its own size or below is faulty.
+            faulty = {name: failure for name, (_, failure) in prober.failed.items() if failure.kind != TOO_LARGE}
+            for point in self._times():
+                if failure := faulty.get(self._name(point)):
+                    self.study.add(point, failure)
+            if knobs_key(entry.config) not in faulty:
+                self._refuse_a_dispute()
+                is_changed = outcome.status == "kept" and not (on_file and on_file.checked == span)
+                remark = (
+                    prober.limit and f"the entry for {spell(entry.problem.shape)} serves only {span}: {prober.limit}"
+                )
+                status: Status = "changed" if is_changed else outcome.status
+                return replace(outcome, entry=replace(entry, checked=span), status=status, remark=remark)
 
     def _outcome(self, verdict: Verdict, use_to_keep: str | None) -> TuningOutcome:
         times = {name: _rounded(time) for name, time in verdict.times.items()}
@@ -341,7 +351,7 @@ class _Tuning:
             torch_us=times.get(TORCH),
             kernel_hash=self._hash,
             compiler=self._compiler,
-            is_coarse=self._is_coarse,
+            is_coarse=self._is_coarse or verdict.is_overruled,
         )
         status: Status = "kept" if entry.use == use_to_keep else "changed" if self._task.on_file else "new"
         looks = {self._name(point): time for point, time in self._times().items()}

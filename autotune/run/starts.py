@@ -13,7 +13,7 @@ from foretune.kernels.configs.evidence import key_of
 from foretune.kernels.configs.shape_index import ShapeIndex
 from foretune.kernels.errors import FileError
 
-_NEIGHBOURS, _MOST_OF_OTHER_FILES = 3, 8
+_NEIGHBOURS, _MOST_STARTS = 3, 11
 
 
 class Winners:
@@ -72,7 +72,7 @@ class Starts:
             for gap, other in winners.nearest(problem, 1 if is_other else _NEIGHBOURS):
                 found.append((gap * (1 + is_other), is_other, order, winners.entries[other].config))
         found.sort(key=lambda each: each[:3])
-        return list({knobs_key(config): config for *_, config in found}.values())[: _NEIGHBOURS + _MOST_OF_OTHER_FILES]
+        return list({knobs_key(config): config for *_, config in found}.values())[:_MOST_STARTS]
 
 
 def _is_comparable(a: DeviceModel, b: DeviceModel) -> bool:

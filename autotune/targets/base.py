@@ -14,6 +14,7 @@ from foretune.kernels.backends import backend_named
 from foretune.kernels.backends.base import Timer
 from foretune.kernels.config import DeviceModel, Problem, Shape
 from foretune.kernels.configs.entry import Entry
+from foretune.kernels.configs.evidence import is_for_code
 from foretune.kernels.configs.lookup import Choice
 from foretune.kernels.errors import UsageError
 from foretune.kernels.ops.geometry import Tensors
@@ -105,7 +106,7 @@ class DeviceProblem(ABC):
 
     def is_current(self, entry: Entry) -> bool:
         """Whether `entry` was tuned with today's kernel, compiler and space."""
-        same_code = (entry.kernel_hash, entry.compiler) == (self.kernel_hash(), self.compiler())
+        same_code = is_for_code(entry.kernel_hash, self.kernel_hash()) and entry.compiler == self.compiler()
         return same_code and self.allows(entry.config)
 
     def free_axes(self) -> list[int]:

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import gc
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -11,12 +12,14 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from foretune.autotune.failures import first_line
+from foretune.autotune.verify.guarded import Guarded, tensors_by_slot, without_repeats
 from foretune.autotune.verify.tolerance import poison
 from foretune.kernels import triton_internals
 from foretune.kernels.config import Problem
 from foretune.kernels.errors import DefinitionError, unknown
 from foretune.kernels.triton_kernels.candidates import ConfigList
 from foretune.kernels.triton_kernels.definition import Tunable
+from foretune.kernels.triton_kernels.keys import Arguments
 
 _UNINITIALISED = (
     torch.empty,
@@ -66,6 +69,24 @@ def arguments_of(tunable: Tunable, problem: Problem, device: torch.device) -> di
             f"asked for {problem}, inputs= built {built[0]}; it must follow every item of `key`, and `dtype`"
         )
     return arguments
+
+
+def with_extreme_ends(arguments: Arguments) -> dict[str, Any]:
+    """A copy in which each input ends with its greatest value, after its least.
+
+    A config that loses a tail would otherwise get a maximum right by luck, and a long sum within the tolerance.
+    """
+    memory = Guarded(arguments)
+    copy = memory.bind(memory.copy())
+    for tensor in map(without_repeats, tensors_by_slot(copy).values()):
+        if tensor.is_floating_point() and tensor.itemsize > 1 and tensor.numel() > 2:
+            low, high = (float(end) for end in tensor.aminmax())
+            if low < high and math.isfinite(high - low):  # Otherwise it is an output, a constant or a mask.
+                row = tensor[(-1,) * (tensor.ndim - 1)]
+                # Signs stay as they were, since a kernel may take a logarithm.
+                row[-2:-1] = 2 * low if low < 0 else low / 2
+                row[-1] = 4 * high if high > 0 else high / 2
+    return copy
 
 
 def without_the_device(attempt: Callable[[torch.device], Any]) -> Any:

@@ -11,7 +11,7 @@ import torch
 from foretune.autotune.failures import Failure, failure_of
 from foretune.autotune.targets.base import DeviceProblem, Knobs, KnobSpace, Timed, TuningTarget, knobs_key
 from foretune.autotune.targets.triton_case import LaunchCase
-from foretune.autotune.targets.triton_inputs import arguments_of, build_arguments, without_the_device
+from foretune.autotune.targets.triton_inputs import arguments_of, build_arguments, with_extreme_ends, without_the_device
 from foretune.kernels import triton_internals
 from foretune.kernels.config import DeviceModel, Problem, Shape, extra_axes
 from foretune.kernels.configs.lookup import Choice
@@ -180,9 +180,16 @@ class TritonProblem(DeviceProblem):
 
     def probe(self, shape: Shape, configs: Sequence[Knobs]) -> dict[str, Failure | None]:
         arguments = arguments_of(self.tunable, self.problem._replace(shape=shape), self.device)
-        find = self.tunable.candidates.finder(arguments)
-        if find(configs[0]) is None:
+        if self.tunable.candidates.finder(arguments)(configs[0]) is None:
             return {}
+        with contextlib.suppress(DefinitionError):
+            results = self._check_all(with_extreme_ends(arguments), configs)
+            if None in results.values():
+                return results
+        return self._check_all(arguments, configs)  # The kernel or its reference can't take such values.
+
+    def _check_all(self, arguments: Arguments, configs: Sequence[Knobs]) -> dict[str, Failure | None]:
+        find = self.tunable.candidates.finder(arguments)
         # With room for a kernel that has no masks to run to the end of its last tile.
         case = LaunchCase(self.tunable, arguments, slack=0.25)
         results: dict[str, Failure | None] = {}

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from foretune.autotune.failures import CandidateError, Failure, WrongResultError
+from foretune.autotune.failures import CandidateError, Failure
 from foretune.autotune.targets.base import SCREEN, Knobs, knobs_key
 from foretune.autotune.targets.triton_case import LaunchCase, Program
 from foretune.autotune.targets.triton_kernel import TritonProblem
@@ -80,7 +80,8 @@ class LaunchProblem(TritonProblem):
     def _check_repeatedly(self, config: TritonConfig, runs: int) -> None:
         self._case.check(config)
         if (unsteady := self._unsteady(config, runs)) and (unsteady := unsteady - self._unsteady_by_default):
-            raise WrongResultError(f"the bits of {min(unsteady)[0]} differ from run to run, and the default's don't")
+            cause = f"the bits of {min(unsteady)[0]} differ from run to run, and the default's don't"
+            raise CandidateError(Failure("unsteady", cause))
 
     @functools.cached_property
     def _unsteady_by_default(self) -> set[Slot]:

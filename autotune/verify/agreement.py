@@ -66,7 +66,7 @@ class Results:
         return {slot: cause for slot, cause in found.items() if slot not in rounded}
 
     def are_regrouped(self, ran: Effects, slots: Iterable[Slot]) -> bool:
-        """Whether these outputs hold partial sums, of which the other config wrote more or fewer with the same totals.
+        """Whether these outputs hold partial sums, and each of one config's is the sum of a run of the other's.
 
         The two then confirm each other, though only the caller knows whether it can take either layout.
         """
@@ -76,18 +76,10 @@ class Results:
         expected, before, theirs = self.expected[slot], ran.before[slot], ran.after[slot]
         if not theirs.is_floating_point() or theirs.itemsize < 2:
             return False
-        ours = expected.value.view(theirs.shape)
-        by_us, by_them = (~(x.eq(before) | (x.isnan() & before.isnan())) for x in (ours, theirs))
-        # Where one has only skipped some elements, all those that both wrote are alike.
-        if torch.equal(by_us, by_them) or not (expected.wrong(theirs).view(theirs.shape) & by_us & by_them).any():
-            return False
-        parts = [x.double().where(is_written, 0.0) for x, is_written in ((ours, by_us), (theirs, by_them))]
-        tolerance, sizes = max(expected.tolerance, self._tolerances.rounding), parts[0].abs() + parts[1].abs()
-        typical = sizes.sum() / (by_us | by_them).sum()
-        return any(
-            bool(((parts[0] - parts[1]).sum(axis).abs() <= tolerance * (sizes.sum(axis) + typical)).all())
-            for axis in range(theirs.ndim)
-        )
+        outputs = expected.value.view(theirs.shape), theirs
+        written = [x.double().where(~(x.eq(before) | (x.isnan() & before.isnan())), 0.0) for x in outputs]
+        tolerance = max(expected.tolerance, self._tolerances.rounding)
+        return any(_sums_runs(*(x.movedim(axis, 0) for x in written), tolerance) for axis in range(theirs.ndim))
 
     def _rounded(self, run: Run, deviations: dict[Slot, Tensor]) -> set[Slot]:
         """The slots whose deviations are rounding errors.
@@ -108,6 +100,19 @@ class Results:
                 if deviations[slot].abs().max() <= ours.tolerance + _NOISE_MARGIN * noise:
                     rounded.add(slot)
         return rounded
+
+
+def _sums_runs(a: Tensor, b: Tensor, tolerance: float) -> bool:
+    """Whether the slices of one, up to its last that isn't zero, are the sums of equal runs of the other's."""
+    used = (x[: 1 + max(x.reshape(len(x), -1).any(1).nonzero().flatten().tolist(), default=0)] for x in (a, b))
+    coarse, fine = sorted(used, key=len)
+    # Blocks are powers of two, so the length of a run is one too.
+    run = 1 << (-(-len(fine) // len(coarse)) - 1).bit_length()
+    if run == 1 or -(-len(fine) // run) != len(coarse):
+        return False
+    runs = torch.cat([fine, fine.new_zeros(run * len(coarse) - len(fine), *fine.shape[1:])]).unflatten(0, (-1, run))
+    sizes = runs.abs().sum(1)
+    return bool(((runs.sum(1) - coarse).abs() <= tolerance * (sizes + sizes.mean())).all())
 
 
 @dataclass

@@ -37,13 +37,15 @@ class Filed(NamedTuple):
 class Group:
     """The entries of one op and dtype. `choices` is for lookup to keep what it has made of them.
 
-    `after_rule` are the files that come later in lookup than the rule's.
+    `after_rule` are the files that come later in lookup than the rule's. `for_other_code` are entries that one in an
+    earlier file hides, though it has another hash and so may serve nothing.
     """
 
     by_shape: dict[Shape, Filed] = field(default_factory=dict)
     choices: dict[Hashable, Any] = field(default_factory=dict)
     rule: RuleInForce | None = None
     after_rule: set[Path] = field(default_factory=set)
+    for_other_code: list[tuple[Entry, Path]] = field(default_factory=list)
 
     def best(self, shape: Shape, elements: Callable[[Shape], int] = math.prod) -> Shape | None:
         """The shape of the entry that applies to `shape`, if one does."""
@@ -113,7 +115,8 @@ class Group:
 
     @functools.cached_property
     def _evidence(self) -> Evidence:
-        return Evidence((entry, path) for entry, path in self.by_shape.values() if entry)
+        first = [(entry, path) for entry, path in self.by_shape.values() if entry]
+        return Evidence([*reversed(self.for_other_code), *first])
 
     def add(self, entry: Entry, path: Path) -> None:
         """Put an entry in force that `path` is yet to hold."""
@@ -189,7 +192,10 @@ class InForce:
             for problem, entry in file.entries.items():
                 if problem[:2] not in self.groups:
                     self.groups[problem[:2]] = Group()
-                self.groups[problem[:2]].by_shape.setdefault(problem.shape, Filed(entry, path))
+                group = self.groups[problem[:2]]
+                first = group.by_shape.setdefault(problem.shape, Filed(entry, path)).entry
+                if entry and first and entry.kernel_hash != first.kernel_hash:
+                    group.for_other_code.append((entry, path))
             for rejection in file.rejections:
                 self.rejections.setdefault(rejection.problem.op, []).append(rejection)
             for key in file.rules.keys() & self.groups.keys():

@@ -16,7 +16,7 @@ from typing_extensions import TypeVar
 from foretune.kernels import backends
 from foretune.kernels.config import Config, DeviceModel, Problem, Shape
 from foretune.kernels.configs.entry import Entry
-from foretune.kernels.configs.evidence import Objections
+from foretune.kernels.configs.evidence import Objections, is_for_code
 from foretune.kernels.configs.in_force import Group, InForce, in_force
 from foretune.kernels.configs.misses import warn_of_pinned_file
 from foretune.kernels.configs.namesakes import is_anothers, other_name
@@ -107,7 +107,7 @@ class ConfigChooser(ABC, Generic[AConfig]):
         """The entries that count as tuned for `problem`, best first. Unless the kernel is ours, that takes evidence."""
         current = []
         for entry, path in group.checked_for(problem, self.knows_alignment):
-            if entry.kernel_hash == self.kernel_hash():
+            if is_for_code(entry.kernel_hash, self.kernel_hash()):
                 current.append((entry, path))
             else:
                 self.why_none = CHANGED
@@ -151,16 +151,24 @@ class ConfigChooser(ABC, Generic[AConfig]):
             yield from self._usable(self.beyond, problem)
         yield from self.defaults(mode, self.why_none)
 
+    def unopposed(self, entries: Iterable[tuple[Entry, Path]], problem: Problem) -> Iterator[tuple[Entry, Path]]:
+        """Those that no rejection keeps from `problem`, each with what is left of its span."""
+        objections, own = self.objections(), problem if problem.op == self.problem.op else self.problem
+        for entry, path in entries:
+            if not objections:
+                yield entry, path
+            elif found := objections.bar(entry, own):
+                self.why_none = f"tuning found {found}"
+            else:
+                yield objections.narrow(entry), path
+
     def _usable(
         self, listing: Callable[[Group, Problem], Iterable[tuple[Entry, Path]]], problem: Problem
     ) -> Iterator[Choice[AConfig]]:
         if (group := self.in_force.groups.get(problem[:2])) is None:
             return
-        objections, own = self.objections(), problem if problem.op == self.problem.op else self.problem
-        for entry, path in listing(group, problem):
-            if objections and (found := objections.bar(entry, own)):
-                self.why_none = f"tuning found {found}"
-            elif not is_anothers(entry, self.op) and (choice := self.from_entry(entry, path, problem)):
+        for entry, path in self.unopposed(listing(group, problem), problem):
+            if not is_anothers(entry, self.op) and (choice := self.from_entry(entry, path, problem)):
                 yield choice
         if (filed := group.by_shape.get(problem.shape)) and filed.entry is None:
             self.why_none = f"the entry for this size in {filed.path} is bad"
@@ -268,7 +276,7 @@ class OpChooser(ConfigChooser[Config]):
         if (
             mode == "tuned"
             and (objections := self.objections())
-            and objections.is_wrong(config.as_dict(), self.problem)
+            and objections.to_default(config.as_dict(), self.problem) == "wrong"
         ):
             uses_torch, reason = True, f"{reason}, and the default config was found wrong"
         yield Choice(config, "default", None, uses_torch, None, reason)

@@ -14,14 +14,14 @@ from foretune.kernels.configs.text import located
 from foretune.kernels.errors import FileError, UsageError
 
 REJECTED = "rejected_configs"
-WRONG, DISPUTED = "wrong", "disputed"
+WRONG, TOO_LARGE, DISPUTED = "wrong", "too large", "disputed"
 
 _KNOWN_FIELDS = (*Problem._fields, "config", "kind", "kernel_hash")
 
 
 @dataclass(frozen=True)
 class Rejection:
-    """`config` failed at `problem`, in the way that `kind` names, when the kernel's code had this hash.
+    """`config` failed at `problem`, in the way that `kind` names, when the kernel's body had this hash.
 
     If it is `DISPUTED`, `config` differed from others there, and no reference said which were right.
     """
@@ -71,10 +71,10 @@ def parse_rejection(fields: Any) -> Rejection:
 
 
 def _listed_in(rule: Any) -> Iterator[Rejection]:
-    """A stored rule may list configs as `unsafe`, by size, without saying how they failed. They may have been wrong."""
+    """A stored rule may list configs as `unsafe`, by size, without saying how they failed."""
     with contextlib.suppress(UsageError, AttributeError, TypeError, KeyError):  # The rule's own parser reports it.
         for size, configs in rule.get("unsafe", {}).items():
             place = {"op": rule["op"], "dtype": rule["dtype"], "shape": read_shape(size)}
-            place |= {"kind": WRONG, "kernel_hash": rule.get("kernel_hash", "")}
+            place |= {"kind": "unsafe", "kernel_hash": rule.get("kernel_hash", "")}
             for config in configs:
                 yield parse_rejection(place | {"config": config})

@@ -10,6 +10,7 @@ import torch
 from foretune.kernels import backends
 from foretune.kernels.config import Config, DeviceModel, Problem, Shape, extra_axes, parse_config
 from foretune.kernels.configs.entry import Entry
+from foretune.kernels.configs.evidence import is_for_code
 from foretune.kernels.configs.namesakes import is_built_ins, op_of
 from foretune.kernels.dtypes import parse_dtype, torch_dtype
 from foretune.kernels.errors import UsageError, misspelt, quote, suggestion
@@ -111,7 +112,7 @@ def todays_hash(entry: Entry, model: DeviceModel) -> str | None:
 
 def staleness(entry: Entry, model: DeviceModel) -> str | None:
     """What has changed since a valid entry was tuned, if anything has."""
-    if entry.kernel_hash != todays_hash(entry, model):
+    if not is_for_code(entry.kernel_hash, todays_hash(entry, model) or ""):
         return "the kernel's code is not the one that was tuned" + ", so the entry serves nothing" * bool(
             _kernel(entry)
         )

@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, 
 from typing import Any
 
 from foretune.kernels.config import Knob
+from foretune.kernels.configs.evidence import identity
 from foretune.kernels.errors import DefinitionError, UsageError, quote, unknown
 from foretune.kernels.triton_kernels.keys import Arguments
 from foretune.kernels.triton_kernels.pruning import Pruning, Rule, TritonConfig
@@ -190,11 +191,6 @@ class ConfigSpace(Candidates):
         unmeant = _OPTIONS.keys() - self.values.keys() if is_config else ()
         firsts = {name: values[0] for name, values in self.values.items()}
         return {name: as_knob(value) for name, value in {**firsts, **settings}.items() if name not in unmeant}
-
-
-def identity(knobs: Knobs) -> Hashable:
-    """What makes two stored configs the same. A knob that is None counts as absent."""
-    return frozenset((name, _typed(value)) for name, value in knobs.items() if value is not None)
 
 
 def describe(knobs: Knobs) -> str:

@@ -70,8 +70,10 @@ class LaunchChooser(ConfigChooser[TritonConfig]):
 
     def configs_on_file(self) -> object:
         """The config of the entry that lookup would try first. The kernel's rules are not asked."""
-        found = (entry for problem in self.problems() for entry, _ in self.tuned(self._group(problem), problem))
-        return next((entry.config for entry in found), None)
+        for problem in self.problems():
+            for entry, _ in self.unopposed(self.tuned(self._group(problem), problem), problem):
+                return entry.config
+        return None
 
     def kernel_hash(self) -> str:
         return self.tunable.kernel_hash
@@ -127,10 +129,11 @@ class LaunchChooser(ConfigChooser[TritonConfig]):
         candidates, objections = self.tunable.candidates, self.objections()
         config, doubtful, is_any_left = None, [], False
         for config in candidates.defaults(self.arguments):
-            if not (objections and objections.to(knobs := candidates.knobs_of(config))):
+            objection = objections and objections.to_default(candidates.knobs_of(config), self.problem)
+            if not objection:
                 is_any_left = True
                 yield Choice(config, "default", reason=reason)
-            elif not objections.is_wrong(knobs, self.problem):
+            elif objection == "doubtful":
                 doubtful.append(config)
         if config is None:
             raise UsageError(f"no config is valid for {self.problem}; `valid` and `early_config_prune` must leave one")

@@ -20,7 +20,7 @@ from foretune.kernels.ops import Op, registry
 from foretune.kernels.triton_kernels.candidates import Candidates, Knobs
 from foretune.kernels.triton_kernels.keys import Arguments, KeyLayout, flattened, tensors_in
 from foretune.kernels.triton_kernels.pruning import LaunchArguments, TritonConfig
-from foretune.kernels.triton_kernels.source import python_function, source_hash
+from foretune.kernels.triton_kernels.source import host_hash, python_function, source_hash
 from foretune.kernels.triton_kernels.usage import Usage, usage_of
 
 Inputs = Callable[[dict[str, Any], Any, Any], Mapping[str, Any]]
@@ -73,7 +73,12 @@ class Tunable(registry.UserKernel):
     def kernel_hash(self) -> str:
         # Not before it is needed: the functions that a kernel calls may be defined further down its file.
         knob_values = (value for values in self.candidates.values.values() for value in values)
-        return source_hash(self.jitted, knob_values)
+        layers = (layer for layer in layers_of(self.kernel) if isinstance(layer, triton_internals.Heuristics))
+        functions = [heuristic for layer in layers for heuristic in layer.values.values()]
+        if self.inputs:  # Probes skip the sizes that these exclude.
+            pruning = self.candidates.pruning
+            functions += [self.candidates.rule, *(pruning.functions if pruning else ())]
+        return f"{source_hash(self.jitted, knob_values)}-{host_hash(self.layout.key, functions)}"
 
     @functools.cached_property
     def parameter_defaults(self) -> dict[str, Any]:

@@ -49,6 +49,10 @@ class Pruning:
         """The arguments whose shape, strides or the like the rule has been seen to read."""
 
     @property
+    def functions(self) -> tuple[Any, ...]:
+        return self._autotuner.early_config_prune, self._autotuner.perf_model
+
+    @property
     def makes_configs(self) -> bool:
         """Whether it may return configs that aren't in the list."""
         is_inherited = type(self._autotuner).prune_configs is triton_internals.Autotuner.prune_configs

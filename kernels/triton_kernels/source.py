@@ -5,8 +5,10 @@ Triton's own cache key won't do: it holds the line number, differs between relea
 
 import ast
 import contextlib
+import functools
 import hashlib
 import inspect
+import linecache
 import textwrap
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -31,6 +33,31 @@ def source_hash(kernel: Any, knob_values: Iterable[Any] = ()) -> str:
     seen: set[int] = set()
     parts = [part for value in (kernel, *filter(_is_code, knob_values)) for part in _parts(value, seen)]
     return hashlib.sha256("\n".join(parts).encode()).hexdigest()[:12]
+
+
+def host_hash(key: Iterable[str], functions: Iterable[Any]) -> str:
+    """A digest of a kernel's key, and of the Python functions that decide how it is launched."""
+    parts = [*key, *(text for function in functions for text in _host_code(function))]
+    return hashlib.sha256("\n".join(parts).encode()).hexdigest()[:6]
+
+
+def _host_code(function: Any) -> list[str]:
+    """By its syntax, as bytecode differs between Pythons. Lambdas on one line count as one."""
+    code = getattr(inspect.unwrap(getattr(function, "func", function)), "__code__", None)
+    return _functions_in("".join(linecache.getlines(code.co_filename))).get(code.co_firstlineno, []) if code else []
+
+
+@functools.lru_cache(maxsize=16)
+def _functions_in(source: str) -> dict[int, list[str]]:
+    found: dict[int, list[str]] = {}
+    with contextlib.suppress(SyntaxError):  # The file is being edited.
+        for node in ast.walk(ast.parse(source)):
+            if isinstance(node, ast.Lambda):
+                found.setdefault(node.lineno, []).append(_canonical(node.body))
+            elif isinstance(node, ast.FunctionDef):
+                body = node.body[ast.get_docstring(node) is not None :]
+                found.setdefault([*node.decorator_list, node][0].lineno, []).append(_canonical(body))
+    return found
 
 
 def _is_code(value: Any) -> bool:

@@ -33,3 +33,27 @@ def total(kernel, n, **options):
     out = torch.empty(1)
     kernel[(1,)](torch.ones(n), out, n, **options)
     return out.item()
+
+
+@triton.jit
+def one_tile_max(x, out, n, BLOCK: tl.constexpr):
+    i = tl.arange(0, BLOCK)
+    tl.store(out, tl.max(tl.load(x + i, i < n, other=0.0)))
+
+
+@triton.jit
+def one_tile_shares(x, out, n, BLOCK: tl.constexpr):
+    """Its outputs add up to 1, however many it loses."""
+    i = tl.arange(0, BLOCK)
+    row = tl.load(x + i, i < n, other=0.0)
+    tl.store(out + i, row / tl.sum(row), i < n)
+
+
+@triton.jit
+def tile_a_row_sum(x, out, m, n, BLOCK: tl.constexpr):
+    """With a loop over `m`, it is right only where `n <= m * BLOCK`."""
+    sums = tl.zeros((BLOCK,), tl.float32)
+    for tile in range(m):
+        i = tile * BLOCK + tl.arange(0, BLOCK)
+        sums += tl.load(x + i, i < n, other=0.0)
+    tl.store(out, tl.sum(sums))

@@ -26,7 +26,7 @@ def problem(size, op="scripted", dtype="float32"):
 
 
 def opened(script):
-    sizes = [shape for shape, *_ in script.steps("open")]
+    sizes = list(dict.fromkeys(shape for shape, *_ in script.steps("open")))
     script.log.unlink(missing_ok=True)
     return sizes
 

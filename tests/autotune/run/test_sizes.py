@@ -50,7 +50,7 @@ class TestRule:
     def test_progress_counts_every_kernels_comparisons_before_the_first(self, script, tune):
         script.write(TIMES, slopes=SLOPES)
         lines = tune(*shapes(10, 1000), "--dtype", "float32,float16").err.splitlines()
-        assert [line.split()[0] for line in lines if line.endswith(": compared")] == [f"[{n}/8]" for n in range(5, 9)]
+        assert [line.split()[0] for line in lines if line.endswith(": compared")] == [f"[{n}/10]" for n in range(7, 11)]
 
     def test_one_size_gives_no_rule_and_a_later_one_measures_only_what_is_new(self, script, tune, config_dir):
         script.write(TIMES, slopes=SLOPES)

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import pytest
 
+from foretune.autotune.run.agenda import Agenda
 from foretune.kernels.backends.cpu.host import host_model
 from foretune.kernels.config import Problem
 from foretune.kernels.configs.config_file import save_entries
@@ -32,6 +33,34 @@ def test_stretch_that_slows_the_default_anywhere_in_a_run_makes_no_slower_winner
         assert winner_after(script, tune, config_dir, times, busy=(*stretch, {1: 3})) == (1, "kernel"), stretch
 
 
+def test_stretch_that_covers_a_whole_problem_is_caught_later_in_the_run(script, tune, config_dir, monkeypatch):
+    times, record = {1: 100, 2: 150, 3: 160}, Agenda.record
+
+    def then_quiet(*arguments):
+        script.write(times)
+        return record(*arguments)
+
+    monkeypatch.setattr(Agenda, "record", then_quiet)
+    assert winner_after(script, tune, config_dir, times, busy=(0, 10**6, {1: 3})) == (1, "kernel")
+    assert [entry.config for entry in saved(config_dir)] == [{"block": 1}]
+
+
+def test_winner_that_is_passed_over_for_a_slowdown_leaves_a_coarse_entry_and_a_warning(script, tune):
+    script.write({1: 100, 2: 60}, busy=(3, 10**6, {1: 2, 2: 2}))
+    ran = tune()
+    assert (ran.result["config"], ran.result["coarse"], "too noisy" in ran.err) == ({"block": 1}, True, True)
+
+
+@pytest.mark.parametrize(
+    ("times", "busy"), [({1: 100, 2: 50}, (12, 52, {2: 3})), ({1: 100, "torch": 50}, (0, 30, {"torch": 4}))]
+)
+def test_good_entry_on_file_outlasts_a_stretch_that_slows_it(script, tune, times, busy):
+    script.write(times)
+    tune()
+    script.write(times, busy=busy)
+    assert tune().result["status"] == "kept"
+
+
 def test_stretch_in_one_race_does_not_cost_the_true_winner_its_place(script, tune, config_dir):
     for first in range(9, 60, 5):
         busy = first, first + 8, {2: 3}
@@ -39,7 +68,9 @@ def test_stretch_in_one_race_does_not_cost_the_true_winner_its_place(script, tun
 
 
 def test_stretch_that_slows_our_kernels_sends_no_call_to_a_slower_torch(script, tune, config_dir):
-    assert winner_after(script, tune, config_dir, {1: 100, "torch": 120}, busy=(0, 40, {1: 2})) == (1, "kernel")
+    for stretch in ((0, 40), (24, 114), (6, 10**6)):
+        times, busy = {1: 100, 2: 115, "torch": 150}, (*stretch, {1: 2, 2: 2})
+        assert winner_after(script, tune, config_dir, times, busy=busy) == (1, "kernel"), stretch
 
 
 def test_entry_on_file_stays_when_its_challenger_wins_only_once(script, tune):
@@ -97,6 +128,12 @@ class TestMeasure:
         assert check()[0] == 0
         script.write({1: 20, 2: 10}, faults={"verify 2": "wrong"})
         assert [fault["kind"] for fault in check()[1]["faults"]] == ["failed"]
+
+    def test_options_narrow_what_is_measured(self, script, tune, cli):
+        script.write({1: 20})
+        tune("--shape", 1, "--shape", 2)
+        assert "measured: 1," in cli("check", "--measure", "--op", "scripted", "--shape", 2).out
+        assert cli("check", "--op", "scripted").status == 2
 
     def test_folder_with_nothing_for_this_device_does_not_pass(self, script, tune, cli, config_dir):
         script.write({1: 20})

@@ -17,6 +17,7 @@ from foretune.kernels.config import Problem  # noqa: E402
 from foretune.kernels.configs.config_file import read_config_file, save_entries  # noqa: E402
 from foretune.kernels.configs.workload import add_to_workload  # noqa: E402
 from foretune.kernels.factory import forget_plans  # noqa: E402
+from support import sums  # noqa: E402
 from support import user_kernels as user  # noqa: E402
 from support.recording_driver import H100, interpreting  # noqa: E402
 from support.sums import looping_sum, one_tile_sum, total, whole_tiles_sum  # noqa: E402
@@ -106,6 +107,22 @@ class TestSpans:
         assert (str(saved(config_dir)[0].checked), rejected(config_dir)) == ("1..64", set())
         refused(kernel, 65)
 
+    def test_lost_tail_is_found_where_random_values_would_hide_it(self, run, config_dir):
+        define(sums.one_tile_max, reference=lambda args: {"out": args["x"].amax(0, keepdim=True)})
+        assert run(tune(32, 66))[0] == 0
+        found = [(entry.config["BLOCK"], str(entry.checked)) for entry in saved(config_dir)]
+        assert found == [(64, "1..64"), (256, "1..256")]
+
+    def test_fault_that_needs_two_axes_to_differ_narrows_the_span(self, run, config_dir):
+        define(sums.tile_a_row_sum, (256, 64), key=["m", "n"], inputs=lambda key, *rest: inputs(key, *rest) | key)
+        assert run(tune("4x64"))[0] == 0
+        assert str(saved(config_dir)[0].checked) == "1..4x1..64"
+
+    def test_default_that_a_probe_outgrew_gives_way_only_from_that_size_on(self, run, config_dir):
+        kernel = define(one_tile_sum, (64, 256, 1024))
+        run(tune(32))
+        assert [served(kernel, n, "default") for n in (64, 65, 200)] == [64, 256, 256]
+
     def test_well_written_kernel_is_tuned_between_below_and_near_its_sizes(self, run):
         kernel = define(looping_sum)
         assert run(tune(8, 512))[0] == 0
@@ -120,7 +137,7 @@ class TestSpans:
 
         define(looping_sum, inputs=small_inputs)
         assert run(tune(100))[0] == 0
-        assert (str(saved(config_dir)[0].checked), rejected(config_dir)) == ("1..192", set())
+        assert (str(saved(config_dir)[0].checked), rejected(config_dir)) == ("1..100", set())
 
     def test_workload_gets_an_entry_for_each_size_that_no_span_holds(self, run, config_dir, tmp_path):
         define(whole_tiles_sum, (16, 32, 64))
@@ -147,7 +164,7 @@ class TestRejections:
         assert ("wrong", 64) in rejected(config_dir)
         assert [served(kernel, n, mode) for n, mode in ((150, "tuned"), (200, "default"), (900, "tuned"))] == [
             256,
-            1024,
+            256,
             1024,
         ]
 
@@ -167,6 +184,21 @@ class TestRejections:
             total(kernel, 100)
         kernel = define(looping_sum)
         assert (run(tune(100))[0], served(kernel, 100), rejected(config_dir)) == (0, 64, set())
+
+    def test_entry_comes_back_once_a_mistaken_reference_is_mended(self, run):
+        define(looping_sum)
+        run(tune(100))
+        define(looping_sum, reference=lambda args: {"out": args["x"][:1]})
+        assert run(tune(100))[0] == run("check")[0] == 1
+        kernel = define(looping_sum)
+        assert (run("tune --missing")[0], served(kernel, 100, "strict")) == (0, 64)
+
+    def test_outputs_with_equal_totals_are_no_partial_sums(self, run, config_dir):
+        def rows(*arguments):
+            return (given := inputs(*arguments)) | {"out": torch.empty_like(given["x"])}
+
+        define(sums.one_tile_shares, (64, 256), inputs=rows, reference=None)
+        assert (run(tune(128))[0], saved(config_dir)) == (1, [])
 
     def test_configs_that_disagree_are_named_by_group_and_nothing_is_saved(self, run, config_dir):
         kernel = define(one_tile_sum, (64, 256, 1024), reference=None)
@@ -203,6 +235,29 @@ class TestEdits:
         save_entries(config_dir, H100, [replace(saved(config_dir)[0], kernel_hash="older")])
         status, said = run("tune --missing --json")
         assert (status, '"trials": 5' in said, served(kernel, 100, "strict")) == (0, True, 64)
+
+    @pytest.mark.parametrize("edit", ["heuristic", "key", "valid"])
+    def test_edit_around_the_kernels_body_counts_too(self, run, edit):
+        def build(is_edited):
+            first = lambda args: 0  # noqa: E731
+            second = lambda args: 0 * args["n"]  # noqa: E731
+            kernel = triton.heuristics({"FAULT": second if is_edited and edit == "heuristic" else first})(user.double)
+            valid = None if is_edited and edit == "valid" else lambda meta: meta["n"] > 0
+            return user.define(kernel, valid=valid, key=["n", "x"] if is_edited and edit == "key" else ["n"])
+
+        build(False)
+        assert run("tune --op double --dtype float32 --shape 8")[0] == 0
+        build(False)
+        assert run("check")[0] == 0
+        build(True)
+        assert run("check")[0] == 1
+
+    def test_entry_for_old_code_hides_no_current_one_in_a_later_folder(self, run, config_dir, tmp_path, monkeypatch):
+        kernel = define(looping_sum)
+        run(tune(100))
+        save_entries(tmp_path, H100, [replace(saved(config_dir)[0], kernel_hash="older")])
+        monkeypatch.setenv("FORETUNE_CONFIG_DIR", f"{tmp_path}:{config_dir}")
+        assert [served(kernel, n, "strict") for n in (100, 120)] == [64, 64]
 
     def test_new_compiler_alone_changes_nothing(self, run, config_dir):
         kernel = define(looping_sum)

@@ -6,12 +6,18 @@ import pytest
 import torch
 
 triton = pytest.importorskip("triton")
+from dataclasses import replace  # noqa: E402
+
 from torch._higher_order_ops.triton_kernel_wrap import kernel_side_table  # noqa: E402
 
 import foretune  # noqa: E402
 from foretune.kernels.config import Problem  # noqa: E402
+from foretune.kernels.configs.config_file import update_config_file  # noqa: E402
+from foretune.kernels.configs.rejection import Rejection  # noqa: E402
 from foretune.kernels.triton_kernels import compiling  # noqa: E402
+from foretune.kernels.triton_kernels.source import source_hash  # noqa: E402
 from support import user_kernels as user  # noqa: E402
+from support.recording_driver import H100  # noqa: E402
 from support.user_kernels import autotuned, blocks, grid, save, sized, stored  # noqa: E402
 
 pytestmark = [pytest.mark.triton, pytest.mark.filterwarnings("error::foretune.ForetuneWarning")]
@@ -103,6 +109,16 @@ def test_dynamic_graph_is_held_to_the_sizes_that_its_entry_was_checked_for(make,
     # One step of the search for an entry's reach goes from the first of these to the second.
     function, _ = compiled(doubling(make({100: 64, 150: 64})), dynamic=True)
     assert blocks_run(function, [100, 120, 150], launches)[:2] == [64, 32]
+
+
+@pytest.mark.filterwarnings("ignore:no valid entry")
+def test_dynamic_graph_does_not_reach_a_size_in_its_span_where_the_config_failed(config_dir, launches):
+    kernel, problem = user.define(), Problem("double", "float32", (100,))
+    save(config_dir, {problem: stored(64)})
+    failure = Rejection(problem._replace(shape=(200,)), stored(64), "wrong", source_hash(user.double))
+    update_config_file(config_dir, H100, lambda file: replace(file, rejections=(failure,)))
+    function, _ = compiled(doubling(kernel), dynamic=True)
+    assert blocks_run(function, [100, 200], launches) == [64, 32]
 
 
 def test_dynamic_graph_is_held_to_the_kernels_pruning(make, launches):

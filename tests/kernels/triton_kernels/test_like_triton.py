@@ -228,8 +228,8 @@ class TestAttributes:
         assert (launch(kernel, 9), kernel.early_config_prune, kernel.reset_to_zero) == (32, None, [])
         kernel.early_config_prune = lambda configs, named, **_: configs[1:]
         assert (launch(kernel, 9), kernel.prune_configs({"n": 9})) == (64, blocks(64, 128))
-        save(config_dir, {Problem("double", "float32", ()): stored(128)})
         kernel.keys = []
+        save(config_dir, {Problem("double", "float32", ()): stored(128)})
         assert launch(kernel, 9) == 128
         with pytest.raises(TypeError, match='did you mean "out"'):
             kernel.restore_value = ["outt"]
