@@ -154,7 +154,7 @@ class LaunchCase:
         if differences := self._results.differences(self._runs_of(config), ran):
             name = describe(self._tunable.candidates.knobs_of(config))
             difference = next(iter(differences.values())) + self._advice(differences)
-            if self._results.are_regrouped(ran, differences):
+            if "sum" in self._tunable.usage.calls and self._results.are_regrouped(ran, differences):
                 raise CandidateError(Failure("layout", difference))
             cause = self._dissenters.cause_of(name, self._runs_of(config), ran, difference)
             raise CandidateError(Failure("disputed", cause))

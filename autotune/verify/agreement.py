@@ -76,10 +76,12 @@ class Results:
         expected, before, theirs = self.expected[slot], ran.before[slot], ran.after[slot]
         if not theirs.is_floating_point() or theirs.itemsize < 2:
             return False
-        outputs = expected.value.view(theirs.shape), theirs
-        written = [x.double().where(~(x.eq(before) | (x.isnan() & before.isnan())), 0.0) for x in outputs]
         tolerance = max(expected.tolerance, self._tolerances.rounding)
-        return any(_sums_runs(*(x.movedim(axis, 0) for x in written), tolerance) for axis in range(theirs.ndim))
+        for axis in range(theirs.ndim):
+            a, b = (_written_slices(after, before, axis) for after in (expected.value.view(theirs.shape), theirs))
+            if _sums_runs(*((a, b) if len(a) < len(b) else (b, a)), tolerance):
+                return True
+        return False
 
     def _rounded(self, run: Run, deviations: dict[Slot, Tensor]) -> set[Slot]:
         """The slots whose deviations are rounding errors.
@@ -102,10 +104,15 @@ class Results:
         return rounded
 
 
-def _sums_runs(a: Tensor, b: Tensor, tolerance: float) -> bool:
-    """Whether the slices of one, up to its last that isn't zero, are the sums of equal runs of the other's."""
-    used = (x[: 1 + max(x.reshape(len(x), -1).any(1).nonzero().flatten().tolist(), default=0)] for x in (a, b))
-    coarse, fine = sorted(used, key=len)
+def _written_slices(after: Tensor, before: Tensor, axis: int) -> Tensor:
+    """The slices along `axis` up to the last that was written, with zeros for what wasn't."""
+    is_written = ~(after.eq(before) | (after.isnan() & before.isnan())).movedim(axis, 0)
+    last = max(is_written.reshape(len(is_written), -1).any(1).nonzero().flatten().tolist(), default=0)
+    return after.movedim(axis, 0).double().where(is_written, 0.0)[: last + 1]
+
+
+def _sums_runs(coarse: Tensor, fine: Tensor, tolerance: float) -> bool:
+    """Whether the slices of `coarse` are the sums of equal runs of those of `fine`."""
     # Blocks are powers of two, so the length of a run is one too.
     run = 1 << (-(-len(fine) // len(coarse)) - 1).bit_length()
     if run == 1 or -(-len(fine) // run) != len(coarse):

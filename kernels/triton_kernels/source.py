@@ -56,7 +56,9 @@ def _functions_in(source: str) -> dict[int, list[str]]:
                 found.setdefault(node.lineno, []).append(_canonical(node.body))
             elif isinstance(node, ast.FunctionDef):
                 body = node.body[ast.get_docstring(node) is not None :]
-                found.setdefault([*node.decorator_list, node][0].lineno, []).append(_canonical(body))
+                found.setdefault(min([node.lineno, *(each.lineno for each in node.decorator_list)]), []).append(
+                    _canonical(body)
+                )
     return found
 
 
