@@ -11,7 +11,7 @@ from typing import Any
 from torch.autograd.function import BackwardCFunction
 
 from foretune.kernels.errors import UsageError, unknown
-from foretune.kernels.torch_internals import never_compiled_alone
+from foretune.kernels.torch_internals import never_compiled_alone, wrap_recomputations
 
 MODES = ("tuned", "default", "torch", "strict")
 
@@ -28,8 +28,7 @@ def mode(name: str) -> Iterator[None]:
     """
     if name not in MODES:
         raise UsageError(unknown("mode", str(name), MODES))
-    if "__init__" not in vars(BackwardCFunction):  # Not before, so that a program with no such block pays nothing.
-        BackwardCFunction.__init__ = _carry_mode_to_backward  # type: ignore[assignment, method-assign]
+    _follow_autograd()
     token = chosen_mode.set(name)
     try:
         yield
@@ -45,8 +44,18 @@ def current_mode() -> str:
     return name
 
 
+@functools.cache
+def _follow_autograd() -> None:
+    """Carry the forward pass's mode to the Python that autograd runs later, on a GPU in a thread of torch's.
+
+    It waits for the first `with mode(...)`, so that a program with none pays nothing.
+    """
+    BackwardCFunction.__init__ = _carry_mode_to_backward  # type: ignore[assignment, method-assign]
+    wrap_recomputations(lambda recompute: functools.partial(_call_in_mode, chosen_mode.get(), recompute))
+
+
 def _carry_mode_to_backward(node: BackwardCFunction) -> None:
-    """Called in the forward pass of each `autograd.Function`. On a GPU, its backward runs in a thread of torch's."""
+    """Called in the forward pass of each `autograd.Function`."""
     if name := chosen_mode.get():
         # A weak reference, or a cycle would keep the node's saved tensors alive.
         vars(node)["apply"] = functools.partial(_apply_in_mode, name, type(node).apply, weakref.ref(node))
@@ -54,8 +63,12 @@ def _carry_mode_to_backward(node: BackwardCFunction) -> None:
 
 @never_compiled_alone
 def _apply_in_mode(name: str, apply: Callable[..., Any], node: Callable[[], Any], *gradients: Any) -> Any:
+    return _call_in_mode(name, apply, node(), *gradients)
+
+
+def _call_in_mode(name: str | None, function: Callable[..., Any], *arguments: Any) -> Any:
     token = chosen_mode.set(name)
     try:
-        return apply(node(), *gradients)
+        return function(*arguments)
     finally:
         chosen_mode.reset(token)

@@ -227,6 +227,13 @@ def shown_to_checkpoints_as(op: Any, *arguments: Tensor) -> Iterator[None]:
             mode.policy_fn = policy
 
 
+def wrap_recomputations(wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
+    """From now on, each non-reentrant checkpoint passes the function that will recompute it through `wrap`."""
+    if frame := _find("torch.utils.checkpoint:_CheckpointFrame"):
+        init = frame.__init__
+        frame.__init__ = lambda self, recompute_fn, *args, **kwargs: init(self, wrap(recompute_fn), *args, **kwargs)
+
+
 def constant_when_compiled(function: AFunction) -> AFunction:
     """What `torch.compiler.assume_constant_result` does, without importing the compiler, which takes seconds."""
     vars(function)["_dynamo_marked_constant"] = True
