@@ -8,18 +8,19 @@ import torch
 from torch import Tensor
 
 from foretune.kernels.backends.base import Sampler, Timer
-from foretune.kernels.backends.gpu.capture import capture, may_capture, own_stream
+from foretune.kernels.backends.gpu.capture import capture, capture_stream, may_capture
 from foretune.kernels.backends.gpu.launching import ceil_div
 from foretune.kernels.backends.gpu.targets import index_of
+from foretune.kernels.errors import warn_once
 from foretune.kernels.ops.geometry import Tensors
 
 _MOST_CALLS = 128
 """In one graph. This many kernels of 2 us are long beside an event's resolution of about 0.5 us."""
 _EAGER_CALLS = 16
-"""Without a graph. The host can queue this many Triton launches during the longest flush."""
+"""Without a graph. On an H100 the longest flush leaves the host about a millisecond to queue each."""
 _HOST_CALLS = 32
 """Too few to fill the launch queue, which would make the host wait for the device."""
-_FLUSHES = (4, 16, 64)
+_FLUSHES = (4, 16, 64, 512)
 """Passes over the ballast in each attempt at a sample. One takes an H100 about as long as it takes to queue a graph."""
 _INFINITY_CACHE = 256 * 2**20
 """The largest of the caches that AMD's GPUs have behind L2, and don't report."""
@@ -28,8 +29,8 @@ _INFINITY_CACHE = 256 * 2**20
 class GraphTimer(Timer):
     """Replays a CUDA graph of calls between two events, so that no launch is in the time.
 
-    The cache is flushed before each replay, and each call in it has inputs and an output of its own. Where a capture
-    isn't safe, or one breaks, the calls are queued one by one while the flush keeps the device busy.
+    The cache is flushed before each replay, and each call in it has inputs and an output of its own. Inside a program,
+    and after a capture breaks, the calls are queued one by one while the flush keeps the device busy.
     """
 
     def __init__(self, device: torch.device, clock: Callable[[], float] = time.perf_counter) -> None:
@@ -73,7 +74,7 @@ class GraphTimer(Timer):
     def _rounds(self, call: Callable[..., object], tensors: Tensors) -> list[Tensors]:
         """Make a first call, and give the inputs of each call in a sample."""
         torch.cuda.synchronize()
-        with torch.cuda.stream(own_stream(self._index) if self._uses_graphs else None):
+        with torch.cuda.stream(capture_stream(self._index) if self._uses_graphs else None):
             # Compiles, and a library's set-up for this stream, can't happen during a capture.
             result = call(*tensors)
         torch.cuda.synchronize()
@@ -100,6 +101,12 @@ class GraphTimer(Timer):
                     end.synchronize()
                     if not host_was_late:
                         break
+                else:
+                    warn_once(
+                        "the GPU ran out of work while a timed call was being launched, so some times include the "
+                        "host's and configs may tie; remove any wait for the GPU from the call and its hooks, "
+                        "or tune on a less busy host"
+                    )
                 # Naming `calls` here keeps the graph's inputs alive, and its outputs from counting as free memory.
                 return float(begin.elapsed_time(end)) * 1e3 / len(calls)
 

@@ -1,8 +1,6 @@
 """The timer's method, on a simulated device whose clock moves only when it is given work."""
 
 import contextlib
-import ctypes
-import functools
 import threading
 import weakref
 from types import SimpleNamespace
@@ -12,7 +10,9 @@ import torch
 
 pytest.importorskip("triton")
 
+from foretune import ForetuneWarning
 from foretune.autotune.failures import failure_of
+from foretune.kernels import errors
 from foretune.kernels.backends.gpu import capture, timer
 
 pytestmark = pytest.mark.triton
@@ -28,13 +28,14 @@ class Device:
         """How long the device takes over a call that isn't in a graph."""
         self.replay_us = 0.0
         """How long the host takes to queue a graph."""
+        self.launch_us = LAUNCH_US
         self.breaks = 0
         """How many captures will be broken from outside."""
-        self.capture_streams, self.open_pools, self.is_generator_stuck, self.state_copies = [], set(), False, 0
+        self.capture_streams, self.open_pools, self.is_generator_stuck = [], set(), False
 
     def call(self, *tensors):
         out = torch.empty_like(tensors[0])
-        self.host_us += LAUNCH_US
+        self.host_us += self.launch_us
         if self.capturing:
             self.captured.append(([weakref.ref(x) for x in tensors], weakref.ref(out)))
         else:
@@ -69,7 +70,7 @@ class Device:
         self.is_generator_stuck = False
 
     def set_generator_state(self, state):
-        self.is_generator_stuck, self.state_copies = False, self.state_copies + 1
+        self.is_generator_stuck = False
 
     def new_timer(self):
         made = timer.GraphTimer(torch.device("cuda", 0), clock=lambda: self.host_us / 1e6)
@@ -107,16 +108,11 @@ def device(recorded, monkeypatch):
     }
     for name, value in allocator.items():
         monkeypatch.setattr(torch._C, name, value, raising=False)
-    monkeypatch.setattr(torch, "zeros", functools.partial(_on_cpu, torch.zeros))
     monkeypatch.setattr(threading, "enumerate", lambda: [threading.current_thread()])
-    capture.own_stream.cache_clear()
+    capture.capture_stream.cache_clear()
     device.timer = device.new_timer()
     yield device
-    capture.own_stream.cache_clear()
-
-
-def _on_cpu(factory, *args, device=None, **kwargs):
-    return factory(*args, **kwargs)
+    capture.capture_stream.cache_clear()
 
 
 def test_a_sample_follows_a_flush_and_counts_neither_it_nor_the_launches(device):
@@ -133,9 +129,11 @@ def test_a_host_that_is_slow_to_queue_the_graph_adds_nothing_to_the_time(device,
     assert [sample(), sample()] == pytest.approx([KERNEL_US] * 2)
 
 
-def test_a_host_that_is_always_late_still_gets_a_sample(device):
+def test_a_host_that_is_always_late_gets_a_sample_with_a_warning(device, monkeypatch):
+    monkeypatch.setattr(errors, "_warned", set())
     device.replay_us = 1e6
-    assert device.timer.sampler(device.call, (torch.zeros(8),))() > KERNEL_US
+    with pytest.warns(ForetuneWarning, match="times include the host's"):
+        assert device.timer.sampler(device.call, (torch.zeros(8),))() > KERNEL_US
 
 
 def test_each_call_in_the_graph_has_memory_of_its_own_that_outlives_the_capture(device):
@@ -164,13 +162,11 @@ def test_a_copy_that_a_graph_slows_down_counts_with_its_eager_time(device, eager
     assert device.timer.alone_sampler(device.call, (torch.zeros(8),))() == pytest.approx(expected)
 
 
-@pytest.mark.parametrize("breaks", [1, 2, 100])
-def test_a_broken_capture_costs_no_config_its_time_and_leaves_torch_able_to_draw(device, breaks):
-    device.eager_us, device.breaks = 4.0, breaks
+def test_a_broken_capture_costs_no_config_its_time_and_leaves_torch_able_to_draw(device):
+    device.eager_us, device.breaks = 4.0, 1
     assert device.timer.sampler(device.call, (torch.zeros(8),))() == pytest.approx(4.0)
     assert not device.is_generator_stuck
     assert not device.open_pools
-    assert device.state_copies == (breaks == 100)
 
 
 def test_after_a_broken_capture_all_rivals_are_timed_alike(device):
@@ -192,28 +188,17 @@ def test_a_call_that_also_fails_outside_a_capture_raises_its_own_error(device):
     assert not failure_of(raised.value).spoils_process
 
 
-@pytest.mark.parametrize("neighbour", ["thread", "process group"])
-def test_nothing_is_captured_while_another_thread_may_use_the_gpu(device, monkeypatch, neighbour):
-    if neighbour == "thread":
-        monkeypatch.setattr(threading, "enumerate", lambda: [threading.current_thread(), threading.Thread()])
-    else:
-        monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
-    device.eager_us = 4.0
+@pytest.mark.parametrize("launch_us", [LAUNCH_US, 500, 2000])
+def test_beside_a_programs_thread_nothing_is_captured_and_no_launch_is_in_the_time(device, monkeypatch, launch_us):
+    monkeypatch.setattr(threading, "enumerate", lambda: [threading.current_thread(), threading.Thread()])
+    device.eager_us, device.launch_us = 4.0, launch_us
     assert device.new_timer().sampler(device.call, (torch.zeros(8),))() == pytest.approx(4.0)
     assert not device.capture_streams
 
 
-@pytest.mark.parametrize(("hip", "function"), [(None, "cudaStreamCreateWithFlags"), ("7", "hipStreamCreateWithFlags")])
-def test_captures_share_one_non_blocking_stream_from_outside_torchs_pool(device, monkeypatch, hip, function):
-    flags_given = []
-
-    def create(handle, flags):
-        handle._obj.value = 0xABC0
-        flags_given.append(flags)
-
-    monkeypatch.setattr(torch.version, "hip", hip)
-    monkeypatch.setattr(ctypes, "CDLL", lambda path: SimpleNamespace(**{function: create}))
-    monkeypatch.setattr(torch.cuda, "ExternalStream", lambda handle, index: handle)
-    for _ in range(2):
+def test_captures_share_a_stream_until_one_breaks(device, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "Stream", lambda index: object())
+    for device.breaks in (0, 1, 0):
         device.new_timer().sampler(device.call, (torch.zeros(8),))
-    assert (device.capture_streams, flags_given) == ([0xABC0] * 2, [1])
+    first, broken, later = device.capture_streams
+    assert first is broken is not later
