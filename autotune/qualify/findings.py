@@ -1,13 +1,13 @@
 """What each job of a qualifying run has found, in this run or an earlier one, and what follows from it."""
 
 import contextlib
-import json
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from foretune.autotune.benchmarks.results import Row
 from foretune.autotune.processes.jobs import Ended
+from foretune.autotune.qualify.folder import earlier_jobs
 from foretune.autotune.qualify.place import Place
 from foretune.autotune.qualify.plan import Step, item_of
 from foretune.autotune.qualify.work import Found
@@ -38,18 +38,21 @@ class FamilyVerdict(NamedTuple):
 
 
 class Findings:
-    """`jobs` are by name. They start from the folder's report, if that is of the same conditions."""
+    """`jobs` are by name. They start from the folder's report, if that is of the same conditions.
+
+    `other_jobs` are those of that report which this run's options leave out. They are kept, and count for nothing.
+    """
 
     def __init__(self, place: Place, ops: Sequence[Op], rounds: Sequence[Sequence[Step]]) -> None:
         self.place, self._ops = place, ops
         names = [[job.name for step in steps for job in step.jobs] for steps in rounds]
         self._first_round = set(names[0])
         self.jobs = {name: JobProgress() for own in names for name in own}
-        with contextlib.suppress(OSError, ValueError, LookupError, TypeError):  # It only costs doing the work again.
-            earlier = json.loads((place.folder / "report.json").read_bytes())
-            if all(earlier[name] == value for name, value in place.conditions.items()):
-                # A job that failed gets another chance, and keeps its failure on the report until it does.
-                self.jobs |= {name: JobProgress(**job) for name, job in earlier["jobs"].items() if name in self.jobs}
+        self.other_jobs = earlier_jobs(place)
+        for name in self.jobs.keys() & self.other_jobs.keys():
+            with contextlib.suppress(TypeError):  # It only costs doing the work again.
+                self.jobs[name] = JobProgress(**self.other_jobs.pop(name))
+        # A job that failed gets another chance, and keeps its failure on the report until it does.
         self._to_retry = {name for name, job in self.jobs.items() if job.status == "failed"}
         self._running: set[str] = set()
 

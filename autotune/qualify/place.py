@@ -1,6 +1,7 @@
 """The device that a qualifying run is on, and where its files go."""
 
 import hashlib
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
@@ -16,8 +17,11 @@ from foretune.kernels.config import DeviceModel
 
 @dataclass(frozen=True)
 class Place:
+    """`imported` are the files of the modules that define the user's own ops."""
+
     device: torch.device
     folder: Path
+    imported: Sequence[Path] = ()
 
     @property
     def backend(self) -> Backend:
@@ -54,5 +58,9 @@ class Place:
             "rehearsal": self.is_rehearsal,
             "torch": str(torch.__version__),
             "compiler": self.backend.compiler(),
-            "kernels": hashlib.sha256(b"".join(map(Path.read_bytes, sources))).hexdigest()[:12],
+            "kernels": digest(b"".join(map(Path.read_bytes, (*sources, *self.imported)))),
         }
+
+
+def digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:12]

@@ -12,7 +12,7 @@ import torch
 from foretune.autotune.benchmarks.cases import Case
 from foretune.autotune.processes.jobs import ChildJob
 from foretune.autotune.qualify import program, work
-from foretune.autotune.qualify.place import Place
+from foretune.autotune.qualify.place import Place, digest
 from foretune.autotune.selftest.run import selftest_jobs
 from foretune.kernels.config import Config, Problem, Shape
 from foretune.kernels.dtypes import dtype_name
@@ -33,6 +33,8 @@ _CONFIGS_PER_JOB = 32
 
 class Step(NamedTuple):
     """Jobs whose names begin with their item. Only jobs that time nothing are `parallel`.
+
+    A later run skips a job that is done by its name, so the name must tell its work from any other.
 
     `seconds` is an estimate for a GPU with 16 cores, with the start of the processes. It sets the step's share of time.
     """
@@ -116,7 +118,8 @@ class Plan:
         calls = {_problem(case): 1000 if case.op.name in ACTIVATIONS else 1 for case in cases}
         options = ["--out", str(self.place.data_folder), "--device", str(self.place.device)]
         options += (f"--import={name}" for name in self.imports)
-        job = ChildJob(f"tuning {title}", partial(work.tune, calls, self.scratch / "workload.json", options))
+        name = f"tuning {title} ({digest(str(sorted(calls)).encode())})"
+        job = ChildJob(name, partial(work.tune, calls, self.scratch / "workload.json", options))
         return Step([job], 15 + 7 * len(cases))
 
     def _space(self, case: Case) -> Step:
@@ -127,7 +130,8 @@ class Plan:
     def _program(self) -> Step:
         folder = self.place.data_folder / "program"
         run = partial(program.tune_and_compare, self.program, folder, self.scratch)
-        return Step([ChildJob(f"program {self.program.name}", run)] if self.place.is_gpu else [], 90)
+        name = f"program {self.program.name} ({digest(self.program.read_bytes())})"
+        return Step([ChildJob(name, run)] if self.place.is_gpu else [], 90)
 
     def _configs(self, case: Case) -> list[Config]:
         return self.place.backend.template(case.op).space(case.op, case.dtype, case.stored, self.place.model)

@@ -12,6 +12,7 @@ from foretune.autotune.benchmarks.cases import FILLS_A_GPU, elements
 from foretune.autotune.benchmarks.printing import row_table
 from foretune.autotune.benchmarks.results import Row
 from foretune.autotune.qualify.findings import Findings
+from foretune.autotune.qualify.folder import SIGNATURE, save_new
 from foretune.autotune.qualify.plan import item_of
 from foretune.autotune.qualify.work import Found
 from foretune.autotune.selftest.run import HEADERS
@@ -45,21 +46,23 @@ def save(findings: Findings, budget: float, seconds: float) -> None:
         "entries": len(read_config_file(config_file).entries),
         "space_file": space_file and str(space_file.relative_to(place.folder)),
     }
+    # The next run may find another compile cache.
+    jobs = {
+        name: asdict(job)
+        for name, job in findings.jobs.items()
+        if job.status != "not started" and item_of(name) != "compiling"
+    }
     data = facts | {
         "items": {item: findings.status_of(item) for item in ITEMS},
         "goals": [goal._asdict() for goal in goals(findings)],
         "families": [verdict._asdict() for verdict in findings.families],
         "selftest": findings.selftest.as_json(),
-        # The next run may find another compile cache.
-        "jobs": {
-            name: asdict(job)
-            for name, job in findings.jobs.items()
-            if job.status != "not started" and item_of(name) != "compiling"
-        },
+        "jobs": findings.other_jobs | jobs,
+        "note": SIGNATURE,
     }
     page = "\n\n".join(_paragraphs(findings, facts))
     update_file(place.folder / "report.json", f"{json.dumps(data, indent=2)}\n".encode)
-    update_file(place.folder / "report.md", f"{page}\n".encode)
+    update_file(place.folder / "report.md", f"{page}\n\n{SIGNATURE}\n".encode)
 
 
 def goals(findings: Findings) -> list[Goal]:
@@ -91,16 +94,14 @@ def _step_goal(found: Found) -> tuple[str, str]:
 def _save_space(findings: Findings) -> Path | None:
     """To a reader of the file, a config with no row is invalid. So there is no file until all have been timed."""
     beside, rows = findings.place.config_file, findings.space
-    path = beside.with_name(f"{beside.stem}-space.csv")
     if not rows:
-        path.unlink(missing_ok=True)
         return None
     knobs, times = list(dict.fromkeys(knob for row in rows for knob in row["config"])), ["time_ms", "stdev_ms"]
     writer = csv.DictWriter(text := io.StringIO(), knobs + times, lineterminator="\n")
     writer.writeheader()
     writer.writerows(row["config"] | {name: f"{row[name]:.6g}" for name in times if name in row} for row in rows)
-    update_file(path, text.getvalue().encode)
-    return path
+    name = "-".join([beside.stem, *rows[0]["problem"].split(), "space.csv"])
+    return save_new(beside.with_name(name), text.getvalue().encode())
 
 
 def _paragraphs(findings: Findings, facts: dict[str, Any]) -> Iterator[str]:
@@ -113,6 +114,8 @@ def _paragraphs(findings: Findings, facts: dict[str, Any]) -> Iterator[str]:
     yield markdown_table(("item", "status", "jobs done"), [_item_row(findings, item) for item in ITEMS])
     shown = {name: value for name, value in facts.items() if name not in ("device", "rehearsal") and value is not None}
     yield markdown_table(("fact", "value"), shown.items())
+    if count := len(findings.other_jobs):
+        yield f"`report.json` also has {count} jobs from runs with other options. A run with those options shows them."
     if stopped := [
         (n, job.status, job.cause) for n, job in findings.jobs.items() if job.status not in ("done", "not started")
     ]:

@@ -70,16 +70,19 @@ def qualify(args: argparse.Namespace, scratch: Path, started: float) -> Findings
     """Run the rounds in child processes, and save the report as there is more to say."""
     imports = args.imports or ()
     arguments.import_modules(imports)
+    modules = (sys.modules[arguments.locate_module(name)[1]] for name in imports)
+    imported = sorted(Path(module.__file__) for module in modules if module.__file__)
     ops = arguments.parse_ops(args.op) or all_ops()
     dtypes = arguments.parse_dtypes(args.dtype) if args.dtype else _DTYPES
     if args.program.suffix != ".py" or not args.program.is_file():
         raise UsageError(f"--program {args.program} is no Python file; give one that defines make_step()")
-    place = Place(parse_device(args.device), args.out.absolute())
+    place = Place(parse_device(args.device), args.out.absolute(), imported)
     path = check_can_save(place.data_folder, place.model)
-    update_file(path, lambda: None if path.exists() else render_config_file(ConfigFile(path, place.model)))
     _prepare_environment(place)
     rounds = Plan(place, ops, dtypes, args.program.absolute(), scratch, imports).rounds()
     findings, end = Findings(place, ops, rounds), started + args.budget - _RESERVE_SECONDS
+    update_file(path, lambda: None if path.exists() else render_config_file(ConfigFile(path, place.model)))
+    findings.outdate()
 
     def save() -> float:
         report.save(findings, args.budget, time.monotonic() - started)

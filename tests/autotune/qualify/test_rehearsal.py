@@ -55,7 +55,7 @@ def test_rehearsal_leaves_every_item_in_at_most_eight_files(tmp_path):
     space = read_recording(tmp_path / report["space_file"])
     assert space.time(entry.config) == pytest.approx(entry.time_us / 1e3, rel=1e-3)
     assert len(space.timings) == sum(name.startswith("space ") for name in found)
-    program = found["program triton_mlp.py"]
+    (program,) = (each for name, each in found.items() if name.startswith("program triton_mlp.py"))
     assert (program["foretune"]["configs_timed"], program["triton"]["configs_timed"]) == (0, 4 + 2 * 8 + 6)
     assert program["step_ms"].keys() == {"foretune", "triton"}
 

@@ -202,6 +202,57 @@ def test_second_run_retries_what_failed_and_measures_again_only_the_op_whose_con
     assert second.report["items"]["tuning"] == "done"
 
 
+@pytest.mark.parametrize("ops", ["gelu", "relu,gelu"])
+def test_run_with_other_ops_tunes_them(qualify, ops):
+    first, second = (qualify(all_well, "--op", each, "--dtype", "bfloat16").ran for each in ("relu", ops))
+    assert list(map(item_of, second)).count("tuning") == list(map(item_of, first)).count("tuning") == 2
+
+
+def test_program_runs_again_only_once_it_is_edited(qualify, tmp_path):
+    file, ran = tmp_path / "mine.py", []
+    for text in ("size = 1", "size = 1", "size = 2"):
+        file.write_text(text)
+        ran.append(set(map(item_of, qualify(all_well, *SMALL, "--program", str(file)).ran)))
+    assert ran[1:] == [set(), {"program"}]
+
+
+def test_checks_run_again_once_an_imported_module_is_edited(qualify, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    for text in ("size = 1", "size = 2"):
+        (tmp_path / "edited_ops.py").write_text(text)
+        assert "selftest" in map(item_of, qualify(all_well, *SMALL, "--import", "edited_ops").ran)
+
+
+def test_run_with_other_options_keeps_what_the_first_found(qualify, tmp_path):
+    first = qualify(all_well, *SMALL).report
+    space = (tmp_path / first["space_file"]).read_bytes()
+    second = qualify(but("space", lambda job: [Ended("out of time")]), "--op", "gelu", "--dtype", "bfloat16").report
+    assert {name: second["jobs"].get(name) for name in first["jobs"]} == first["jobs"]
+    assert (tmp_path / first["space_file"]).read_bytes() == space
+    again = qualify(all_well, *SMALL)
+    assert (again.ran, again.report["verdict"], again.report["space_file"]) == ([], "passed", first["space_file"])
+
+
+def test_run_under_other_conditions_keeps_the_earlier_report_and_space(qualify, tmp_path, monkeypatch):
+    first = qualify(all_well, *SMALL)
+    monkeypatch.setattr(torch, "__version__", "9.0")
+    slower = but("space", lambda job: [all_well(job)[0], {"time_ms": 3.0, "stdev_ms": 0.1}, DONE])
+    second = qualify(slower, *SMALL)
+    assert json.loads((tmp_path / "report-1.json").read_text()) == first.report
+    assert (tmp_path / "report-1.md").read_text() == first.page
+    spaces = [read_recording(tmp_path / each.report["space_file"]) for each in (first, second)]
+    assert [set(space.timings.values()) for space in spaces] == [{(2.0, 0.1)}, {(3.0, 0.1)}]
+
+
+@pytest.mark.parametrize("name", ["report.json", "report.md"])
+def test_somebody_elses_report_stops_the_run_before_it_writes_anything(tmp_path, capsys, name):
+    (tmp_path / name).write_text("{}")
+    with mock.patch.dict(os.environ), mock.patch("signal.signal"):
+        assert run.main(SCRIPT, ["--out", str(tmp_path), "--device", "cpu", "--budget", "1", *SMALL]) == 2
+    assert f"{name} is not a report of this script" in capsys.readouterr().err
+    assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {name: "{}"}
+
+
 def test_tuning_that_its_budget_cut_short_is_not_done(qualify):
     result = qualify(but("tuning", lambda job: [{"is_cut_short": True}, DONE]), *SMALL)
     assert result.report["items"]["tuning"] == "incomplete"
