@@ -9,6 +9,7 @@ import subprocess
 import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple, NoReturn
 
@@ -17,6 +18,7 @@ from foretune.autotune.program.session import Process, Session, TuningStep
 from foretune.kernels.backends.cpu.host import unpinned
 from foretune.kernels.errors import UsageError, quote
 
+_Child = subprocess.Popen[bytes]
 _STARTUP = str(Path(__file__).with_name("startup"))
 _INTERRUPTIONS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _POLL_S = 0.1
@@ -64,11 +66,10 @@ class RunningCommand:
     ) -> int:
         """The command's exit status, as a shell gives it. With `as_json`, its output goes to stderr."""
         sys.stdout.flush()
-        with unpinned():
-            # It gets the descriptors that we were given, such as the one by which an MPI rank reaches its launcher.
-            process = subprocess.Popen(command, env=environment, stdout=2 if as_json else None, close_fds=False)
+        # It gets the descriptors that we were given, such as the one by which an MPI rank reaches its launcher.
+        start = partial(subprocess.Popen, command, env=environment, stdout=2 if as_json else None, close_fds=False)
         since_death_s = 0.0
-        with self._passing_on_signals(process):
+        with self._passing_on_signals(start) as process:
             try:
                 # Counting polls, not reading a clock, keeps a suspended job from being found hung.
                 while process.poll() is None and since_death_s < _WIND_DOWN_S:
@@ -106,7 +107,7 @@ class RunningCommand:
         self._session.record_death(step, failure)
         self.deaths.append(Death(step, failure))
 
-    def _end(self, process: "subprocess.Popen[bytes]") -> None:
+    def _end(self, process: _Child) -> None:
         if process.poll() is None:
             process.terminate()
             with contextlib.suppress(subprocess.TimeoutExpired):
@@ -118,11 +119,15 @@ class RunningCommand:
             _kill(rank)
 
     @contextlib.contextmanager
-    def _passing_on_signals(self, process: "subprocess.Popen[bytes]") -> Iterator[None]:
+    def _passing_on_signals(self, start: Callable[[], _Child]) -> Iterator[_Child]:
+        process, early = None, []
+
         def pass_on(number: int, frame: object) -> None:
             self._is_interrupted |= number in _INTERRUPTIONS
+            if process is None:
+                early.append(number)
             # A terminal's Ctrl-C has reached it too.
-            if number not in (signal.SIGINT, signal.SIGQUIT) or not _is_in_the_foreground():
+            elif number not in (signal.SIGINT, signal.SIGQUIT) or not _is_in_the_foreground():
                 process.send_signal(number)
 
         # A scheduler sends the last two to warn a job of its end.
@@ -131,7 +136,11 @@ class RunningCommand:
         heeded = [number for number in numbers if is_main and signal.getsignal(number) != signal.SIG_IGN]
         before = {number: signal.signal(number, pass_on) for number in heeded}
         try:
-            yield
+            with unpinned():
+                process = start()
+            for number in early:
+                process.send_signal(number)
+            yield process
         finally:
             for number, handler in before.items():
                 signal.signal(number, handler)

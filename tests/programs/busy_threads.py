@@ -9,10 +9,8 @@ import threading
 
 import torch
 
-from foretune.autotune.run import device_tuner
 from support.user_kernels import autotuned, blocks, launch
 
-device_tuner._LOCK_FOLDER = sys.argv[1]  # So that no real tuner holds the test up.
 faulthandler.register(signal.SIGTERM, all_threads=False)
 torch.set_num_threads(2)
 

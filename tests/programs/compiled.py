@@ -1,17 +1,13 @@
 """Compiled functions with a Triton kernel, an op of ours, `torch.cond` and a learned bias in `flex_attention`."""
 
-import sys
-
 import torch
 import torch.utils._triton
 from torch.nn.attention.flex_attention import flex_attention
 
 import foretune
-from foretune.autotune.run import device_tuner
 from foretune.kernels.configs import lookup
 from support.user_kernels import autotuned, grid
 
-device_tuner._LOCK_FOLDER = sys.argv[1]  # So that no real tuner holds the test up.
 torch.utils._triton.has_triton = lambda *args, **kwargs: True  # Or Dynamo wouldn't know a kernel when it saw one.
 kernel, met, tune = autotuned(), [], lookup.tuner.tune
 # Tuning an op takes minutes in the interpreter, so it is only noted.

@@ -7,12 +7,10 @@ from pathlib import Path
 
 import triton
 
-from foretune.autotune.run import device_tuner
 from foretune.autotune.targets.triton_launch import LaunchProblem
 from support.user_kernels import autotuned, blocks, launch
 
 fault, starts = sys.argv[1], Path(sys.argv[2])
-device_tuner._LOCK_FOLDER = starts.parent  # So that no real tuner holds the test up.
 
 
 def fail(arguments):

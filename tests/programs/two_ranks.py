@@ -9,11 +9,9 @@ import torch
 import torch.distributed as dist
 from torch.distributed.distributed_c10d import _set_pg_timeout
 
-from foretune.autotune.run import device_tuner
 from support.user_kernels import autotuned, blocks, launch
 
 TIMEOUT_S = 2
-device_tuner._LOCK_FOLDER = os.path.dirname(sys.argv[1])  # So that no real tuner holds the test up.
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"  # Or it would wait for a name server that isn't there.
 rank, waits = int(os.fork() == 0), [TIMEOUT_S + 0.5]
 

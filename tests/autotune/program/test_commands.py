@@ -73,8 +73,8 @@ def test_two_ranks_tune_each_problem_once_and_outwait_each_other(tune, tmp_path,
     assert said.count("(3 configs in") == 3
 
 
-def test_program_keeps_its_forks_signals_and_status_and_no_config_is_blamed_for_its_end(tune, tmp_path, config_dir):
-    status, said = tune(program=["busy_threads.py", tmp_path])
+def test_program_keeps_its_forks_signals_and_status_and_no_config_is_blamed_for_its_end(tune, config_dir):
+    status, said = tune(program=["busy_threads.py"])
     assert (status, "stopped the program" in said, "Traceback" in said) == (3, False, False), said
     assert (said.count("a child ended with 0"), "Stack (most recent call first)" in said) == (3, True), said
     assert not list(config_dir.glob("*/*.deaths"))
@@ -83,8 +83,8 @@ def test_program_keeps_its_forks_signals_and_status_and_no_config_is_blamed_for_
     assert {Path(name).suffix for name in seen.split()} == {".json"}
 
 
-def test_compiled_functions_compute_what_they_would_and_their_kernels_are_tuned(tune, tmp_path, config_dir):
-    status, said = tune(program=["compiled.py", tmp_path])
+def test_compiled_functions_compute_what_they_would_and_their_kernels_are_tuned(tune, config_dir):
+    status, said = tune(program=["compiled.py"])
     assert status == 0, said
     assert sorted(entry.problem.shape[0] for entry in saved(config_dir)) == [10, 100]
     assert [path.suffix for path in config_dir.iterdir()] == [".json"]
@@ -115,6 +115,19 @@ def test_command_gets_our_open_files_and_a_schedulers_warning(tmp_path, capfd):
         finally:
             signal.signal(signal.SIGUSR1, before)
     assert (status, (tmp_path / "kept").read_text()) == (9, "hello\n")
+
+
+def test_signal_that_comes_as_the_command_starts_is_passed_on(monkeypatch, request):
+    class SignalledAtOnce(subprocess.Popen):
+        def __init__(self, command, **options):
+            super().__init__(command, **options)
+            if command[0] == "sleep":
+                signal.raise_signal(signal.SIGUSR1)
+
+    monkeypatch.setattr(subprocess, "Popen", SignalledAtOnce)
+    before = signal.signal(signal.SIGUSR1, lambda *_: None)
+    request.addfinalizer(lambda: signal.signal(signal.SIGUSR1, before))
+    assert main(["tune", "--", "sleep", "10"]) == 128 + signal.SIGUSR1
 
 
 @pytest.mark.triton
