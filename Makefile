@@ -1,25 +1,33 @@
 PYTHON ?= python3
 BIN := .venv/bin
+SOURCE := $(abspath src)
 OLDEST_TRITON := .venv/triton-oldest
 # Other people's Triton kernels, which tests tune and serve. Only their code is wanted, not their dependencies.
 LIBRARIES := .venv/triton-libraries
 # Test processes share the cores, so OpenMP's idle threads must not spin.
-PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n 2 --dist loadfile
+PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest -q
 # Slow tests of how processes are supervised, which no version of Triton changes. They run on the newest alone.
-OF_PROCESSES := restarts or crash_is_recorded or two_ranks or sitecustomize or kills_its_worker or runs_as_a_script
+OF_PROCESSES := kills_its_worker or runs_as_a_script
 
-.PHONY: install tune test test-avx2 lint
+.PHONY: install tune test test-newest test-oldest test-avx2 lint bytecode
 
 install: .venv/installed
 
 tune: install
 	$(BIN)/python scripts/tune.py --op relu
 
-test: lint
-	@# Under PYTHONDONTWRITEBYTECODE, each of the many processes that tests start would compile the source anew.
-	$(BIN)/python -m compileall -q kernels autotune tests/support
-	PYTHONPATH=$(abspath $(LIBRARIES)) $(PYTEST)
-	if [ -d $(OLDEST_TRITON) ]; then PYTHONPATH=$(abspath $(OLDEST_TRITON)):$(abspath $(LIBRARIES)) $(PYTEST) -m "triton and not gpu" -k "not ($(OF_PROCESSES))"; fi
+test: lint test-newest test-oldest
+
+test-newest: bytecode
+	PYTHONPATH=$(SOURCE):$(abspath $(LIBRARIES)) $(PYTEST) -n 2 --dist worksteal
+
+test-oldest: bytecode
+	if [ -d $(OLDEST_TRITON) ]; then PYTHONPATH=$(SOURCE):$(abspath $(OLDEST_TRITON)):$(abspath $(LIBRARIES)) $(PYTEST) \
+		-m "triton and not gpu" -k "not ($(OF_PROCESSES))" $$(grep -rl --include='test_*.py' mark.triton tests | sort); fi
+
+# Under PYTHONDONTWRITEBYTECODE, each of the many processes that tests start would compile the source anew.
+bytecode: install
+	$(BIN)/python -m compileall -q src kernels autotune tests/support
 
 # The same with AVX-512 and AMX hidden from torch and its libraries. The tests then hide them from LLVM too.
 test-avx2:

@@ -1,3 +1,4 @@
+import itertools
 import math
 import os
 import runpy
@@ -13,6 +14,7 @@ from foretune.kernels.factory import forget_plans
 from foretune.kernels.factory.call_site import CallSite
 
 STARTUP = Path(__file__).parent / "support" / "startup"
+_NUMBERS = itertools.count()
 _LOCKS = tempfile.TemporaryDirectory(prefix="foretune-test-locks-")
 os.environ["TEST_LOCK_FOLDER"] = _LOCKS.name
 runpy.run_path(STARTUP / "sitecustomize.py")
@@ -41,10 +43,17 @@ def _own_folders(tmp_path_factory):
         yield
 
 
+@pytest.fixture(scope="session")
+def config_dirs(tmp_path_factory):
+    """Kept apart from pytest's own folders, all of which it lists whenever it makes one."""
+    return tmp_path_factory.mktemp("configs")
+
+
 @pytest.fixture(autouse=True)
-def config_dir(tmp_path_factory, monkeypatch):
+def config_dir(config_dirs, monkeypatch):
     """The only folder with config files, empty at first."""
-    folder = tmp_path_factory.mktemp("configs")
+    folder = config_dirs / f"configs{next(_NUMBERS)}"
+    folder.mkdir(mode=0o700)
     monkeypatch.setenv("FORETUNE_CONFIG_DIR", str(folder))
     monkeypatch.setattr(folders, "SHIPPED", folder / "shipped")
     forget_plans()

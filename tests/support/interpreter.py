@@ -7,6 +7,7 @@ process of its own aren't needed. To run code that launches kernels, see `record
 import contextlib
 import dataclasses
 import functools
+from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
@@ -66,7 +67,7 @@ def _mended():
 
 def _patch_language(original, _):
     # Once for the whole launch, and for Triton's own library too, so that the scope undoes all of it.
-    scope = original(mock.Mock(__globals__={"tl": tl, "core": tl.core}))
+    scope = original(SimpleNamespace(__globals__={"tl": tl, "core": tl.core}))
     # 3.6 can't take a loop bound from a run-time value with numpy 2.4.
     scope.set_attr(tl.tensor, "__index__", lambda self: self.handle.data.item())
     return scope

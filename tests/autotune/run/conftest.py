@@ -11,12 +11,11 @@ from support.tuning import TUNE_SCRIPTED, InProcessWorker
 
 
 @pytest.fixture(autouse=True)
-def _own_locks(tmp_path_factory, monkeypatch):
-    """Tests don't wait for each other's device locks, nor for a real tuner's."""
+def _own_temporary_folder(tmp_path_factory, monkeypatch):
+    """Killed tuners leave files there."""
     folder = str(tmp_path_factory.mktemp("tmp"))
     monkeypatch.setenv("TMPDIR", folder)
     monkeypatch.setattr(tempfile, "tempdir", folder)
-    monkeypatch.setattr("foretune.autotune.run.device_tuner._LOCK_FOLDER", folder)
 
 
 @pytest.fixture

@@ -107,6 +107,9 @@ def ray_tuner(monkeypatch):
     with tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as folder:
         monkeypatch.setenv("RAY_TMPDIR", folder)
         monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
+        # Ray's workers would run at a priority so low that other tests starve them, and some would never be used.
+        monkeypatch.setenv("RAY_worker_niceness", "0")
+        monkeypatch.setenv("RAY_enable_worker_prestart", "0")
         yield start
         for tuner in tuners:
             if tuner.poll() is None:
@@ -174,7 +177,8 @@ def test_ray_node_that_is_left_out_fails_the_run_once_the_others_finish(script, 
     assert err.count("error: no device of Ray node") == 1
 
 
-def test_device_lock_is_the_same_under_any_tmpdir():
+def test_device_lock_is_the_same_under_any_tmpdir(monkeypatch):
+    monkeypatch.delenv("TEST_LOCK_FOLDER")
     code = "import torch, foretune.autotune.run.device_tuner as s; print(s.lock_path(torch.device('cpu')))"
     assert os.environ["TMPDIR"] != "/tmp"
     assert spawn("-c", code).communicate()[0] == "/tmp/foretune-cpu.lock\n"

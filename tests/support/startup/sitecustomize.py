@@ -4,6 +4,8 @@ It hides the checkout's config files, so that no result depends on whether one i
 `ATEN_CPU_CAPABILITY=avx2`, which holds torch to AVX2, it holds LLVM to that too. Nothing pauses between races.
 """
 
+import atexit
+import gc
 import importlib.machinery
 import os
 import sys
@@ -55,6 +57,9 @@ class _AfterImport:
         return spec
 
 
+# Looking for cycles among torch's objects, as they are made and again at exit, takes a third of a short process's time.
+gc.set_threshold(100_000)
+atexit.register(gc.freeze)
 sys.meta_path.insert(0, _AfterImport())
 if base := sys.modules.get("foretune.kernels.backends.base"):
     _never_pause(base)
