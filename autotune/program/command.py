@@ -9,7 +9,6 @@ import subprocess
 import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import partial
 from pathlib import Path
 from typing import NamedTuple, NoReturn
 
@@ -66,8 +65,12 @@ class RunningCommand:
     ) -> int:
         """The command's exit status, as a shell gives it. With `as_json`, its output goes to stderr."""
         sys.stdout.flush()
-        # It gets the descriptors that we were given, such as the one by which an MPI rank reaches its launcher.
-        start = partial(subprocess.Popen, command, env=environment, stdout=2 if as_json else None, close_fds=False)
+
+        def start() -> _Child:
+            # It gets the descriptors that we were given, such as the one by which an MPI rank reaches its launcher.
+            with unpinned():
+                return subprocess.Popen(command, env=environment, stdout=2 if as_json else None, close_fds=False)
+
         since_death_s = 0.0
         with self._passing_on_signals(start) as process:
             try:
@@ -136,8 +139,7 @@ class RunningCommand:
         heeded = [number for number in numbers if is_main and signal.getsignal(number) != signal.SIG_IGN]
         before = {number: signal.signal(number, pass_on) for number in heeded}
         try:
-            with unpinned():
-                process = start()
+            process = start()
             for number in early:
                 process.send_signal(number)
             yield process
