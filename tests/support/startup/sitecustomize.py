@@ -2,9 +2,9 @@
 
 It hides the checkout's config files, so that no result depends on whether one is for this machine. And under
 `ATEN_CPU_CAPABILITY=avx2`, which holds torch to AVX2, it holds LLVM to that too. Nothing pauses between races.
+To save time, Python seldom looks for cycles, and never among what importing torch made.
 """
 
-import atexit
 import gc
 import importlib.machinery
 import os
@@ -42,6 +42,7 @@ _CHANGES = {
     "foretune.kernels.folders": _hide_shipped_files,
     "foretune.kernels.backends.base": _never_pause,
     "llvmlite.binding": _hide_wide_vectors,
+    "torch": lambda torch: gc.freeze(),
 }
 
 
@@ -57,9 +58,7 @@ class _AfterImport:
         return spec
 
 
-# Looking for cycles among torch's objects, as they are made and again at exit, takes a third of a short process's time.
 gc.set_threshold(100_000)
-atexit.register(gc.freeze)
 sys.meta_path.insert(0, _AfterImport())
 if base := sys.modules.get("foretune.kernels.backends.base"):
     _never_pause(base)
