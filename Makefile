@@ -6,8 +6,6 @@ OLDEST_TRITON := .venv/triton-oldest
 LIBRARIES := .venv/triton-libraries
 # Test processes share the cores, so OpenMP's idle threads must not spin.
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest -q
-# Slow tests of how processes are supervised, which no version of Triton changes. They run on the newest alone.
-OF_PROCESSES := kills_its_worker or runs_as_a_script
 
 .PHONY: install tune test test-newest test-oldest test-avx2 lint bytecode
 
@@ -23,7 +21,7 @@ test-newest: bytecode
 
 test-oldest: bytecode
 	if [ -d $(OLDEST_TRITON) ]; then PYTHONPATH=$(SOURCE):$(abspath $(OLDEST_TRITON)):$(abspath $(LIBRARIES)) $(PYTEST) \
-		-m "triton and not gpu" -k "not ($(OF_PROCESSES))" $$(grep -rl --include='test_*.py' mark.triton tests | sort); fi
+		-m "triton and not any_triton and not gpu" $$(grep -rl --include='test_*.py' mark.triton tests | sort); fi
 
 # Under PYTHONDONTWRITEBYTECODE, each of the many processes that tests start would compile the source anew.
 bytecode: install

@@ -181,6 +181,7 @@ def test_op_narrows_the_run_and_reaches_a_plain_kernel(tuning, config_dir):
     assert "--op nothing matches no kernel" in tuning.said
 
 
+@pytest.mark.any_triton
 def test_missing_leaves_current_entries_alone(tuning):
     kernel = autotuned()
     with tuning():
@@ -240,6 +241,7 @@ def test_sizes_that_the_key_leaves_out_follow_the_rule(tuning, config_dir, monke
         assert [launch(kernel, n) for n in (6, 60, 400, 5000)] == [128, 128, 32, 32]
 
 
+@pytest.mark.any_triton
 def test_show_explains_the_choice_for_a_kernel_that_is_known_only_by_its_entries(tuning, capsys, monkeypatch):
     times = {32: {32: 30, 64: 20, 128: 10}, 1024: {32: 10, 64: 20, 128: 30}}
     timer = lambda subject: user.ScriptedTimer(lambda knobs: times[subject.problem.shape[0]][knobs["BLOCK"]])  # noqa: E731
@@ -259,6 +261,7 @@ def test_show_explains_the_choice_for_a_kernel_that_is_known_only_by_its_entries
 
 
 @pytest.mark.parametrize("runs", [[(20, 800), (90,)], [(20, 800), (20, 90, 800)]])
+@pytest.mark.any_triton
 def test_config_that_failed_at_one_size_stays_out_of_the_rule(tuning, config_dir, runs):
     def fail(args):
         assert args["n"] != 800
@@ -273,6 +276,7 @@ def test_config_that_failed_at_one_size_stays_out_of_the_rule(tuning, config_dir
     assert [config["BLOCK"] for config in rule.configs] == [32]
 
 
+@pytest.mark.any_triton
 def test_config_leaves_the_rule_when_tuning_again_finds_it_failing_and_returns_when_it_passes(
     tuning, config_dir, monkeypatch
 ):
@@ -291,6 +295,7 @@ def test_config_leaves_the_rule_when_tuning_again_finds_it_failing_and_returns_w
     assert kept == [{32, 64}, {32}, {32, 64}]
 
 
+@pytest.mark.any_triton
 def test_after_the_deadline_the_program_runs_on_untuned_and_is_told_what_was_left(tuning, config_dir):
     kernel = autotuned()
     with tuning(deadline=0.0):
@@ -299,6 +304,7 @@ def test_after_the_deadline_the_program_runs_on_untuned_and_is_told_what_was_lef
 
 
 @pytest.mark.parametrize("key", [["n"], []])
+@pytest.mark.any_triton
 def test_config_that_one_run_found_wrong_is_not_served_after_another_tunes_a_new_size(tuning, key):
     reference = lambda args: {"out": args["x"].sum(0, keepdim=True)}  # noqa: E731
     kernel = foretune.tunable(blocks(64, 256, 1024), key=key, reference=reference)(one_tile_sum)
@@ -309,6 +315,7 @@ def test_config_that_one_run_found_wrong_is_not_served_after_another_tunes_a_new
         assert [total(kernel, n) for n in (30, 65, 100, 200)] == [30, 65, 100, 200]
 
 
+@pytest.mark.any_triton
 def test_dispute_keeps_the_keys_other_entries_to_their_own_sizes(tuning):
     kernel = autotuned(blocks(1024, 256, 64), one_tile_sum, key=[])
     with tuning():
@@ -333,6 +340,7 @@ def test_plain_kernel_that_was_edited_runs_with_its_callers_options(tuning, conf
         assert warps() == 1
 
 
+@pytest.mark.any_triton
 def test_new_problem_neither_reads_nor_writes_the_file_whose_size_would_set_its_cost(tuning, config_dir, monkeypatch):
     kernel, work = autotuned(), []
     for count in (1, 200):

@@ -107,6 +107,7 @@ def test_config_that_is_fast_but_wrong_is_rejected(run, config_dir, fault, refer
         assert (status, saved(config_dir), "configs disagree" in said) == (1, [], True)
 
 
+@pytest.mark.any_triton
 def test_finals_build_no_second_set_of_inputs(run, monkeypatch):
     built, in_finals, finals = [], [], Measurer.finals
 
@@ -165,6 +166,7 @@ def double_in_parts(x, out, n, BLOCK: tl.constexpr):
     ("make", "sizes", "winner"),
     [(torch.empty, (32, 64), 32), (torch.zeros, (32, 64), 64), (torch.empty, (64, 32), 64)],
 )
+@pytest.mark.any_triton
 def test_winner_needs_no_zeros_that_the_program_does_without(run, config_dir, reference, make, sizes, winner):
     def inputs(key, dtype, device):
         return user.inputs(key, dtype, device) | {"out": make(key["n"], device=device)}
@@ -269,6 +271,7 @@ def test_recorded_workload_is_enough_to_rebuild_inputs(run, config_dir, tmp_path
     assert "shifted float32:bias=None:SIGN=minus 100" in winners(config_dir)
 
 
+@pytest.mark.any_triton
 def test_mend_that_check_prints_renews_a_stale_entry(run, config_dir):
     define_shifted()
     assert run("tune --op shifted --dtype fp32:SIGN=minus --shape 100")[0] == 0
@@ -292,6 +295,7 @@ def test_missing_tunes_only_when_the_source_has_changed(run, config_dir, timer):
         assert run("tune --missing")[0] == run("check")[0] == 0
 
 
+@pytest.mark.any_triton
 def test_interrupted_run_resumes(run, config_dir, timer):
     def interrupt(knobs):
         if knobs["BLOCK"] == 128:
@@ -320,6 +324,7 @@ def test_tuned_range_serves_all_its_sizes_in_strict_mode(run, config_dir):
     assert run(f"check {config_dir}") == (0, "files: 1, entries checked: 2, faults: 0")
 
 
+@pytest.mark.any_triton
 def test_candidate_that_kills_its_worker_is_outlived(run, config_dir, tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
     module = tmp_path / "kernels_that_crash.py"
@@ -397,6 +402,7 @@ def test_example_is_tuned_and_then_compiled_with_its_winner(run, timer, example,
 
 
 @pytest.mark.parametrize("example", ["matmul", "softmax"])
+@pytest.mark.any_triton
 def test_example_runs_as_a_script(example):
     process = spawn(EXAMPLES / f"triton_{example}.py")
     out, errors = process.communicate()
