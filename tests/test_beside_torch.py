@@ -175,7 +175,8 @@ def cast_parameters(module):
 
 
 @condition("cast", launches="forward", subjects=[s for s in SUBJECTS if s not in LAYER_NORMS])
-@condition("negated", "offloaded", launches="forward")
+@condition("negated", launches="forward", subjects=[s for s in SUBJECTS if s.kind != "user op"])
+@condition("offloaded", launches="forward")
 def swapped_parameters(module, how):
     y = module(x := leaf())
     for parameter in module.parameters():
@@ -208,8 +209,8 @@ def storage_released(module):
         torch.autograd.grad(y.sum(), x)
 
 
-# Torch's many steps for a formula would mix the old input with the new.
-@condition((6,), (2, 3), launches="forward", subjects=[s for s in SUBJECTS if s.kind != "formula"])
+# Torch's many steps for a formula would mix the old input with the new. `test_adjustments.py` has what holds there.
+@condition((6,), (2, 3), launches="forward", subjects=[s for s in SUBJECTS if s.kind not in ("formula", "user op")])
 def swapped_input(module, how):
     y = module(x := leaf(*how))
     x.data = x.data.flip(-1)

@@ -68,8 +68,8 @@ def _with_autograd(op: Op, rule: Rule, *arguments: Any) -> Any:
     with torch_internals.shown_to_checkpoints_as(*torchs) if torchs else contextlib.nullcontext():
         if not needs_node:
             return _without_autograd(op, arguments)
-        amends = rule.amends(op, call.tensors, call.options)
-        job = node.Job(op, rule, call.scalars, call.options, _run_in_graph, chosen_mode.get(), amends)
+        adjustments = rule.adjustments(op, call.tensors, call.options)
+        job = node.Job(op, rule, call.scalars, call.options, _run_in_graph, chosen_mode.get(), adjustments)
         return node.attach(job, functools.partial(_without_autograd, op, arguments), operands)
 
 

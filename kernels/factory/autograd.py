@@ -13,7 +13,7 @@ from foretune.kernels.factory import node
 from foretune.kernels.factory.plan import Plan, gain_us
 from foretune.kernels.observe import hook
 from foretune.kernels.ops import Op, Scalars
-from foretune.kernels.ops.base import Amends, Rule, Run
+from foretune.kernels.ops.base import NodeAdjustments, Rule, Run
 from foretune.kernels.ops.geometry import Tensors, as_tuple
 from foretune.kernels.torch_internals import is_saving_hooked, viewed_tensor
 
@@ -34,14 +34,14 @@ def takes(op: Op, plan: Plan, tensors: Tensors) -> bool:
     return plan.earns_node and not is_saving_hooked()
 
 
-def call(op: Op, plan: Plan, run: Run, amends: Amends, tensors: Tensors, scalars: Scalars) -> Any:
+def call(op: Op, plan: Plan, run: Run, adjustments: NodeAdjustments, tensors: Tensors, scalars: Scalars) -> Any:
     """Do a call so that its backward pass is ours, with its calls done by `run`."""
     rule, launch = op.rule, plan.launch
     assert rule is not None
     assert launch is not None
     # An explicit config runs under any mode, so a call that it leads to mustn't be refused as untuned.
     mode = "tuned" if plan.choice.source == "explicit" else plan.mode
-    job = node.Job(op, rule, scalars, plan.options, run, mode, amends)
+    job = node.Job(op, rule, scalars, plan.options, run, mode, adjustments)
     operands = rule.operands(tensors)
     # The first operand is a view of the first tensor, or the dense copy that the launch would otherwise make again.
     result, inputs = plan.allocate(), (operands[0], *tensors[1:])

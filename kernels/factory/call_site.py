@@ -30,7 +30,7 @@ from foretune.kernels.factory.plan import Chooser, Plan, make_plan
 from foretune.kernels.modes import chosen_mode, current_mode
 from foretune.kernels.observe import hook
 from foretune.kernels.ops import Call, Op, Options, Scalars
-from foretune.kernels.ops.base import Amends
+from foretune.kernels.ops.base import NodeAdjustments
 from foretune.kernels.ops.geometry import Tensors
 from foretune.kernels.torch_internals import PLAIN_TYPES, dispatch_modes, forward_mode
 
@@ -88,8 +88,8 @@ class CallSite:
             if plan is None or out is not None or inplace:
                 return self.in_torch(tensors, scalars, options, out, inplace)
             if plan.launch is not None and autograd.takes(self.op, plan, tensors):
-                run = self._run_alike if plan.choice.source == "explicit" else self.run_backward
-                return autograd.call(self.op, plan, run, self.amends(tensors, options), tensors, scalars)
+                run = self._run_alike if plan.choice.source == "explicit" else run_shared
+                return autograd.call(self.op, plan, run, self.adjustments(tensors, options), tensors, scalars)
             result = self.by_torch(tensors, scalars, options)
             if hook.recorders and is_grad_enabled():
                 autograd.note_backward(self.op, plan, tensors, result)
@@ -121,21 +121,17 @@ class CallSite:
         """Torch's result in a new tensor."""
         return self.op.reference(*tensors, *scalars, *options)
 
-    def amends(self, tensors: Tensors, options: Options) -> Amends:
+    def adjustments(self, tensors: Tensors, options: Options) -> NodeAdjustments:
         """What our node must do to pass for the graph that `by_torch` would make."""
         assert self.op.rule is not None
-        return self.op.rule.amends(self.op, tensors, options)
+        return self.op.rule.adjustments(self.op, tensors, options)
 
-    def run_backward(self, op: Op, *call: Any) -> Any:
-        """Do a call for this site's backward pass, where the config was looked up."""
-        return site_of(op).call(*call)
-
-    def _run_alike(self, op: Op, *call: Any) -> Any:
+    def _run_alike(self, op: Op, tensors: Tensors, scalars: Scalars, options: Options, out: Any = None) -> Any:
         """Do a call for this site's backward pass, with its config if that can run `op`."""
         if op.family != self.op.family:
-            return run_shared(op, *call)
+            return run_shared(op, tensors, scalars, options, out)
         site = self._alike.get(op) or self._alike.setdefault(op, CallSite(op, self._chooser))
-        return site.call(*call)
+        return site.call(tensors, scalars, options, out)
 
     def _plan_for(self, tensors: Tensors, options: Options) -> Plan | None:
         for x in tensors:
@@ -182,9 +178,9 @@ def site_of(op: Op) -> CallSite:
     return _shared_sites.get(op) or _shared_sites.setdefault(op, CallSite(op))
 
 
-def run_shared(op: Op, *call: Any) -> Any:
-    """Do an ordinary call of `op`, given the fields of a `Call`."""
-    return site_of(op).call(*call)
+def run_shared(op: Op, tensors: Tensors, scalars: Scalars, options: Options, out: Any = None) -> Any:
+    """Do an ordinary call of `op`."""
+    return site_of(op).call(tensors, scalars, options, out)
 
 
 def register_plan_holder(holder: PlanHolder) -> None:

@@ -1,6 +1,6 @@
 """The autograd node of our ops, for eager calls and for `torch.ops.foretune.*` alike."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -9,7 +9,7 @@ from torch.compiler import is_dynamo_compiling
 
 from foretune.kernels.modes import chosen_mode
 from foretune.kernels.ops import Op, Options, Scalars
-from foretune.kernels.ops.base import NO_AMENDS, Amends, Forward, Gradients, Rule, Run
+from foretune.kernels.ops.base import NO_ADJUSTMENTS, Forward, Gradients, NodeAdjustments, Rule, Run
 from foretune.kernels.ops.geometry import Tensors, as_tuple
 from foretune.kernels.torch_internals import bare_apply, never_compiled_alone, wanted_gradients
 
@@ -25,16 +25,16 @@ class Job(NamedTuple):
     """Does the backward pass's calls."""
     mode: str | None
     """The mode that they run under."""
-    amends: Amends
+    adjustments: NodeAdjustments
 
 
 def attach(job: Job, compute: Callable[[], Any], operands: Tensors) -> Any:
     """The result of `compute()`, with gradients for `operands`, which are what the rule made of the call's tensors."""
-    if job.amends is NO_AMENDS:
+    if job.adjustments is NO_ADJUSTMENTS:
         results: Tensors = _apply((job, compute), *operands)
     else:
-        results = _apply((job, compute), *_with_copies(operands, job.amends.copied_operands))
-        results = _with_copies(results, job.amends.copied_results)
+        results = _apply((job, compute), *_with_copies(operands, job.adjustments.copied_operands))
+        results = _with_copies(results, job.adjustments.copied_results)
     return results[: job.rule.results] if job.rule.results > 1 else results[0]
 
 
@@ -42,30 +42,52 @@ def _with_copies(tensors: Tensors, positions: tuple[int, ...]) -> Tensors:
     return tuple([x.clone() if position in positions else x for position, x in enumerate(tensors)])
 
 
+def _snapshots(saved: Sequence[Any], adjustments: NodeAdjustments, operands: Tensors, results: Tensors) -> list[Any]:
+    """For each saved tensor a copy or None, or an empty list if none needs a copy."""
+    if not (adjustments.snapshot_operands or adjustments.snapshot_results):
+        return []
+    wanted = {id(operands[position]) for position in adjustments.snapshot_operands}
+    wanted |= {id(results[position]) for position in adjustments.snapshot_results}
+    return [x.clone() if id(x) in wanted else None for x in saved]
+
+
+def _as_it_was(x: Tensor, snapshot: Tensor | None) -> Tensor:
+    """The values of `snapshot`, if there is one. Second derivatives still flow back to `x`."""
+    if snapshot is None:
+        return x
+    if not (torch.is_grad_enabled() and x.requires_grad):
+        return snapshot
+    restored = x.clone()
+    restored.data = snapshot
+    return restored
+
+
 class ForetuneOp(torch.autograd.Function):
     """Transforms and tangents never reach this: a call under them goes to torch."""
 
     @staticmethod
     def forward(ctx: Any, task: tuple[Job, Callable[[], Any]], *operands: Tensor) -> Tensors:
-        (op, rule, scalars, options, run, mode, amends), compute = task
+        (op, rule, scalars, options, run, mode, adjustments), compute = task
         forward = Forward(op, scalars, options, run, ctx.needs_input_grad[1:], [rule.layout(x) for x in operands])
         results = *as_tuple(compute()), *rule.intermediates(forward, operands)
         saved = rule.save(forward, operands, results)
-        ctx.save_for_backward(*saved)
-        if amends.constant_results:
-            ctx.mark_non_differentiable(*[results[index] for index in amends.constant_results])
+        ctx.save_for_backward(*saved, *_snapshots(saved, adjustments, operands, results))
+        if adjustments.constant_results:
+            ctx.mark_non_differentiable(*[results[index] for index in adjustments.constant_results])
         # Zeros in place of an absent gradient would let an optimizer decay weights that took no part.
         ctx.set_materialize_grads(False)
         # As in torch, a node that has saved nothing may be run any number of times. Reading `saved_tensors` may not.
-        ctx.job = rule, mode, forward, None if [x for x in saved if x is not None] else saved
+        ctx.job = rule, mode, forward, len(saved), None if [x for x in saved if x is not None] else saved
         return results
 
     @staticmethod
     @never_compiled_alone
     def backward(ctx: Any, *grads: Tensor | None) -> Gradients:
-        rule, mode, (op, scalars, options, run, needs, layouts), saved = ctx.job
+        rule, mode, (op, scalars, options, run, needs, layouts), count, saved = ctx.job
         if saved is None:
             saved = ctx.saved_tensors
+            if len(saved) > count:
+                saved = tuple(map(_as_it_was, saved[:count], saved[count:]))
         if not [grad for grad in grads if grad is not None]:
             return (None,) * (1 + len(needs))
         if is_dynamo_compiling():

@@ -12,13 +12,13 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
+from foretune.kernels.factory import CallSite
 from foretune.kernels.nn.norm_probe import ANOTHER_FUNCTION, Form, calls_of, form_of, is_changed_by
-from foretune.kernels.nn.row_sites import RowSite
 from foretune.kernels.nn.standing_in import SUBCLASSES, forward_of
 from foretune.kernels.ops import Options, Scalars, row_ops
-from foretune.kernels.ops.base import Amends
+from foretune.kernels.ops.base import NodeAdjustments
 from foretune.kernels.ops.references import as_shipped
-from foretune.kernels.ops.torchs_graph import Argument, observe
+from foretune.kernels.ops.torchs_graph import Argument, adjustments_to_match
 from foretune.kernels.torch_internals import PLAIN_TYPES
 
 
@@ -30,19 +30,19 @@ class _Tensors(tuple[Tensor, ...]):
     form: Form
 
 
-class _NormSite(RowSite):
+class _NormSite(CallSite):
     def by_torch(self, tensors: Any, scalars: Scalars, options: Options) -> Any:
         return forward_of(tensors.original)(tensors.module, tensors[0])
 
-    def amends(self, tensors: Any, options: Options) -> Amends:
+    def adjustments(self, tensors: Any, options: Options) -> NodeAdjustments:
         x = tensors[0]
-        return _amends(tensors.form, x.shape[-1], x.dtype, x.device, *[each.requires_grad for each in tensors])
+        return _adjustments(tensors.form, x.shape[-1], x.dtype, x.device, *[each.requires_grad for each in tensors])
 
 
 @functools.lru_cache(maxsize=1024)
-def _amends(form: Form, width: int, dtype: torch.dtype, device: torch.device, *needs: bool) -> Amends:
+def _adjustments(form: Form, width: int, dtype: torch.dtype, device: torch.device, *needs: bool) -> NodeAdjustments:
     arguments = [Argument(shape, dtype, needed) for shape, needed in zip([(2, width), (width,)], needs, strict=False)]
-    return Amends(observe(form.original, arguments, device).copied_operands)
+    return adjustments_to_match(form.original, arguments, device)._replace(copied_results=())
 
 
 _site = _NormSite(row_ops.rms_norm)

@@ -11,13 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from foretune.kernels.dispatch import functional
-from foretune.kernels.nn.row_sites import row_site
 from foretune.kernels.nn.standing_in import stands_in
-from foretune.kernels.ops import row_ops
-
-_softmax, _log_softmax = row_site(row_ops.softmax), row_site(row_ops.log_softmax)
-_layer_norm, _rms_norm = row_site(row_ops.layer_norm), row_site(row_ops.rms_norm)
-_cross_entropy = row_site(row_ops.cross_entropy)
 
 
 @stands_in((F, "elu"))
@@ -150,8 +144,7 @@ class Softmax(nn.Softmax):
     """`torch.nn.Softmax`, on `foretune.softmax`."""
 
     def forward(self, input: Tensor) -> Tensor:
-        result: Tensor = _softmax.call(*_softmax.op.bind(input, self.dim))
-        return result
+        return functional.softmax(input, self.dim)
 
 
 @stands_in((F, "log_softmax"), holds=_has_dim)
@@ -159,8 +152,7 @@ class LogSoftmax(nn.LogSoftmax):
     """`torch.nn.LogSoftmax`, on `foretune.log_softmax`."""
 
     def forward(self, input: Tensor) -> Tensor:
-        result: Tensor = _log_softmax.call(*_log_softmax.op.bind(input, self.dim))
-        return result
+        return functional.log_softmax(input, self.dim)
 
 
 @stands_in((F, "layer_norm"), (torch, "layer_norm"))
@@ -168,9 +160,7 @@ class LayerNorm(nn.LayerNorm):
     """`torch.nn.LayerNorm`, on `foretune.layer_norm`."""
 
     def forward(self, input: Tensor) -> Tensor:
-        call = _layer_norm.op.bind(input, self.normalized_shape, self.weight, self.bias, self.eps)
-        result: Tensor = _layer_norm.call(*call)
-        return result
+        return functional.layer_norm(input, self.normalized_shape, self.weight, self.bias, self.eps)
 
 
 @stands_in((F, "rms_norm"), (torch, "rms_norm"))
@@ -178,8 +168,7 @@ class RMSNorm(nn.RMSNorm):
     """`torch.nn.RMSNorm`, on `foretune.rms_norm`."""
 
     def forward(self, x: Tensor) -> Tensor:
-        result: Tensor = _rms_norm.call(*_rms_norm.op.bind(x, self.normalized_shape, self.weight, self.eps))
-        return result
+        return functional.rms_norm(x, self.normalized_shape, self.weight, self.eps)
 
 
 @stands_in((F, "cross_entropy"))
@@ -188,8 +177,7 @@ class CrossEntropyLoss(nn.CrossEntropyLoss):
 
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
         rest = self.weight, None, self.ignore_index, None, self.reduction, self.label_smoothing
-        result: Tensor = _cross_entropy.call(*_cross_entropy.op.bind(input, target, *rest))
-        return result
+        return functional.cross_entropy(input, target, *rest)
 
 
 _ROWWISE = (CrossEntropyLoss, LayerNorm, LogSoftmax, RMSNorm, Softmax)

@@ -207,7 +207,7 @@ class Forward(NamedTuple):
     """What `Rule.layout` said of each operand."""
 
 
-class Amends(NamedTuple):
+class NodeAdjustments(NamedTuple):
     """What a node does so that a program can't tell it from torch's graph. Each field has positions."""
 
     copied_operands: tuple[int, ...] = ()
@@ -216,9 +216,16 @@ class Amends(NamedTuple):
     """Likewise, and the caller gets copies."""
     constant_results: tuple[int, ...] = ()
     """Those that need no gradient."""
+    snapshot_operands: tuple[int, ...] = ()
+    """Those that torch saves beside something computed from them, which no edit through `.data` reaches.
+
+    The node saves each for its version check, and reads a snapshot of it.
+    """
+    snapshot_results: tuple[int, ...] = ()
+    """Likewise."""
 
 
-NO_AMENDS = Amends()
+NO_ADJUSTMENTS = NodeAdjustments()
 
 
 class Rule(ABC):
@@ -246,9 +253,9 @@ class Rule(ABC):
         """The node's inputs, one for each of the call's tensors. Torch differentiates the way from those to these."""
         return tensors
 
-    def amends(self, op: Op, tensors: Tensors, options: Options) -> Amends:
+    def adjustments(self, op: Op, tensors: Tensors, options: Options) -> NodeAdjustments:
         """None are needed where the rule saves just what torch does."""
-        return NO_AMENDS
+        return NO_ADJUSTMENTS
 
     def layout(self, operand: Tensor) -> Any:
         """What the backward pass must know of an operand that may not be saved."""

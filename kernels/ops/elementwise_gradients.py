@@ -13,13 +13,13 @@ from foretune.kernels.expression import Program, Value, trace
 from foretune.kernels.expression.derivative import gradient
 from foretune.kernels.expression.in_torch import evaluate_in_torch
 from foretune.kernels.expression.rows import uses_rows
-from foretune.kernels.ops.base import Amends, Forward, Gradients, Op, Options, Problems, Reference, Rule
+from foretune.kernels.ops.base import Forward, Gradients, NodeAdjustments, Op, Options, Problems, Reference, Rule
 from foretune.kernels.ops.elementwise import Elementwise
 from foretune.kernels.ops.expression_op import Accuracy, Definition, backward_signature
 from foretune.kernels.ops.geometry import Tensors, as_tuple
-from foretune.kernels.ops.gradients import by_reference, were_swapped, with_second_handles
+from foretune.kernels.ops.gradients import by_reference
 from foretune.kernels.ops.reductions import sum_to, sums_to
-from foretune.kernels.ops.torchs_graph import amends_for
+from foretune.kernels.ops.torchs_graph import adjustments_for
 
 
 def elementwise_op(definition: Definition, reference: Reference | None = None) -> Elementwise:
@@ -138,17 +138,16 @@ class _ExpressionRule(Rule):
     def operands(self, tensors: Tensors) -> Tensors:
         return tuple(x if is_on else x.detach() for x, is_on in zip(tensors, self._is_connected, strict=True))
 
-    def amends(self, op: Op, tensors: Tensors, options: Options) -> Amends:
+    def adjustments(self, op: Op, tensors: Tensors, options: Options) -> NodeAdjustments:
         assert isinstance(op, Elementwise)
-        copied, _, constant = amends_for(op, tensors, range(len(tensors)))
-        return Amends(copied if self._saves else (), (), constant)
+        found = adjustments_for(op, tensors, range(len(tensors)))
+        return found._replace(copied_operands=found.copied_operands if self._saves else (), copied_results=())
 
     def save(self, forward: Forward, operands: Tensors, results: Tensors) -> Sequence[Any]:
-        return with_second_handles(operands) if self._saves else ()
+        return operands if self._saves else ()
 
     def gradients(self, forward: Forward, saved: Tensors, *grads: Any) -> Gradients:
         count = len(forward.needs)
-        now, earlier = saved[:count], saved[count:]
         is_partial = any(grad is None for grad in grads)
         if is_partial:
             reached = [any(grads[result] is not None for result in results) for results in self._results_reached]
@@ -156,17 +155,15 @@ class _ExpressionRule(Rule):
             if not any(needs):
                 return [None] * count
             forward = forward._replace(needs=needs)
-        if were_swapped(now, earlier):
-            return by_reference(forward, grads, now, earlier)
-        if now and (torch.is_grad_enabled() or is_partial):
-            return by_reference(forward, grads, now)
+        if saved and (torch.is_grad_enabled() or is_partial):
+            return by_reference(forward, grads, saved)
         if is_partial:
             # No slope depends on a tensor here, so none can be infinite and make NaN of a zero.
             zeros = torch.zeros_like(next(grad for grad in grads if grad is not None))
             grads = tuple(zeros if grad is None else grad for grad in grads)
         full = {position: grads[result] for position, result in self._passes_on.items()}
         for op, reads, gives in self._kernels_for(forward.needs):
-            results = forward.run(op, (*grads, *[now[position] for position in reads]), forward.scalars, ())
+            results = forward.run(op, (*grads, *[saved[position] for position in reads]), forward.scalars, ())
             full.update(zip(gives, as_tuple(results), strict=True))
         return [
             sum_to(full[first], forward.layouts[i], forward.run) if forward.needs[i] and first in full else None

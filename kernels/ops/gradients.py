@@ -4,30 +4,25 @@ A program can tell which tensor a node saved: it may overwrite one, or swap its 
 each rule saves what torch's node would, be that an argument, a view of one or an intermediate result.
 """
 
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from foretune.kernels.ops.base import Forward, Gradients
 from foretune.kernels.ops.geometry import Tensors, as_tuple
-from foretune.kernels.torch_internals import is_saving_hooked
 
 LEAST_SIZE_ON_GPUS = 2**23
 """There a node's cost is the host's, and is hidden only behind a kernel that runs as long."""
 
 
-def by_reference(forward: Forward, grads: Gradients, tensors: Tensors, earlier: Tensors = ()) -> Gradients:
-    """Torch's own gradients, with their graph under grad mode. `earlier` is what the tensors held before a swap."""
+def by_reference(forward: Forward, grads: Gradients, tensors: Tensors) -> Gradients:
+    """Torch's own gradients, with their graph under grad mode."""
     if is_dynamo_compiling():
         return _by_vjp(forward, grads, tensors)
     has_graph = torch.is_grad_enabled()
     # New handles keep apart the gradients of a tensor that is passed twice, or of one input computed from another.
     inputs = [x.view_as(x) if has_graph else x.detach() for x in tensors]
-    for x, held, needed in zip(inputs, earlier or tensors, forward.needs, strict=True):
-        if earlier:
-            x.data = held
+    for x, needed in zip(inputs, forward.needs, strict=True):
         if needed and not has_graph:
             x.requires_grad_()
     # The forward call wasn't cast, wherever the backward pass is started from.
@@ -37,8 +32,6 @@ def by_reference(forward: Forward, grads: Gradients, tensors: Tensors, earlier: 
     if not given:
         return [None] * len(inputs)
     wanted = [torch.autograd.graph.get_gradient_edge(x) for x, on in zip(inputs, forward.needs, strict=True) if on]
-    for x, holds in zip(inputs, tensors if earlier else (), strict=False):
-        x.data = holds
     outputs, seeds = zip(*given, strict=True)
     found = iter(torch.autograd.grad(outputs, wanted, seeds, create_graph=has_graph, allow_unused=True))
     return [next(found) if needed else None for needed in forward.needs]
@@ -53,21 +46,3 @@ def _by_vjp(forward: Forward, grads: Gradients, tensors: Tensors) -> Gradients:
 
     found = torch.func.vjp(used_results, *tensors)[1]([grad for grad in grads if grad is not None])
     return [gradient if needed else None for gradient, needed in zip(found, forward.needs, strict=True)]
-
-
-def with_second_handles(operands: Tensors) -> Sequence[Tensor]:
-    """What to save for an op that is many nodes in torch, where it isn't known which of them hold an argument itself.
-
-    If a tensor and its second handle have parted by the backward pass, its `.data` was swapped, and `by_reference`
-    puts torch's nodes through the same swap.
-    """
-    # What a hook gives back is a new tensor in any case.
-    return operands if is_saving_hooked() else (*operands, *[x.detach() for x in operands])
-
-
-def were_swapped(now: Tensors, earlier: Tensors) -> bool:
-    return bool(earlier) and not is_dynamo_compiling() and not all(map(_is_same_memory, now, earlier))
-
-
-def _is_same_memory(x: Tensor, other: Tensor) -> bool:
-    return x.dtype == other.dtype and x.device == other.device and x.is_set_to(other)

@@ -11,11 +11,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from foretune.kernels.config import Shape
-from foretune.kernels.ops.base import Amends, Call, Example, Forward, Op, Options, Reference, Scalars
+from foretune.kernels.ops.base import Call, Example, Forward, NodeAdjustments, Op, Options, Reference, Scalars
 from foretune.kernels.ops.geometry import Arrangement, Launch, Output, Tensors
 from foretune.kernels.ops.references import torchs
 from foretune.kernels.ops.rowwise import Extent, RowForm, RowProgram, Rowwise, Spread
-from foretune.kernels.ops.rowwise_gradients import RowwiseRule, are_ordinary
+from foretune.kernels.ops.rowwise_gradients import RowwiseRule, are_untraced
 from foretune.kernels.torch_internals import assert_on_device, is_last_backward_pass, is_transformed
 
 LAST_AXIS = "last axis"
@@ -273,15 +273,15 @@ class CrossEntropyRule(RowwiseRule):
 
     works_in_place = True
 
-    def amends(self, op: Op, tensors: Tensors, options: Options) -> Amends:
-        return Amends(copied_operands=(0,))
+    def adjustments(self, op: Op, tensors: Tensors, options: Options) -> NodeAdjustments:
+        return NodeAdjustments(copied_operands=(0,))
 
     def save(self, forward: Forward, operands: Tensors, results: Tensors) -> Sequence[Any]:
         return *operands, _counted(operands[1], forward.scalars) if forward.options[0] == "mean" else None
 
     def run_gradient(self, forward: Forward, tensors: Tensors, options: Options) -> Any:
         copy = tensors[0]
-        if are_ordinary(tensors) and is_last_backward_pass() and copy.is_contiguous() and not is_transformed():
+        if are_untraced(tensors) and is_last_backward_pass() and copy.is_contiguous() and not is_transformed():
             return forward.run(self.gradient, tensors, forward.scalars, options, copy.detach())
         return super().run_gradient(forward, tensors, options)
 

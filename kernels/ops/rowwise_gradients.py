@@ -21,13 +21,24 @@ from foretune.kernels.expression.in_torch import evaluate_in_torch
 from foretune.kernels.expression.program import Type
 from foretune.kernels.expression.simplify import simplified
 from foretune.kernels.expression.value import as_number
-from foretune.kernels.ops.base import Amends, Call, Example, Forward, Gradients, Op, Options, Problems, Reference, Rule
+from foretune.kernels.ops.base import (
+    Call,
+    Example,
+    Forward,
+    Gradients,
+    NodeAdjustments,
+    Op,
+    Options,
+    Problems,
+    Reference,
+    Rule,
+)
 from foretune.kernels.ops.expression_op import Accuracy, Definition, backward_signature
 from foretune.kernels.ops.geometry import Tensors, as_tuple
-from foretune.kernels.ops.gradients import LEAST_SIZE_ON_GPUS, by_reference, were_swapped, with_second_handles
+from foretune.kernels.ops.gradients import LEAST_SIZE_ON_GPUS, by_reference
 from foretune.kernels.ops.reductions import sum_to
 from foretune.kernels.ops.rowwise import Extent, RowForm, RowProgram, Rowwise, Spread
-from foretune.kernels.ops.torchs_graph import amends_for
+from foretune.kernels.ops.torchs_graph import adjustments_for
 from foretune.kernels.torch_internals import PLAIN_TYPES, constant_when_compiled, is_intercepted, is_plain
 
 _LEAST_SIZE = 2**15
@@ -87,7 +98,7 @@ class Derivation:
         tensors, scalars = arguments_[: len(given)], arguments_[len(given) :]
         flat = [x.unsqueeze(-1) if x.dtype == torch.int64 else _merged(x, axes) for x in tensors]
         places = [given.index(position) for position in wanted]
-        if self.along_last_axis and are_ordinary(tensors):
+        if self.along_last_axis and are_untraced(tensors):
             found = self._by_autograd(dict(zip(given, flat, strict=True)), scalars, wanted)
         else:
             # The compiler warns of any cache that it traces into.
@@ -114,7 +125,7 @@ def _merged(x: Tensor, axes: int) -> Tensor:
     return x.reshape(*x.shape[:-axes], math.prod(x.shape[-axes:])) if axes > 1 else x
 
 
-def are_ordinary(tensors: Sequence[Tensor]) -> bool:
+def are_untraced(tensors: Sequence[Tensor]) -> bool:
     """Whether no tracer, transform or autograd graph will see what is done with them."""
     if is_dynamo_compiling() or is_intercepted() or torch.is_inference_mode_enabled():
         return False
@@ -247,23 +258,25 @@ class RowwiseRule(Rule):
     def least_size(self, is_half: bool, on_cpu: bool) -> float:
         return _LEAST_SIZE if on_cpu else LEAST_SIZE_ON_GPUS
 
-    def amends(self, op: Op, tensors: Tensors, options: Options) -> Amends:
+    def adjustments(self, op: Op, tensors: Tensors, options: Options) -> NodeAdjustments:
         assert isinstance(op, Rowwise)
-        operands, results, constant = amends_for(op, tensors, op.form(len(tensors), options).given)
+        found = adjustments_for(op, tensors, op.form(len(tensors), options).given)
         if self._from_result is None:
-            return Amends(operands, (), constant)
-        weights = tuple([position for position in operands if position > len(self._merged)])
-        return Amends(weights, (self._from_result.result,) * (self._from_result.result in results), constant)
+            return found._replace(copied_results=())
+        return found._replace(
+            copied_operands=tuple([position for position in found.copied_operands if position > len(self._merged)]),
+            copied_results=tuple(
+                [position for position in found.copied_results if position == self._from_result.result]
+            ),
+        )
 
     def save(self, forward: Forward, operands: Tensors, results: Tensors) -> Sequence[Any]:
         if self._from_result:
             return results[self._from_result.result], *operands[1 + len(self._merged) :]
-        return operands if self._is_one_node else with_second_handles(operands)
+        return operands
 
     def gradients(self, forward: Forward, saved: Tensors, *grads: Any) -> Gradients:
         count = len(forward.needs)
-        if not self._is_one_node and were_swapped(saved[:count], saved[count:]):
-            return by_reference(forward, grads, saved[:count], saved[count:])
         if torch.is_grad_enabled() and not (self.saves_result or is_dynamo_compiling()):
             return by_reference(forward, grads, saved[:count])
         assert isinstance(forward.op, Rowwise)

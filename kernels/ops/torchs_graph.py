@@ -10,10 +10,11 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import Node, get_gradient_edge
 
 from foretune.kernels.config import Shape
 from foretune.kernels.expression.in_torch import evaluate_in_torch
-from foretune.kernels.ops.base import Amends, Reference
+from foretune.kernels.ops.base import NodeAdjustments, Reference
 from foretune.kernels.ops.expression_op import ExpressionOp
 from foretune.kernels.ops.geometry import Tensors, as_tuple
 from foretune.kernels.torch_internals import as_in_a_new_thread
@@ -25,46 +26,77 @@ class Argument(NamedTuple):
     requires_grad: bool
 
 
-def amends_for(op: ExpressionOp, tensors: Tensors, given: Sequence[int]) -> Amends:
+def adjustments_for(op: ExpressionOp, tensors: Tensors, given: Sequence[int]) -> NodeAdjustments:
     """For a node that would save everything. `given` says which of the op's tensors the call passes."""
-    return _amends_for(op, tensors[0].dtype, tensors[0].device, given, *[x.requires_grad for x in tensors])
+    return _adjustments_for(op, tensors[0].dtype, tensors[0].device, given, *[x.requires_grad for x in tensors])
 
 
 @functools.lru_cache(maxsize=1024)
-def _amends_for(
+def _adjustments_for(
     op: ExpressionOp, dtype: torch.dtype, device: torch.device, given: Sequence[int], *needs: bool
-) -> Amends:
+) -> NodeAdjustments:
     shapes, scalars, options = op.example((2,) * len(op.axes))
     needed = {position for position, is_needed in zip(given, needs, strict=True) if is_needed}
     dtypes = op.input_dtypes(dtype, len(shapes))
     arguments = [Argument(shape, dtypes[position], position in needed) for position, shape in enumerate(shapes)]
-    found = observe(
+    found = adjustments_to_match(
         lambda *tensors: op.reference(*tensors, *scalars, *options), arguments, device, len(op.program.results)
     )
     constant = found.constant_results
     if constant:
         # A reference of the user's own may have no gradients at all, and then the expression's still count.
-        own = observe(lambda *tensors: evaluate_in_torch(op.program, *tensors, *scalars), arguments, device)
+        own = adjustments_to_match(
+            lambda *tensors: evaluate_in_torch(op.program, *tensors, *scalars), arguments, device
+        )
         constant = tuple(index for index in constant if index in own.constant_results)
-    copied = tuple(index for index, position in enumerate(given) if position in found.copied_operands)
-    return Amends(copied, found.copied_results, constant)
+    return found._replace(
+        copied_operands=tuple(index for index, position in enumerate(given) if position in found.copied_operands),
+        snapshot_operands=tuple(index for index, position in enumerate(given) if position in found.snapshot_operands),
+        constant_results=constant,
+    )
 
 
-def observe(function: Reference, arguments: Sequence[Argument], device: torch.device, results: int = 1) -> Amends:
-    """The arguments and results that the graph of `function` doesn't hold, and the results that aren't in it."""
-    saved: list[Tensor] = []
+def adjustments_to_match(
+    function: Reference, arguments: Sequence[Argument], device: torch.device, results: int = 1
+) -> NodeAdjustments:
+    """What a node that saves every argument and result must do to pass for the graph of `function`."""
     try:
-        with as_in_a_new_thread(), torch.autograd.graph.saved_tensors_hooks(saved.append, torch.as_tensor):
-            inputs = [torch.ones(shape, dtype=own, device=device, requires_grad=on) for shape, own, on in arguments]
-            outputs = as_tuple(function(*inputs))
+        with as_in_a_new_thread():
+            *tensors, saved = _run(function, arguments, device)
             held = [x.untyped_storage() for x in saved]
-            unheld = [
-                tuple(index for index, x in enumerate(tensors) if x.untyped_storage() not in held)
-                for tensors in (inputs, outputs)
+            unheld = [tuple(i for i, x in enumerate(each) if x.untyped_storage() not in held) for each in tensors]
+            constant = tuple(index for index, y in enumerate(tensors[1]) if not y.requires_grad)
+            # The graph shows what a saved tensor was computed from only if everything is in it.
+            *tensors, saved = _run(function, [each._replace(requires_grad=True) for each in arguments], device)
+            snapshots = [
+                tuple(i for i, x in enumerate(each) if i not in copied and _is_source(x, saved))
+                for each, copied in zip(tensors, unheld, strict=True)
             ]
     except Exception:
         # A copy always gives the right gradient.
-        return Amends(tuple(range(len(arguments))), tuple(range(results)))
+        return NodeAdjustments(tuple(range(len(arguments))), tuple(range(results)))
+    return NodeAdjustments(unheld[0], unheld[1], constant, snapshots[0], snapshots[1])
+
+
+def _run(function: Reference, arguments: Sequence[Argument], device: torch.device) -> list[Sequence[Tensor]]:
+    """The inputs of a call on ones, its results, and what its graph saves."""
+    saved: list[Tensor] = []
+    try:
+        with torch.autograd.graph.saved_tensors_hooks(saved.append, torch.as_tensor):
+            inputs = [torch.ones(shape, dtype=own, device=device, requires_grad=on) for shape, own, on in arguments]
+            return [inputs, as_tuple(function(*inputs)), saved.copy()]
     finally:
         saved.clear()  # Its tensors' nodes refer back to it.
-    return Amends(unheld[0], unheld[1], tuple(index for index, y in enumerate(outputs) if not y.requires_grad))
+
+
+def _is_source(x: Tensor, saved: Sequence[Tensor]) -> bool:
+    """Whether any of `saved` may have been computed from `x`. A mask has no history, so it may come from anything."""
+    if any(each.dtype == torch.bool for each in saved):
+        return True
+    earlier: set[Node] = set()
+    nodes = [each.grad_fn for each in saved if each.grad_fn]
+    while nodes:
+        new = {node for node, _ in nodes.pop().next_functions if node} - earlier
+        earlier |= new
+        nodes += new
+    return x.requires_grad and get_gradient_edge(x).node in earlier

@@ -1,4 +1,3 @@
-import contextlib
 import copy
 import warnings
 
@@ -7,10 +6,9 @@ import torch
 from torch import nn
 
 import foretune
-from foretune.kernels import backends, folders
+from foretune.kernels import backends
 from foretune.kernels.config import Problem
 from foretune.kernels.factory import forget_plans
-from foretune.kernels.nn import row_sites
 from foretune.kernels.store import Entry, save_entries
 from support.beside_torch import LOSS, MODULES, WIDTH, on_our_kernels, quarters
 
@@ -97,26 +95,7 @@ def save(folder, op, shape, config=None):
 
 
 @every_row_module
-@pytest.mark.filterwarnings("error::foretune.ForetuneWarning")
-@pytest.mark.parametrize("by_variable", [False, True])
-def test_strict_program_with_no_row_entry_of_its_own_passes(subject, by_variable, launches, config_dir, monkeypatch):
-    ours, plain = subject.build()
-    save(config_dir, "relu", (48,))
-    save(folders.SHIPPED, "softmax", (4096, 1024))
-    # Those of a user's op and Triton kernel that aren't defined yet.
-    save(config_dir, "rms_norm", (48,), {"strategy": "direct", "threads": 1})
-    save(config_dir, "softmax", (512, 512), {"BLOCK": 512, "num_warps": 4})
-    if by_variable:
-        monkeypatch.setenv("FORETUNE_MODE", "strict")
-    with contextlib.nullcontext() if by_variable else foretune.mode("strict"):
-        results = trained(ours)
-    torch.testing.assert_close(results, trained(plain))
-    assert launches.total() == 2
-
-
-@every_row_module
-def test_strict_module_raises_once_the_user_has_tuned_any_row_op(subject, config_dir):
-    save(config_dir, "add_rms_norm", (4096, 1024))
+def test_strict_module_with_no_entry_raises(subject):
     with foretune.mode("strict"), pytest.raises(foretune.NotTunedError):
         subject.build()[0](X)
 
@@ -127,14 +106,3 @@ def test_strict_backward_pass_raises_where_only_the_forward_op_was_tuned(launche
         result = foretune.nn.Softmax(-1)(X.clone().requires_grad_())
     with pytest.raises(foretune.NotTunedError, match="softmax_backward"):
         result.sum().backward()
-
-
-def test_direct_call_is_strict_beside_a_module_that_is_not_and_the_files_are_read_once(monkeypatch):
-    asked, ask = [], row_sites._has_tuned_rows
-    monkeypatch.setattr(row_sites, "_has_tuned_rows", lambda model: asked.append(model) or ask(model))
-    with foretune.mode("strict"):
-        for _ in range(3):
-            foretune.nn.Softmax(-1)(X)
-            with pytest.raises(foretune.NotTunedError):
-                foretune.softmax(X, -1)
-    assert len(asked) == 1

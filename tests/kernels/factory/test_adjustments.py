@@ -25,6 +25,7 @@ SUBJECTS = [s for s in (*OPS, *MODULES, LOSS) if s.kind in ("user op", "formula"
 if importlib.util.find_spec("transformers"):
     SUBJECTS += [
         of_transformers("models.t5.modeling_t5", "T5LayerNorm", WIDTH),
+        of_transformers("models.llama.modeling_llama", "LlamaRMSNorm", WIDTH),
         of_transformers("models.moshi.modeling_moshi", "MoshiRMSNorm", WIDTH),
         of_transformers("activations", "GELUActivation", True),
     ]
@@ -68,6 +69,37 @@ def test_edit_that_torch_allows_leaves_the_gradients_as_they_were(subject, dtype
             found = gradients(subject.build()[0], dtype, trained, edited, edit)
             torch.testing.assert_close(found, expected, rtol=0, atol=0, msg=f"{edited} edited, {trained} trained")
     assert launches
+
+
+DATA_EDITS = {"written": lambda x: x.data.zero_(), "swapped": lambda x: setattr(x, "data", x.data.flip(-1) + 1)}
+
+
+@pytest.mark.parametrize("edit", DATA_EDITS.values(), ids=DATA_EDITS)
+@pytest.mark.parametrize("subject", SUBJECTS, ids=lambda subject: subject.name)
+def test_gradient_that_an_edit_through_data_leaves_true_in_torch_is_true(subject, edit, launches):
+    for trained, edited in itertools.product(["all", "input", "parameters"], ["input", "result", "parameters"]):
+        true = gradients(subject.build()[1], torch.float32, trained) or ()
+        ours, torchs = (gradients(side, torch.float32, trained, edited, edit) or () for side in subject.build())
+        for expected, found, in_torch in zip(true, ours, torchs, strict=True):
+            if expected is None or torch.equal(in_torch, expected):
+                torch.testing.assert_close(found, expected, rtol=1e-5, atol=1e-5, msg=f"{edited}, {trained}")
+    assert launches
+
+
+@pytest.mark.parametrize("create_graph", [False, True])
+@pytest.mark.parametrize("home", [foretune, torch.ops.foretune], ids=["function", "torch.ops"])
+def test_weight_of_add_rms_norm_gets_its_gradient_though_the_sum_is_edited(home, create_graph, launches):
+    def gradient(edit):
+        x, weight = quarters(6, WIDTH).requires_grad_(), quarters(WIDTH).requires_grad_()
+        normed, total = home.add_rms_norm(x, x.flip(0), weight)
+        edit(total)
+        (found,) = torch.autograd.grad(normed.sum(), weight, create_graph=create_graph)
+        return found, create_graph and torch.autograd.grad(found.square().sum(), x)
+
+    torch.testing.assert_close(gradient(DATA_EDITS["written"]), gradient(id), rtol=0, atol=0)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        gradient(EDITS["in place"])
+    assert launches["add_rms_norm"] == 3
 
 
 @pytest.mark.parametrize("function", [foretune.cross_entropy, torch.ops.foretune.cross_entropy])
