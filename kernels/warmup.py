@@ -17,9 +17,8 @@ from foretune.kernels.backends.trust import exposure
 from foretune.kernels.config import Config, DeviceModel, Problem, Shape, extra_axes
 from foretune.kernels.configs.in_force import in_force
 from foretune.kernels.configs.lookup import choose, entries_in_force
-from foretune.kernels.configs.namesakes import op_of
 from foretune.kernels.configs.text import located
-from foretune.kernels.configs.validity import config_of, typo_in, typo_of
+from foretune.kernels.configs.validity import config_of, typo_in
 from foretune.kernels.configs.workload import as_called_now, read_workload
 from foretune.kernels.dtypes import DTYPES, parse_dtype, torch_dtype
 from foretune.kernels.errors import CompileError, FileError, ForetuneWarning, UsageError, quote
@@ -77,10 +76,10 @@ def _tuned(model: DeviceModel, warn_of_unknown: bool) -> Iterator[_Wanted]:
     """The entries whose calls run our kernel. Other sizes share their configs, or take one of a rule's."""
     unknown = []
     for entry, path in entries_in_force(model):
-        op = op_of(entry)
+        op = find_op(entry.problem.op)
         if op is None:
             # A user's Triton kernel needs a launch's arguments to compile, so it has a `warmup` of its own.
-            if typo := typo_of(entry):
+            if typo := typo_in(entry.problem):
                 _warn(located(path, entry.line, f"the entry is ignored: {typo.cause}"))
             elif not isinstance(find(entry.problem.op), UserKernel) and not extra_axes(entry.problem.dtype):
                 unknown.append(quote(entry.problem.op))
@@ -93,7 +92,7 @@ def _tuned(model: DeviceModel, warn_of_unknown: bool) -> Iterator[_Wanted]:
     # Between two sizes a config may beat torch, though torch won at its own.
     for rule in (group.rule for group in in_force(model).groups.values() if group.rule):
         for entry in (rule.rule.as_entry(column, rule.sizes[0]) for column in range(len(rule.rule.configs))):
-            if op := op_of(entry):
+            if op := find_op(entry.problem.op):
                 with contextlib.suppress(UsageError):  # A call that meets it will warn.
                     yield op.variant_of or op, parse_dtype(entry.problem.dtype), config_of(entry, model)
     if unknown and warn_of_unknown:

@@ -11,7 +11,7 @@ from foretune.kernels.configs.config_file import ConfigFile, read_config_file
 from foretune.kernels.configs.entry import Entry, Fault
 from foretune.kernels.configs.rule import Rule, RuleFault, RuleKey
 from foretune.kernels.configs.text import located
-from foretune.kernels.configs.validity import typo_of
+from foretune.kernels.configs.validity import typo_in
 from foretune.kernels.configs.workload import WorkloadFile, read_workload_file
 from foretune.kernels.errors import FileError, UsageError, warn
 
@@ -70,7 +70,7 @@ def warn_of_typos(files: Iterable[ConfigFile]) -> None:
 
 def warn_of_typos_in(entries: Iterable[tuple[Entry, Path]]) -> None:
     for entry, path in entries:
-        if typo := typo_of(entry):
+        if typo := typo_in(entry.problem):
             warn(located(path, entry.line, f"lookup ignores the entry: {typo.cause}"))
 
 

@@ -30,6 +30,7 @@ from foretune.kernels.configs.rule import RuleKey
 from foretune.kernels.configs.shape_index import index_by_op_and_dtype
 from foretune.kernels.configs.size_range import SizeRange
 from foretune.kernels.folders import config_folders
+from foretune.kernels.ops.old_names import users_name
 
 
 @dataclass(frozen=True)
@@ -198,8 +199,9 @@ def rejections_after(before: tuple[Rejection, ...], outcome: TuningOutcome) -> t
     def is_settled(old: Rejection) -> bool:
         if not (entry := outcome.entry) or old.problem != entry.problem:
             return False
-        is_other_code = old.kernel_hash != body_hash(entry.kernel_hash)
-        return old.kind == DISPUTED or is_other_code or knobs_key(old.config) in outcome.ratios
+        if old.kernel_hash != body_hash(entry.kernel_hash):
+            return users_name(old.problem.op) == old.problem.op  # Otherwise it may be that of a user's kernel.
+        return old.kind == DISPUTED or knobs_key(old.config) in outcome.ratios
 
     kept = tuple(old for old in before if not is_settled(old))
     return distinct([*outcome.rejections, *kept]) if outcome.rejections else kept

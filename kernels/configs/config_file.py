@@ -20,11 +20,11 @@ from foretune.kernels.configs.entry import (
     sorted_lines,
     take,
 )
-from foretune.kernels.configs.namesakes import side_by_side
 from foretune.kernels.configs.rejection import REJECTED, Rejection, distinct, parse_rejections
 from foretune.kernels.configs.rule import RULES, Rule, RuleFault, RuleKey, parse_rules, rule_texts
 from foretune.kernels.configs.text import located
-from foretune.kernels.errors import FileError, UsageError, quote
+from foretune.kernels.errors import FileError, UsageError, quote, warn_once
+from foretune.kernels.ops.old_names import users_name
 
 
 @dataclass(frozen=True)
@@ -123,7 +123,7 @@ def with_entries(file: ConfigFile, entries: Iterable[Entry]) -> ConfigFile:
     """Each entry replaces whatever the file has for its problem, faulty lines included.
 
     It inherits the old entry's unknown fields. A size with a new winner becomes outdated in its rule. All else is
-    kept, a namesake's entry too.
+    kept.
     """
     saved = {entry.problem: entry for entry in map(_as_stored, entries)}
     merged, rules = dict(file.entries), dict(file.rules)
@@ -131,7 +131,11 @@ def with_entries(file: ConfigFile, entries: Iterable[Entry]) -> ConfigFile:
         rule, is_new = rules.get(problem[:2]), problem not in merged or merged[problem].config != entry.config
         if rule and is_new and problem.shape in rule.times:
             rules[rule.key] = replace(rule, outdated=rule.outdated | {problem.shape})
-        merged |= {each.problem: each for each in side_by_side(merged.get(problem, entry), entry)}
+        old = merged.get(problem, entry)
+        if name := _name_to_keep(file, problem.op, old, entry):
+            moved = problem._replace(op=name)
+            merged.setdefault(moved, replace(old, problem=moved))
+        merged[problem] = entry if name else replace(entry, extra=old.extra | entry.extra)
     faults = tuple(fault for fault in file.faults if fault.problem not in saved)
     return replace(file, entries=merged, faults=faults, rules=rules)
 
@@ -140,9 +144,20 @@ def with_rule(file: ConfigFile, key: RuleKey, rule: Rule | None) -> ConfigFile:
     """The rule for `key` is replaced, as an entry is by `with_entries`. None removes it."""
     rules = dict(file.rules)
     before = rules.pop(key, None)
+    if before and rule and (name := _name_to_keep(file, key[0], before, rule)):
+        rules.setdefault((name, key[1]), replace(before, key=(name, key[1])))
     if rule:
         rules[key] = replace(rule, extra=before.extra if before else {})
     return replace(file, rules=rules, rule_faults=tuple(fault for fault in file.rule_faults if fault.key != key))
+
+
+def _name_to_keep(file: ConfigFile, op: str, old: Entry | Rule, new: Entry | Rule) -> str | None:
+    """The name under which to keep `old`, with a warning, if it may be that of a user's op with a built-in's name."""
+    name = users_name(op)
+    if name == op or old.kernel_hash in ("", new.kernel_hash):
+        return None
+    warn_once(f"{file.path}: lines for {quote(op)} were tuned for other code, and are kept as {quote(name)}")
+    return name
 
 
 def check_can_save(folder: str | os.PathLike[str], device: DeviceModel) -> Path:

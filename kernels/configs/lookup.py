@@ -19,7 +19,6 @@ from foretune.kernels.configs.entry import Entry
 from foretune.kernels.configs.evidence import Objections, is_for_code
 from foretune.kernels.configs.in_force import Group, InForce, in_force
 from foretune.kernels.configs.misses import warn_of_pinned_file
-from foretune.kernels.configs.namesakes import is_anothers, other_name
 from foretune.kernels.configs.predictor import Times, all_round_order
 from foretune.kernels.configs.rule_in_force import TIE, RuleEntry
 from foretune.kernels.configs.shape_index import NEAR_RATIO, ShapeIndex
@@ -28,7 +27,7 @@ from foretune.kernels.configs.validity import config_of
 from foretune.kernels.dtypes import dtype_name, parse_dtype
 from foretune.kernels.errors import NotTunedError, UsageError, warn_once
 from foretune.kernels.ops import Op, find_op
-from foretune.kernels.ops.registry import ASIDE
+from foretune.kernels.ops.old_names import PREFIX, built_ins_name
 
 NOTHING_NEAR = f"no valid entry is within {NEAR_RATIO}x of this size"
 CHANGED = "the kernel's code has changed since it was tuned"
@@ -168,7 +167,7 @@ class ConfigChooser(ABC, Generic[AConfig]):
         if (group := self.in_force.groups.get(problem[:2])) is None:
             return
         for entry, path in self.unopposed(listing(group, problem), problem):
-            if not is_anothers(entry, self.op) and (choice := self.from_entry(entry, path, problem)):
+            if choice := self.from_entry(entry, path, problem):
                 yield choice
         if (filed := group.by_shape.get(problem.shape)) and filed.entry is None:
             self.why_none = f"the entry for this size in {filed.path} is bad"
@@ -185,7 +184,7 @@ class ConfigChooser(ABC, Generic[AConfig]):
                 else f"it should be the fastest of the kept configs here; the nearest entry is {entry.problem}"
             )
             return Choice(config, "nearest", path, uses_torch, entry, reason)
-        if entry.problem == problem and problem.op.removeprefix(ASIDE) == self.problem.op.removeprefix(ASIDE):
+        if entry.problem == problem and problem.op.removeprefix(PREFIX) == self.problem.op.removeprefix(PREFIX):
             return Choice(config, "exact", path, uses_torch, entry, "the entry is for this size")
         return Choice(config, "nearest", path, uses_torch, entry, f"the nearest entry is {entry.problem}")
 
@@ -201,8 +200,8 @@ class OpChooser(ConfigChooser[Config]):
 
     def problems(self) -> Sequence[Problem]:
         problems = [self.problem]
-        if self.op.yields_name:
-            problems.append(self.problem._replace(op=other_name(self.op)))
+        if (stored := built_ins_name(self.op.name)) != self.op.name:
+            problems.append(self.problem._replace(op=stored))
         if other := self.op.stand_in(self.problem.shape):
             problems.append(Problem(other[0].name, self.problem.dtype, other[1]))
         return problems
@@ -242,9 +241,7 @@ class OpChooser(ConfigChooser[Config]):
                 if isinstance(entry, RuleEntry):
                     warn_once(located(path, entry.line, f"{error}; this config of the rule is ignored"))
                 else:
-                    group.drop_bad(
-                        entry.problem.shape, lambda entry: is_anothers(entry, self.op) or config_of(entry, self.model)
-                    )
+                    group.drop_bad(entry.problem.shape, lambda entry: config_of(entry, self.model))
                 return None
             group.choices[key] = self.choice_of(config, entry, path, problem, uses_torch)
         choice: Choice = group.choices[key]

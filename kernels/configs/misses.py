@@ -16,7 +16,7 @@ from foretune.kernels.configs.config_file import ConfigFile, read_config_file
 from foretune.kernels.configs.entry import Entry
 from foretune.kernels.configs.shape_index import ShapeIndex, index_by_op_and_dtype
 from foretune.kernels.configs.text import located
-from foretune.kernels.configs.validity import typo_of
+from foretune.kernels.configs.validity import typo_in
 from foretune.kernels.errors import FileError, warn_once
 from foretune.kernels.folders import own_folders
 
@@ -58,7 +58,7 @@ class MissExplainer:
         if op not in self._ops_seen:
             self._ops_seen.add(op)
             for entry, path in self._samples.values():
-                if (typo := typo_of(entry)) and typo.op == op:
+                if (typo := typo_in(entry.problem)) and typo.op == op:
                     warn_once(located(path, entry.line, f"the entry is ignored: {typo.cause}"))
 
 

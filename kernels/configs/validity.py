@@ -11,11 +11,10 @@ from foretune.kernels import backends
 from foretune.kernels.config import Config, DeviceModel, Problem, Shape, extra_axes, parse_config
 from foretune.kernels.configs.entry import Entry
 from foretune.kernels.configs.evidence import is_for_code
-from foretune.kernels.configs.namesakes import is_built_ins, op_of
 from foretune.kernels.dtypes import parse_dtype, torch_dtype
 from foretune.kernels.errors import UsageError, misspelt, quote, suggestion
 from foretune.kernels.ops import Op, find_op, get_op
-from foretune.kernels.ops.registry import ASIDE, UserKernel, all_names, find, find_user_kernel, yielding_op
+from foretune.kernels.ops.registry import UserKernel, all_names, find, find_user_kernel
 
 
 class Standing(NamedTuple):
@@ -62,21 +61,12 @@ def typo_in(problem: Problem) -> Typo | None:
     return None
 
 
-def typo_of(entry: Entry) -> Typo | None:
-    """As `typo_in`, where a config shows whose line it is."""
-    if op := op_of(entry):
-        return typo_in(entry.problem._replace(op=op.name))
-    return None if find_op(entry.problem.op) else typo_in(entry.problem)
-
-
 def why_undefined(op: str) -> str:
     return f"op {quote(op)} is not defined; {advice_on(op)}"
 
 
 def advice_on(op: str) -> str:
     """What to do about an op's name that nothing here has."""
-    if yielding_op(op):
-        return f"name the module that has your own {quote(op.removeprefix(ASIDE))} with --import"
     return _advice_on(op, all_names())
 
 
@@ -95,7 +85,7 @@ def config_of(entry: Entry, model: DeviceModel) -> Config:
     """The entry's config, or a `UsageError` that says why it can't run."""
     if cause := _unusable(entry):
         raise UsageError(cause)
-    op, config = _op(entry), parse_config(entry.config)
+    op, config = get_op(entry.problem.op), parse_config(entry.config)
     template = backends.backend_named(model.backend).template(op)
     template.validate(op, parse_dtype(entry.problem.dtype), config, model)
     return config
@@ -103,9 +93,9 @@ def config_of(entry: Entry, model: DeviceModel) -> Config:
 
 def todays_hash(entry: Entry, model: DeviceModel) -> str | None:
     """The hash of the code that a valid entry is for, as it is now. None if nothing here has that name."""
-    if kernel := _kernel(entry):
+    if kernel := find_user_kernel(entry.problem.op):
         return kernel.kernel_hash
-    if (op := op_of(entry)) is None:
+    if (op := find_op(entry.problem.op)) is None:
         return None
     return backends.backend_named(model.backend).template(op).kernel_hash(op, parse_dtype(entry.problem.dtype), model)
 
@@ -114,7 +104,7 @@ def staleness(entry: Entry, model: DeviceModel) -> str | None:
     """What has changed since a valid entry was tuned, if anything has."""
     if not is_for_code(entry.kernel_hash, todays_hash(entry, model) or ""):
         return "the kernel's code is not the one that was tuned" + ", so the entry serves nothing" * bool(
-            _kernel(entry)
+            find_user_kernel(entry.problem.op)
         )
     return _compiler_change(entry, model)
 
@@ -124,13 +114,13 @@ def standing_of(entry: Entry, model: DeviceModel, in_space: bool = True) -> Stan
 
     Without `in_space`, an op's config needn't be among those that are searched at the entry's size.
     """
-    if kernel := _kernel(entry):
+    if kernel := find_user_kernel(entry.problem.op):
         standing = _fault_for(kernel, entry, model) or _freshness(entry, model)
         if kernel.is_adopted and standing.kind != "current" and not _is_present(model):
             why = f"the kernel's code and configs can depend on the device, and there is no {model.name} here"
             return _by_compiler(entry, model) or Standing("unjudged", why)
         return standing
-    op = op_of(entry)
+    op = find_op(entry.problem.op)
     if op is None and extra_axes(entry.problem.dtype):
         why = "the kernel is not imported; name its module with --import"
         return _by_compiler(entry, model) or Standing("unjudged", why)
@@ -164,14 +154,6 @@ def _compiler_change(entry: Entry, model: DeviceModel) -> str | None:
     return None if entry.compiler == compiler else f"tuned with {quote(entry.compiler)}, not {quote(compiler)}"
 
 
-def _op(entry: Entry) -> Op:
-    return op_of(entry) or get_op(entry.problem.op)
-
-
-def _kernel(entry: Entry) -> UserKernel | None:
-    return None if is_built_ins(entry) else find_user_kernel(entry.problem.op)
-
-
 def _fault_for(kernel: UserKernel, entry: Entry, model: DeviceModel) -> Standing | None:
     try:
         kernel.validate_device(model)
@@ -191,7 +173,7 @@ def _freshness(entry: Entry, model: DeviceModel) -> Standing:
 
 
 def _unusable(entry: Entry) -> str | None:
-    op, shape = _op(entry), entry.problem.shape
+    op, shape = get_op(entry.problem.op), entry.problem.shape
     try:
         parse_dtype(entry.problem.dtype)
     except UsageError as error:

@@ -18,7 +18,6 @@ from foretune.kernels.modes import chosen_mode
 from foretune.kernels.ops import Op, all_ops, matmul
 from foretune.kernels.ops.base import Rule
 from foretune.kernels.ops.geometry import Tensors
-from foretune.kernels.ops.registry import ASIDE
 from foretune.kernels.torch_internals import never_compiled_alone
 
 _library = torch.library.Library("foretune", "DEF")
@@ -77,8 +76,7 @@ def _without_autograd(op: Op, arguments: tuple[Any, ...]) -> Any:
     with torch_internals.below_autograd():
         if op is matmul.linear_in_out:
             return _linear(arguments[0], arguments[1].t(), *arguments[2:])
-        # An op may have given its name to one of the user's since it was registered.
-        return getattr(torch.ops.foretune, op.name.removeprefix(ASIDE)).default(*arguments)
+        return getattr(torch.ops.foretune, op.name).default(*arguments)
 
 
 def _register(op: Op, rule: Rule) -> None:

@@ -1,5 +1,6 @@
 """`@foretune.elementwise` and `@foretune.rowwise`: a user's function as an op."""
 
+import contextlib
 import functools
 import inspect
 import sys
@@ -8,12 +9,13 @@ from typing import Any, overload
 
 from foretune.kernels.errors import DefinitionError
 from foretune.kernels.expression import Program, Step
-from foretune.kernels.factory import forget_plans, site_of
+from foretune.kernels.factory import site_of
 from foretune.kernels.ops import Op, find_op
 from foretune.kernels.ops.base import Reference
 from foretune.kernels.ops.elementwise_gradients import elementwise_op
 from foretune.kernels.ops.expression_op import Definition, Expression, ExpressionOp, read_definition
-from foretune.kernels.ops.registry import find, is_free, register, step_aside, unregister
+from foretune.kernels.ops.old_names import users_name
+from foretune.kernels.ops.registry import register, unregister
 from foretune.kernels.ops.rowwise_gradients import rowwise_op
 from foretune.kernels.torch_internals import never_compiled_alone
 
@@ -104,17 +106,13 @@ def _publish(op: Op) -> None:
     new_ops = (op, *op.rule.ops)
     for new in new_ops:
         old = find_op(new.name)
-        if old and _origins.get(old) != op.name and not (old.yields_name or new.yields_name):
+        if old and _origins.get(old) != op.name:
             owner = f"the op {_origins[old]}" if old in _origins else "a built-in op"
-            raise DefinitionError(f'{op.name}: the name "{new.name}" belongs to {owner}; rename the function')
+            cause = f'the name "{new.name}" is taken by {owner}'
+            raise DefinitionError(f"{op.name}: {cause}; rename the function, as to my_{op.name}")
     for old in [old for old, origin in _origins.items() if origin == op.name]:
         unregister(old.name)
         del _origins[old]
-    if any(find(new.name) for new in new_ops):
-        forget_plans()  # They hold the names of ops that are about to step aside.
-    for new in new_ops:
-        if new.yields_name and find(new.name) and not (is_free(new.name) and find_op(new.name)):
-            step_aside(new)
     register(op)
     _origins.update(dict.fromkeys(new_ops, op.name))
 
@@ -132,10 +130,11 @@ def _rebuild(
     """Pickles name this function, so its path and parameters can't change."""
     tensors = len(signature.parameters) - len(scalars)
     program = Program(tensors, len(scalars), tuple(Step(*step) for step in steps), results)
-    result = UserOp(family, Definition(name, program, signature, scalars, doc), reference)
+    result = UserOp(family, Definition(users_name(name), program, signature, scalars, doc), reference)
     # Loading a model must not take the name from the definition in force.
-    if is_free(name):
-        _publish(result._op)
+    if find_op(result._op.name) is None:
+        with contextlib.suppress(DefinitionError):
+            _publish(result._op)
     return result
 
 

@@ -12,11 +12,11 @@ from foretune.kernels import backends
 from foretune.kernels.config import Config, DeviceModel, Shape
 from foretune.kernels.configs.lookup import Choice, Source, choose
 from foretune.kernels.dtypes import DTYPES, parse_dtype
-from foretune.kernels.errors import UsageError, quote
+from foretune.kernels.errors import UsageError
 from foretune.kernels.factory.call_site import CallSite
 from foretune.kernels.modes import current_mode
 from foretune.kernels.ops import Op, get_op
-from foretune.kernels.ops.registry import ASIDE
+from foretune.kernels.ops.old_names import built_ins_name, users_name
 from foretune.kernels.torch_internals import never_compiled_alone
 
 Device = str | int | torch.device | None
@@ -70,19 +70,14 @@ class Kernel:
         return self.call(*self._op.bind(*args, **kwargs))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # Where this is loaded, the plain name may be a user's.
-        name = ASIDE + self._op.name.removeprefix(ASIDE) if self._op.yields_name else self._op.name
-        return _restore, (name, self._choice, self._backend)
+        return _restore, (built_ins_name(self._op.name), self._choice, self._backend)
 
     def __repr__(self) -> str:
         return f"Kernel({self._op.name}, {self.config}, source={self.source!r}, uses_torch={self.uses_torch})"
 
 
 def _restore(name: str, choice: Choice, backend: str) -> Kernel:
-    op = get_op(name)
-    if op.yields_name and not name.startswith(ASIDE):
-        raise UsageError(f"this kernel is of your own op {quote(name)}; import the module that defines it first")
-    return Kernel(op, choice, backend)
+    return Kernel(get_op(users_name(name)), choice, backend)
 
 
 def get_kernel(

@@ -66,8 +66,6 @@ class Op(ABC):
     """Whether the kernel holds for these scalars. If not, torch gives the result or the error."""
     autocasts: bool = field(default=True, kw_only=True)
     """Whether autocast may change the dtype in which the reference computes."""
-    yields_name: bool = field(default=False, kw_only=True)
-    """Whether the name was free for users' ops and kernels in a release, so that one of those may take it."""
     variant_of: Op | None = field(default=None, kw_only=True)
     """The op whose calls of one form have this name in files. Such a variant is in no list of all the ops."""
     works_in_place: bool = field(default=False, kw_only=True)

@@ -83,7 +83,7 @@ def backward_op(
         reference = functools.partial(_torchs_gradient, torchs, program)
     signature = backward_signature(forward, len(forward.program.results), names)
     name = f"{forward.name}_backward{suffix}"
-    rules: dict[str, Any] = {"autocasts": False, "part": part, "yields_name": part is not None}
+    rules: dict[str, Any] = {"autocasts": False, "part": part}
     return Elementwise(name, reference, program, signature, forward.scalars, accuracy, **rules)
 
 

@@ -240,7 +240,7 @@ def _and_mul(activation: Elementwise) -> Gated:
     )
     shared: dict[str, Any] = {"accuracy": accuracy, "autocasts": False}
     whole, signature = derive(program, [0, 1]).program, inspect.signature(both)
-    gradient = _GatedBackward(f"{name}_backward", both, whole, signature, part=of_gate, yields_name=True, **shared)
+    gradient = _GatedBackward(f"{name}_backward", both, whole, signature, part=of_gate, **shared)
     own_rule = _GatedRule(gradient, [of_gate, of_up], rule.torch_overflows)
     return Gated(name, reference, program, inspect.signature(reference), rule=own_rule, **shared)
 

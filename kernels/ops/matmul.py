@@ -211,7 +211,7 @@ linear_in_out = InOutMatmul("linear", _linear_in_out, rule=_MatmulRule(lambda x,
 def _variant(has_bias: bool, transposed: bool) -> Matmul:
     kind, reference = (InOutMatmul, _linear_in_out) if transposed else (Matmul, linear.reference)
     name = f"linear{'_transposed' * transposed}{'_no_bias' * (not has_bias)}"
-    return register(kind(name, reference, has_bias, variant_of=linear, yields_name=True))
+    return register(kind(name, reference, has_bias, variant_of=linear))
 
 
 _VARIANTS = {(True, False): linear, **{key: _variant(*key) for key in [(False, False), (True, True), (False, True)]}}

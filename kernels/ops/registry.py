@@ -7,6 +7,7 @@ from typing import ClassVar, TypeVar
 from foretune.kernels.config import DeviceModel, Knob, Problem
 from foretune.kernels.errors import UsageError, unknown
 from foretune.kernels.ops.base import Op
+from foretune.kernels.ops.old_names import PREFIX
 
 
 class UserKernel(ABC):
@@ -42,42 +43,14 @@ class UserKernel(ABC):
 
 Named = TypeVar("Named", bound=Op | UserKernel)
 
-ASIDE = "foretune."
-"""What an op that `yields_name` has before its name once a user's has taken that."""
-
 _OPS: dict[str, Op | UserKernel] = {}
 
 
 def register(op: Named) -> Named:
     """Make `op` and any backward ops of it known by their names, in place of whatever had them."""
     named: list[Op | UserKernel] = [op, *(op.rule.ops if isinstance(op, Op) and op.rule else ())]
-    for each in named:
-        holder = find_op(each.name)
-        if holder and holder is not each and holder.yields_name:
-            step_aside(holder)
-        _OPS[each.name] = each
+    _OPS.update({each.name: each for each in named})
     return op
-
-
-def step_aside(op: Op) -> None:
-    """Rename an op that `yields_name` to `foretune.NAME`, so that a user's keeps the name and its entries."""
-    if _OPS.get(op.name) is op:
-        del _OPS[op.name]
-    object.__setattr__(op, "name", ASIDE + op.name)
-    _OPS[op.name] = op
-
-
-def yielding_op(name: str) -> Op | None:
-    """The op that yields `name`, with or without `ASIDE`, whether or not it has had to."""
-    plain = name.removeprefix(ASIDE)
-    op = find_op(ASIDE + plain) or find_op(plain)
-    return op if op and op.yields_name else None
-
-
-def is_free(name: str) -> bool:
-    """Whether a user's definition may have `name`, as far as the ops go."""
-    holder = find_op(name)
-    return holder is None or holder.yields_name
 
 
 def unregister(name: str) -> None:
@@ -87,7 +60,7 @@ def unregister(name: str) -> None:
 
 def find(name: str) -> Op | UserKernel | None:
     """Whatever is called `name`. Of kernels that share it, the latest."""
-    return _OPS.get(name)
+    return _OPS.get(name) or _OPS.get(str(name).removeprefix(PREFIX))
 
 
 def all_names() -> tuple[str, ...]:
@@ -114,12 +87,12 @@ def find_op(name: str) -> Op | None:
 def base_name(name: str) -> str:
     """`name`, or that of the op which it is a variant of. Options that filter by the one take in the other."""
     op = find_op(name)
-    return op.variant_of.name if op and op.variant_of else name
+    return (op.variant_of or op).name if op else name
 
 
 def get_op(name: str) -> Op:
     """The op called `name`, or a `UsageError` with a suggestion."""
-    op = yielding_op(name) if str(name).startswith(ASIDE) else find_op(name)
+    op = find_op(name)
     if op is None:
         raise UsageError(unknown("op", str(name), (known.name for known in all_ops())))
     return op

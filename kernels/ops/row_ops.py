@@ -42,18 +42,7 @@ def _built_in(
         backward = rule(definition, extents, Accuracy.OF_FLOAT32, along_last_axis, absent, from_result)
         shared: dict[str, Any] = {"extents": extents, "absent": absent or {}, "keeps_order": False} | fields
         name, _, signature, scalars, doc = definition
-        op = kind(
-            name,
-            reference,
-            program,
-            signature,
-            scalars,
-            Accuracy.OF_RESULT,
-            doc,
-            rule=backward,
-            yields_name=True,
-            **shared,
-        )
+        op = kind(name, reference, program, signature, scalars, Accuracy.OF_RESULT, doc, rule=backward, **shared)
         return register(op)
 
     return define

@@ -250,7 +250,6 @@ class RowwiseRule(Rule):
             usual=(1, given, wanted),
             keeps_order=False,
             autocasts=False,
-            yields_name=is_one_node,
             works_in_place=self.works_in_place,
         )
         self.ops = [self.gradient] if wanted else []

@@ -7,7 +7,7 @@ from typing import Any
 
 from foretune.kernels import triton_internals
 from foretune.kernels.errors import DefinitionError, quote, unknown
-from foretune.kernels.ops.registry import is_free
+from foretune.kernels.ops.registry import find_op
 from foretune.kernels.triton_kernels.definition import Inputs, Reference, argument_names, as_list, layers_of
 from foretune.kernels.triton_kernels.pruning import Rule
 from foretune.kernels.triton_kernels.source import python_function
@@ -114,6 +114,6 @@ def _name_for(kernel: Any, name: str | None) -> str:
     op = function.__name__ if name is None else name
     if not (isinstance(op, str) and re.fullmatch(r"\w[\w.-]*", op)):
         raise DefinitionError(f"name must be one word of letters, digits, dots, - and _, not {op!r}")
-    if not is_free(op) or op == "all":
+    if find_op(op) or op == "all":
         raise DefinitionError(f"the name {quote(op)} is taken; give the kernel another, as in name={quote(f'my_{op}')}")
     return op

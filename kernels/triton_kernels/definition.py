@@ -15,7 +15,6 @@ from foretune.kernels import triton_internals
 from foretune.kernels.config import DeviceModel, Problem, Shape
 from foretune.kernels.configs.lookup import selecting_words
 from foretune.kernels.errors import DefinitionError, ForetuneWarning, UsageError, quote, unknown
-from foretune.kernels.factory import forget_plans
 from foretune.kernels.ops import Op, registry
 from foretune.kernels.triton_kernels.candidates import Candidates, Knobs
 from foretune.kernels.triton_kernels.keys import Arguments, KeyLayout, flattened, tensors_in
@@ -207,12 +206,10 @@ def as_list(values: Any) -> list[Any]:
 
 
 def register(tunable: Tunable) -> None:
-    """A kernel takes the place of one from the same origin, as when its file is run again, or of an op that yields."""
+    """A kernel takes the place of one from the same origin, as when its file is run again."""
     old = registry.find(tunable.name)
     if isinstance(old, Op):
-        if not old.yields_name:
-            return
-        forget_plans()  # They hold the name of the op that is about to step aside.
+        return
     known = old.origins if isinstance(old, Tunable) else {}
     is_new = tunable.origin not in known
     known[tunable.origin] = None

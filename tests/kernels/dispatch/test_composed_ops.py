@@ -208,13 +208,11 @@ def test_file_with_the_released_backward_names_still_serves_strict_training(conf
 
 
 @pytest.mark.parametrize("first", ["forward", "namesake"])
-def test_users_op_keeps_a_name_that_a_backward_op_has_since_taken(first):
+def test_op_and_another_ops_backward_op_may_not_share_a_name(first):
     def product_backward(x):
         return x + 1
 
     order = [product, product_backward][:: 1 if first == "forward" else -1]
-    ops = {function.__name__: foretune.elementwise(function) for function in order}
-    x = torch.randn(5, requires_grad=True)
-    torch.testing.assert_close(foretune.get_kernel("product_backward", x.dtype, 5, "cpu")(x), x + 1)
-    expected = torch.autograd.grad((F.silu(x) * F.gelu(x)).sum(), x)
-    torch.testing.assert_close(torch.autograd.grad(ops["product"](x, x).sum(), x), expected)
+    foretune.elementwise(order[0])
+    with pytest.raises(DefinitionError, match='"product_backward" is taken'):
+        foretune.elementwise(order[1])

@@ -218,7 +218,7 @@ def test_name_of_another_op_is_refused(blend, name, owner):
         return x + 1
 
     function.__name__, before = name, get_op(name)
-    with pytest.raises(DefinitionError, match=f'"{name}" belongs to {owner}; rename'):
+    with pytest.raises(DefinitionError, match=f'"{name}" is taken by {owner}; rename'):
         foretune.elementwise(function)
     assert get_op(name) is before
 
