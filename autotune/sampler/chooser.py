@@ -23,7 +23,7 @@ _FEAR_OF_EXTREMES = 0.3
 _PULL_OF_STARTS = 0.5
 # A gain below this share of the time would not decide the finals.
 _MARGIN = 0.01
-_LONGEST_PATIENCE = 40
+_LONGEST_PATIENCE = 60
 
 # These bound the cost of a trial, whatever the size of the space and the number of trials.
 _MOST_MODELLED = 160

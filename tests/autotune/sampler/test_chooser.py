@@ -137,6 +137,12 @@ class TestStoppingEarly:
         times = (1 - gain * count for count in range(50))
         assert (len(self.extend(lambda point: next(times))[1]) == 50) == goes_on
 
+    def test_large_space_waits_for_a_gain_that_comes_after_a_long_plateau(self):
+        times = iter([2] * 62 + [1] * 3)
+        study = Study(Space(dict.fromkeys("ab", range(20))))
+        study.extend(lambda point: next(times), 65, 0, None, (), stops_early=True)
+        assert min(study.results().values()) == 1
+
     def test_it_goes_on_while_every_config_fails(self):
         assert len(self.extend(lambda point: Failure("error", "no"))[1]) == 50
 
