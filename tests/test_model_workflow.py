@@ -49,7 +49,7 @@ def test_tuned_model_writes_the_same_greedy_tokens(kind, ops, tmp_path, monkeypa
         generate()
 
     assert main(["tune", "--workload", str(workload), "--trials", "2", "--device", "cpu"]) == 0
-    # As a new process would. The first norm has run under strict mode, with the default that it had then.
+    # As a new process would.
     forget_plans()
     foretune.profile.enable()
     try:

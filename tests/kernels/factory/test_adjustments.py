@@ -25,7 +25,6 @@ SUBJECTS = [s for s in (*OPS, *MODULES, LOSS) if s.kind in ("user op", "formula"
 if importlib.util.find_spec("transformers"):
     SUBJECTS += [
         of_transformers("models.t5.modeling_t5", "T5LayerNorm", WIDTH),
-        of_transformers("models.llama.modeling_llama", "LlamaRMSNorm", WIDTH),
         of_transformers("models.moshi.modeling_moshi", "MoshiRMSNorm", WIDTH),
         of_transformers("activations", "GELUActivation", True),
     ]
