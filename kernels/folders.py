@@ -102,7 +102,7 @@ def open_in_cache(path: Path, mode: Literal["ab", "xb"]) -> BinaryIO:
     return open(path, mode, opener=lambda name, flags: os.open(name, flags | getattr(os, "O_NOFOLLOW", 0), 0o644))
 
 
-def write_to_cache(path: Path, content: bytes) -> None:
+def write_whole(path: Path, content: bytes) -> None:
     """Write a file that readers see whole or not at all."""
     draft = path.with_name(f"{uuid.uuid4().hex}.tmp")
     try:

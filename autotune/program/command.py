@@ -14,12 +14,14 @@ from typing import NamedTuple, NoReturn
 
 from foretune.autotune.failures import Failure
 from foretune.autotune.program.session import Process, Session, TuningStep
+from foretune.autotune.program.steps import FAULTS
 from foretune.kernels.backends.cpu.host import unpinned
 from foretune.kernels.errors import UsageError, quote
 
 _Child = subprocess.Popen[bytes]
 _STARTUP = str(Path(__file__).with_name("startup"))
 _INTERRUPTIONS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+_CRASH = Failure("crash", "it ended the process")
 _POLL_S = 0.1
 _WIND_DOWN_S = 10.0
 """How long the rest of a program gets to end by itself, after a candidate has ended one of its processes."""
@@ -51,14 +53,18 @@ def become(command: Sequence[str]) -> NoReturn:
 
 
 class RunningCommand:
-    """One start of the command. `deaths` are the steps that ended one of its processes."""
+    """One start of the command. `deaths` are the steps that ended one of its processes.
+
+    `suspects` are those at which one died with no sign that the step did it, as when it is killed.
+    """
 
     def __init__(self, session: Session) -> None:
         self._session = session
         self.deaths: list[Death] = []
+        self.suspects: dict[TuningStep, Process] = {}
         self._ages: dict[Process, tuple[TuningStep | None, float]] = {}
         self._seen_alive: set[Process] = set()
-        self._is_interrupted = False
+        self.is_interrupted = False
 
     def run(
         self, command: Sequence[str], environment: Mapping[str, str], as_json: bool, on_poll: Callable[[], None]
@@ -84,9 +90,10 @@ class RunningCommand:
                 self._look(has_ended=process.poll() is not None)
             finally:
                 self._end(process)
-        if self._is_interrupted:
-            raise KeyboardInterrupt
         status = process.returncode
+        for step, dead in list(self.suspects.items()):
+            if dead.pid == process.pid and -status in FAULTS:  # A handler of the program's took the signal first.
+                self._blame(step, _CRASH)
         return status if status >= 0 else 128 - status
 
     def _look(self, has_ended: bool = False) -> None:
@@ -95,18 +102,32 @@ class RunningCommand:
             self._ages[process] = step, (age_s := age_s + _POLL_S if step == last else 0.0)
             if is_locked := _is_locked(process):
                 self._seen_alive.add(process)
-            if step is None or self._is_interrupted or step in (death.step for death in self.deaths):
+            if step is None or self.is_interrupted or step in (death.step for death in self.deaths):
                 continue
             # Some cluster file systems don't show one node's locks to another.
             if not is_locked and (has_ended or process.pid or process in self._seen_alive):
                 # Read again, since it may have gone on and ended in the meantime.
-                if (step := process.step()) and not process.ending_path.stat().st_size:
-                    self._blame(step, Failure(*step.failure or ("crash", "it ended the process")))  # type: ignore[arg-type]
+                if step := process.step():
+                    self._judge(process, step)
             elif age_s > step.limit_s:
                 self._blame(step, Failure("hang", f"no answer in {step.limit_s:g} s"))
                 _kill(process)
 
+    def _judge(self, dead: Process, step: TuningStep) -> None:
+        if self.suspects.get(step) == dead:
+            return
+        ending = dead.ending_path.read_bytes()
+        if ending and not ending.startswith(b"Fatal Python error"):
+            return
+        if step.failure:
+            self._blame(step, Failure(*step.failure))  # type: ignore[arg-type]
+        elif ending or self._session.suspect(step):
+            self._blame(step, _CRASH)
+        else:
+            self.suspects[step] = dead
+
     def _blame(self, step: TuningStep, failure: Failure) -> None:
+        self.suspects.pop(step, None)
         self._session.record_death(step, failure)
         self.deaths.append(Death(step, failure))
 
@@ -126,7 +147,7 @@ class RunningCommand:
         process, early = None, []
 
         def pass_on(number: int, frame: object) -> None:
-            self._is_interrupted |= number in _INTERRUPTIONS
+            self.is_interrupted |= number in _INTERRUPTIONS
             if process is None:
                 early.append(number)
             # A terminal's Ctrl-C has reached it too.

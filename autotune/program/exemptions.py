@@ -6,9 +6,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from foretune.autotune.arguments import matches
-from foretune.autotune.program.session import Session, short_digest
+from foretune.autotune.program.session import Session
+from foretune.autotune.run.run_folder import digest
 from foretune.kernels.errors import UsageError, quote, suggestion, unknown
-from foretune.kernels.folders import write_to_cache
+from foretune.kernels.folders import write_whole
 
 
 def parse_exemptions(values: Iterable[str]) -> list[tuple[str, str]]:
@@ -27,8 +28,8 @@ def parse_exemptions(values: Iterable[str]) -> list[tuple[str, str]]:
 
 def exempt_in(session: Session, kernel: str, parameters: Sequence[str]) -> list[str]:
     """The kernel's parameters that go unchecked. The kernel is noted for `unmatched_exemptions`."""
-    if session.exempt and not (path := Path(session.folder, f"{short_digest(kernel)}.parameters")).exists():
-        write_to_cache(path, json.dumps([kernel, list(parameters)]).encode())
+    if session.exempt and not (path := Path(session.folder, f"{digest(kernel)}.parameters")).exists():
+        write_whole(path, json.dumps([kernel, list(parameters)]).encode())
     outputs = [output for pattern, output in parse_exemptions(session.exempt) if matches(pattern, kernel)]
     return [name for name in parameters if any(fnmatch.fnmatchcase(name, output) for output in outputs)]
 

@@ -85,11 +85,11 @@ class TuningThread(threading.Thread):
             self._ended.wait(limit_s)
 
     def wait_for_rest(self) -> None:
-        if self.is_alive() and not is_current():
+        if self.is_alive() and not is_tuner():
             self._resting.wait(_FORK_LIMIT_S)
 
 
-def is_current() -> bool:
+def is_tuner() -> bool:
     """Whether the caller is the tuner itself."""
     return isinstance(threading.current_thread(), TuningThread)
 
@@ -142,7 +142,7 @@ def _at_exit() -> None:
 def _blaming_no_config(end: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(end)
     def note_and_end(*args: Any, **kwargs: Any) -> Any:
-        if _latest and not is_current():
+        if _latest and not is_tuner():
             _latest.steps.note_ending()
         return end(*args, **kwargs)
 

@@ -8,16 +8,23 @@ from foretune.autotune.failures import Failure
 from foretune.autotune.run.problem import TuningOutcome
 from foretune.autotune.run.summary import outcome_fields
 from foretune.kernels.config import DeviceModel
-from foretune.kernels.configs.entry import parse_entry, parse_problem
+from foretune.kernels.configs.entry import Entry, parse_entry, parse_problem
 from foretune.kernels.configs.rejection import parse_rejection
 
 _DETAILS = ("cause", "trials", "doubt", "crowding", "remark", "ratios")
 
 
 class Record(NamedTuple):
+    """`faced` is the `identity` of the entry that the file had for the problem."""
+
     model: DeviceModel
     outcome: TuningOutcome
     seconds: float
+    faced: str
+
+
+def identity(entry: Entry | None) -> str:
+    return json.dumps([entry.config, entry.use, entry.kernel_hash, entry.compiler], sort_keys=True) if entry else ""
 
 
 def record_fields(record: Record) -> dict[str, Any]:
@@ -28,6 +35,7 @@ def record_fields(record: Record) -> dict[str, Any]:
         "rejections": [json.loads(rejection.text) for rejection in outcome.rejections],
         "device": asdict(record.model),
         "seconds": record.seconds,
+        "faced": record.faced,
     }
 
 
@@ -40,4 +48,4 @@ def parse_record(fields: dict[str, Any]) -> Record:
         rejections=tuple(map(parse_rejection, fields.get("rejections", ()))),
         **{name: fields[name] for name in _DETAILS if name in fields},
     )
-    return Record(DeviceModel(**fields["device"]), outcome, fields.get("seconds", 0.0))
+    return Record(DeviceModel(**fields["device"]), outcome, fields.get("seconds", 0.0), fields.get("faced", ""))

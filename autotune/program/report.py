@@ -7,6 +7,7 @@ import sys
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from statistics import geometric_mean
@@ -15,8 +16,8 @@ from typing import Any
 from foretune.autotune.arguments import matches
 from foretune.autotune.failures import Failure
 from foretune.autotune.program.exemptions import unmatched_exemptions
-from foretune.autotune.program.records import Record, parse_record
-from foretune.autotune.program.session import NOTE, Session
+from foretune.autotune.program.records import Record, identity, parse_record
+from foretune.autotune.program.session import Session
 from foretune.autotune.review.figures import format_config, ratio
 from foretune.autotune.run.agenda import Left
 from foretune.autotune.run.output_file import with_outcomes
@@ -24,7 +25,7 @@ from foretune.autotune.run.problem import TuningOutcome
 from foretune.autotune.run.summary import advice_on, outcome_fields, say, what_is_left
 from foretune.autotune.tables import print_line, print_table
 from foretune.kernels.config import DeviceModel
-from foretune.kernels.configs.config_file import update_config_file
+from foretune.kernels.configs.config_file import ConfigFile, update_config_file
 from foretune.kernels.configs.entry import Entry
 from foretune.kernels.errors import FileError
 
@@ -37,10 +38,12 @@ class Results:
 
     def __init__(self, session: Session) -> None:
         self._session = session
+        self._records: dict[str, Record] = {}
         self._results: dict[str, Record] = {}
-        self._unsaved: dict[DeviceModel, list[TuningOutcome]] = defaultdict(list)
+        self._earlier: set[str] = set()
         self._save_at = 0.0
         self._read()
+        self._earlier, self._saved = set(self._records), session.saved_keys()
         if done := sum(result.outcome.entry is not None for result in self._results.values()):
             say(f"resuming an interrupted run: {done} done")
 
@@ -50,13 +53,16 @@ class Results:
 
     def forget_failures(self) -> None:
         """Have the next start try those problems again, as memory may be free by then."""
-        for key in [key for key, result in self._results.items() if result.outcome.entry is None]:
+        for key in [key for key, record in self._records.items() if record.outcome.entry is None]:
             self._session.forget_outcome(key)
-            del self._results[key]
+            self._saved.discard(key)
+            self._earlier.discard(key)
+            del self._records[key]
+        self._choose_results()
 
     def show_progress(self) -> None:
         new = self._read()
-        for number, (_, outcome, seconds) in enumerate(new, len(self._results) - len(new) + 1):
+        for number, (_, outcome, seconds, _) in enumerate(new, len(self._results) - len(new) + 1):
             found = f"{format_config(outcome.entry)}, {_gain([outcome])}" if outcome.entry else "not tuned"
             say(f"[{number}] {outcome.problem}: {found} ({outcome.trials} configs in {seconds:.1f} s)")
         if time.monotonic() >= self._save_at:
@@ -66,32 +72,47 @@ class Results:
     def save(self) -> None:
         """Write the new outcomes to the config files. The longer that takes, the later it is done again."""
         started = time.monotonic()
+        if unsaved := [key for key in self._records if key not in self._saved]:
+            self._saved |= self._session.saved_keys()  # The same command may be running on another node.
         try:
-            for model, outcomes in self._unsaved.items():
-                if outcomes:
-                    update_config_file(self._session.out, model, partial(with_outcomes, outcomes=outcomes))
-                    outcomes.clear()
+            for model in {self._records[key].model for key in unsaved}:
+                keys = [key for key in unsaved if self._records[key].model == model and key not in self._saved]
+                if any(self._records[key].outcome.entry or self._records[key].outcome.rejections for key in keys):
+                    update_config_file(self._session.out, model, partial(self._with_records, keys))
+                for key in keys:
+                    self._session.record_saved(key)
+                    self._saved.add(key)
         finally:
             self._save_at = started + (time.monotonic() - started) / _SHARE_FOR_SAVING
 
+    def _with_records(self, keys: Sequence[str], file: ConfigFile) -> ConfigFile:
+        """A winner that a killed run left unsaved doesn't replace an entry that has been changed since."""
+        entries, outcomes = dict(file.entries), []
+        for key in keys:
+            _, outcome, _, faced = self._records[key]
+            if key in self._earlier and identity(entries.get(outcome.problem)) not in ("", faced):
+                outcome = replace(outcome, entry=None)
+            if outcome.entry:
+                entries[outcome.problem] = outcome.entry
+            outcomes.append(outcome)
+        return with_outcomes(file, outcomes)
+
     def _read(self) -> list[Record]:
-        keys = (key for key in self._session.outcome_keys() if key not in self._results)
-        new = {key: parse_record(fields) for key in keys if (fields := self._session.outcome(key))}
-        self._results |= new
-        for model, outcome, _ in new.values():
-            self._unsaved[model] += [outcome] if outcome.entry or outcome.rejections else []
-        if new:
-            # One process's note that it couldn't tune a problem is void once another has.
-            tuned = {(model, outcome.problem) for model, outcome, _ in self._results.values() if outcome.entry}
-            for key, (model, outcome, _) in list(self._results.items()):
-                if key.startswith(NOTE) and (model, outcome.problem) in tuned:
-                    self._session.forget_outcome(key)
-                    del self._results[key]
-        return [result for key, result in new.items() if key in self._results]
+        if new := {key: parse_record(fields) for key, fields in self._session.outcomes(but=self._records).items()}:
+            self._records |= new
+            self._choose_results()
+        return [record for key, record in new.items() if key in self._results]
+
+    def _choose_results(self) -> None:
+        """Each problem's latest outcome, except that one process's failure is void if another has tuned it."""
+        records = self._records
+        ranked = sorted(records, key=lambda key: (key not in self._earlier, records[key].outcome.entry is not None))
+        chosen = {(records[key].model, records[key].outcome.problem): key for key in ranked}
+        self._results = {key: records[key] for key in chosen.values()}
 
     def by_model(self) -> dict[DeviceModel, list[TuningOutcome]]:
         by_model: dict[DeviceModel, list[TuningOutcome]] = defaultdict(list)
-        for model, outcome, _ in sorted(self._results.values(), key=lambda result: result.outcome.problem):
+        for model, outcome, *_ in sorted(self._results.values(), key=lambda result: result.outcome.problem):
             by_model[model].append(outcome)
         return by_model
 

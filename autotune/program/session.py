@@ -1,29 +1,28 @@
 """What `foretune tune -- COMMAND` and the command's processes tell each other, through files.
 
 A session's folder is hidden in the output folder, which is the one that all nodes of a cluster must share. It lasts
-until the command has succeeded, so the same command resumes. It holds the outcomes, and the steps that ended a process.
-A step is a config's name, or `OPEN` or `SCREEN`.
+until the command has succeeded, so the same command resumes. It holds the outcomes, a mark for each
+that is in its config file, and the steps that ended a process. A step is a config's name, or `OPEN` or `SCREEN`.
 """
 
 import contextlib
 import functools
-import hashlib
 import json
 import math
 import os
 import socket
 import time
 import uuid
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from foretune.autotune.failures import Failure
-from foretune.kernels.folders import write_to_cache
+from foretune.autotune.run.run_folder import digest
+from foretune.kernels.folders import write_whole
 
 VARIABLE = "FORETUNE_SESSION"
-NOTE = "note-"
 
 
 class TuningStep(NamedTuple):
@@ -34,7 +33,7 @@ class TuningStep(NamedTuple):
     name: str
     limit_s: float
     number: int
-    failure: Sequence[str] = ()
+    failure: tuple[str, ...] = ()
     """Why the process is ending itself, if it is."""
 
 
@@ -52,7 +51,10 @@ class Process(NamedTuple):
 
     @property
     def ending_path(self) -> Path:
-        """Not empty if it was ending by itself, or was told to, as ranks are when one of them has failed."""
+        """Not empty if it was ending by itself, or was told to, as ranks are when one of them has failed.
+
+        After a fault signal it holds Python's report of that.
+        """
         return self.step_path.with_suffix(".ending")
 
     @property
@@ -63,7 +65,8 @@ class Process(NamedTuple):
 
     def step(self) -> TuningStep | None:
         with contextlib.suppress(OSError, ValueError, TypeError):
-            return TuningStep(*json.loads(self.step_path.read_bytes().partition(b"\n")[0]))
+            step = TuningStep(*json.loads(self.step_path.read_bytes().partition(b"\n")[0]))
+            return step._replace(failure=tuple(step.failure))
         return None
 
 
@@ -98,19 +101,38 @@ class Session:
     def outcome(self, key: str) -> dict[str, Any] | None:
         return _read(Path(self.folder, f"{key}.outcome"))
 
-    def outcome_keys(self) -> list[str]:
-        return sorted(path.stem for path in Path(self.folder).glob("*.outcome"))
+    def outcomes(self, but: Container[str]) -> dict[str, dict[str, Any]]:
+        """The outcomes by their keys, oldest first."""
+        keys = (path.stem for path in Path(self.folder).glob("*.outcome") if path.stem not in but)
+        found = [(key, fields) for key in keys if (fields := self.outcome(key))]
+        return dict(sorted(found, key=lambda pair: pair[1].get("at", 0)))
 
     def record_outcome(self, key: str, fields: dict[str, Any]) -> None:
-        write_to_cache(Path(self.folder, f"{key}.outcome"), json.dumps(fields).encode())
+        write_whole(Path(self.folder, f"{key}.outcome"), json.dumps(fields | {"at": time.time()}).encode())
 
     def record_note(self, about: object, fields: dict[str, Any]) -> None:
         """An outcome for the report alone. No process looks for it, so it keeps none from tuning the problem."""
         if os.path.isdir(self.folder):  # Or `foretune tune` has ended, and nobody would remove it.
-            self.record_outcome(f"{NOTE}{short_digest(about)}", fields)
+            self.record_outcome(digest(about), fields)
 
     def forget_outcome(self, key: str) -> None:
-        Path(self.folder, f"{key}.outcome").unlink(missing_ok=True)
+        for suffix in ("outcome", "saved"):
+            Path(self.folder, f"{key}.{suffix}").unlink(missing_ok=True)
+
+    def saved_keys(self) -> set[str]:
+        """The outcomes that have been written to their config file. From then on, that file knows better."""
+        return {path.stem for path in Path(self.folder).glob("*.saved")}
+
+    def record_saved(self, key: str) -> None:
+        with contextlib.suppress(OSError):  # It is then like one that a killed `foretune tune` left.
+            Path(self.folder, f"{key}.saved").touch()
+
+    def suspect(self, step: TuningStep) -> bool:
+        """Note that a process died at this step for no known reason, and say whether one had before."""
+        path = Path(self.folder, f"{digest((step.key, step.name))}.suspect")
+        is_repeat = path.exists()
+        path.touch()
+        return is_repeat
 
     def deaths(self, key: str) -> dict[str, Failure]:
         """The problem's steps that have ended a process."""
@@ -118,7 +140,7 @@ class Session:
 
     def record_death(self, step: TuningStep, failure: Failure) -> None:
         deaths = self.deaths(step.key) | {step.name: failure}
-        write_to_cache(Path(self.folder, f"{step.key}.deaths"), json.dumps(deaths).encode())
+        write_whole(Path(self.folder, f"{step.key}.deaths"), json.dumps(deaths).encode())
 
     def processes(self) -> list[Process]:
         return [*map(Process, Path(self.steps).glob("*.step"))]
@@ -129,12 +151,7 @@ def _this_host() -> str:
     facts = [socket.gethostname()]
     with contextlib.suppress(OSError):
         facts += [Path("/proc/sys/kernel/random/boot_id").read_text(), os.readlink("/proc/self/ns/pid")]
-    return short_digest(facts)
-
-
-def short_digest(key: object) -> str:
-    """A file name for `key`. Unlike the journal's, it needs no import of Optuna."""
-    return hashlib.sha256(ascii(key).encode()).hexdigest()[:16]
+    return digest(facts)
 
 
 def _read(path: Path) -> dict[str, Any] | None:

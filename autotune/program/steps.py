@@ -11,6 +11,7 @@ import os
 import signal
 import sys
 from collections.abc import Iterator
+from pathlib import Path
 from typing import NoReturn
 
 from foretune.autotune.failures import Failure
@@ -19,6 +20,7 @@ from foretune.autotune.program.session import Process, Session, TuningStep
 _SPOILT_STATUS = 70
 # What launchers, schedulers and users end a process with. No kernel raises these.
 _SENT_BY_OTHERS = (signal.SIGTERM, signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
+FAULTS = (signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE, signal.SIGABRT)
 
 # Unlike `signal.getsignal`, these see handlers that were installed from C.
 _handler_of = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int)(("PyOS_getsig", ctypes.pythonapi))
@@ -33,10 +35,11 @@ class StepFile:
     def __init__(self, session: Session) -> None:
         self._session = session
         self._steps, self._ending = _open(session.steps, os.getpid())
-        os.ftruncate(self._ending, 0)
+        os.ftruncate(self._ending.fileno(), 0)
         self._step: TuningStep | None = None
         self._last_seen: TuningStep | None = None
         self._noted: list[int] = []
+        self._notes_faults = False
 
     def write(self, key: str, problem: str, name: str, limit_s: float) -> None:
         self._write(TuningStep(key, problem, name, limit_s, next(_numbers)))
@@ -46,7 +49,8 @@ class StepFile:
 
     def _write(self, step: TuningStep | None) -> None:
         self._step = step
-        os.pwrite(self._steps, f"{json.dumps(step)}\n".encode(), 0)
+        with contextlib.suppress(FileNotFoundError):  # `foretune tune` has ended before this process.
+            os.pwrite(self._steps.fileno(), f"{json.dumps(step)}\n".encode(), 0)
 
     def end_process(self, failure: Failure | None = None) -> NoReturn:
         """The device can't be trusted now. An exception would let the program save a checkpoint from it."""
@@ -66,45 +70,68 @@ class StepFile:
     def note_ending(self) -> None:
         """Say that the process is ending for a reason of the program's."""
         with contextlib.suppress(OSError):
-            os.write(self._ending, b"\n")
+            os.write(self._ending.fileno(), b"\n")
 
     @contextlib.contextmanager
     def noting_signals(self) -> Iterator[None]:
-        """Have a signal from outside `note_ending`, and then do what it would have done.
+        """Have a fault or a signal from outside leave a note, and then do what it would have done.
 
         Unlike a handler in Python, faulthandler's can be set from any thread, and runs while a kernel holds the GIL.
         """
         # It has only one registration for a signal, so the program's own must stay.
-        left_alone = (int(signal.SIG_IGN), _faulthandlers_handler(self._ending))
+        left_alone = (int(signal.SIG_IGN), _faulthandlers_handler())
         self._noted = [number for number in _SENT_BY_OTHERS if _handler_of(number) not in left_alone]
         for number in self._noted:
             faulthandler.register(number, self._ending, all_threads=False, chain=True)
+        self._notes_faults = not any(map(_handler_of, FAULTS))
+        if self._notes_faults:
+            faulthandler.enable(self._ending, all_threads=False)
         try:
             yield
         finally:
             self.stop_noting_signals()
 
     def stop_noting_signals(self) -> None:
-        noted, self._noted = self._noted, []
+        if self._notes_faults:
+            faulthandler.disable()
+        noted, self._noted, self._notes_faults = self._noted, [], False
         for number in noted:
             handler = _handler_of(number)
             faulthandler.unregister(number)
-            if handler != _faulthandlers_handler(self._ending):  # The program has set its own in the meantime.
+            if handler != _faulthandlers_handler():  # The program has set its own in the meantime.
                 _set_handler(number, handler)
 
 
 @functools.cache
-def _faulthandlers_handler(descriptor: int) -> int:
-    faulthandler.register(signal.SIGURG, descriptor, chain=True)
+def _faulthandlers_handler() -> int:
+    faulthandler.register(signal.SIGURG, 2, chain=True)
     address: int = _handler_of(signal.SIGURG)
     faulthandler.unregister(signal.SIGURG)
     return address
 
 
+class _LockedFile:
+    """It stays open for the life of the process, though the program may close it and reuse its descriptor."""
+
+    def __init__(self, path: Path, flags: int) -> None:
+        self._path, self._flags = path, flags
+        self._open()
+
+    def _open(self) -> None:
+        self._descriptor = os.open(self._path, os.O_RDWR | os.O_CREAT | self._flags, 0o666)
+        fcntl.lockf(self._descriptor, fcntl.LOCK_EX)
+
+    def fileno(self) -> int:
+        with contextlib.suppress(OSError):
+            # By the path, since a removed file's inode may have gone to one of the program's.
+            if os.path.samestat(os.fstat(self._descriptor), self._path.stat()):
+                return self._descriptor
+        self._open()
+        return self._descriptor
+
+
 @functools.cache
-def _open(folder: str, pid: int) -> tuple[int, int]:
+def _open(folder: str, pid: int) -> tuple[_LockedFile, _LockedFile]:
     process = Process.new(folder, pid)
-    ending = os.open(process.ending_path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
-    steps = os.open(process.step_path, os.O_RDWR | os.O_CREAT, 0o666)
-    fcntl.lockf(steps, fcntl.LOCK_EX)
-    return steps, ending
+    ending = _LockedFile(process.ending_path, os.O_APPEND)
+    return _LockedFile(process.step_path, 0), ending

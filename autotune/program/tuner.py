@@ -80,7 +80,7 @@ class ProgramTuner:
         if model is None or (ops and "all" not in ops and not self.names(chooser.problem.op)):
             return
         # A caller comes again only from a signal handler.
-        if not chooser.is_real or own_thread.is_current() or caller in self._callers:
+        if not chooser.is_real or own_thread.is_tuner() or caller in self._callers:
             return
         if self._was_forked_while_busy:
             _warn("a process that was forked in the middle of tuning tunes nothing itself")

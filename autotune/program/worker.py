@@ -17,14 +17,14 @@ from foretune.autotune.measure.measurer import Measurer
 from foretune.autotune.processes.supervisor import SETUP_LIMIT_S, RequestError, Stopped
 from foretune.autotune.program.call import ProgramCall
 from foretune.autotune.program.own_thread import TuningThread
-from foretune.autotune.program.records import Record, parse_record, record_fields
+from foretune.autotune.program.records import Record, identity, parse_record, record_fields
 from foretune.autotune.program.session import Session
 from foretune.autotune.run import budget
 from foretune.autotune.run.device_tuner import LocalTuner, waiting_for
-from foretune.autotune.run.journal import digest
 from foretune.autotune.run.output_file import OutputFile, TuningRequest, rejections_after
 from foretune.autotune.run.plan import Selection
 from foretune.autotune.run.problem import TuningOutcome
+from foretune.autotune.run.run_folder import digest
 from foretune.autotune.run.summary import say
 from foretune.autotune.run.worker import Args, ProblemError, Result
 from foretune.autotune.targets.base import OPEN, SCREEN, DeviceProblem
@@ -36,7 +36,7 @@ from foretune.kernels.triton_kernels.candidates import ConfigList
 
 # Nobody knows how many problems are still to come.
 _SHARE_OF_TIME_LEFT = 0.25
-_files: dict[tuple[str, DeviceModel], OutputFile] = {}
+_files: dict[tuple[str, DeviceModel], tuple[OutputFile, set[str]]] = {}
 
 
 def tune_here(call: ProgramCall, thread: TuningThread) -> None:
@@ -47,28 +47,36 @@ def tune_here(call: ProgramCall, thread: TuningThread) -> None:
         key = digest((call.model, subject.problem, subject.kernel_hash(), subject.compiler()))
         # A rank that comes second waits here, and then finds the first one's entry.
         with waiting_for(filelock.FileLock(session.lock_path(key)), thread.should_stop), worker.on(key, subject):
-            started, file = time.monotonic(), _file_of(session, call.model)
-            if earlier := session.outcome(key):
+            started, (file, saved) = time.monotonic(), _file_of(session, call.model)
+            name, faced = key, identity(file.entry_for(subject.problem))
+            while name in saved:  # An outcome never changes, so tuning again needs a new name.
+                name = digest(name)
+            if earlier := session.outcome(name):
                 _put_in_force(file, parse_record(earlier).outcome)
-            elif outcome := _tune_unless_done(call, subject, file, worker):
-                fields = record_fields(Record(call.model, _put_in_force(file, outcome), time.monotonic() - started))
+            elif outcome := _tune_unless_done(call, subject, file, worker, was_tuned=key in saved):
+                outcome = _put_in_force(file, outcome)
+                fields = record_fields(Record(call.model, outcome, time.monotonic() - started, faced))
                 if outcome.entry:
-                    session.record_outcome(key, fields)
+                    session.record_outcome(name, fields)
                 else:  # The cause may be this rank's or this node's alone.
                     session.record_note((call.model, call.problem), fields)
     except Exception as error:  # A full disk must not end the program.
         call.give_up(error)
 
 
-def _file_of(session: Session, model: DeviceModel) -> OutputFile:
-    """Read once, and written by `foretune tune`, so that a problem costs the same whatever the file holds."""
+def _file_of(session: Session, model: DeviceModel) -> tuple[OutputFile, set[str]]:
+    """The file, and the outcomes that had been saved in it.
+
+    It is read once, and written by `foretune tune`, so that a problem costs the same whatever the file holds.
+    """
     if (session.steps, model) not in _files:
+        saved = session.saved_keys()
         request = TuningRequest(Path(session.out), Selection(), None, session.missing, name=session.run)
         file = OutputFile(replace(request, trials=session.trials, seed=session.seed), model, writes=False)
-        for record in map(parse_record, filter(None, map(session.outcome, session.outcome_keys()))):
+        for record in map(parse_record, session.outcomes(but=saved).values()):
             if record.model == model:
                 _put_in_force(file, record.outcome)
-        _files[session.steps, model] = file
+        _files[session.steps, model] = file, saved
     return _files[session.steps, model]
 
 
@@ -81,10 +89,11 @@ def _put_in_force(file: OutputFile, outcome: TuningOutcome) -> TuningOutcome:
 
 
 def _tune_unless_done(
-    call: ProgramCall, subject: DeviceProblem, file: OutputFile, worker: "ProgramWorker"
+    call: ProgramCall, subject: DeviceProblem, file: OutputFile, worker: "ProgramWorker", was_tuned: bool
 ) -> TuningOutcome | None:
     session, entry = call.session, file.entry_for(subject.problem)
-    if session.missing and entry and not (entry.is_coarse or file.is_barred(entry)) and subject.is_current(entry):
+    may_stay = entry and (was_tuned or (session.missing and not entry.is_coarse))
+    if entry and may_stay and not file.is_barred(entry) and subject.is_current(entry):
         return None
     if call.obstacle:
         return TuningOutcome(subject.problem, "failed", cause=call.obstacle)

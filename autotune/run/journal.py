@@ -2,13 +2,7 @@
 
 import contextlib
 import errno
-import glob
-import hashlib
 import json
-import os
-import re
-import sys
-import time
 import warnings
 from pathlib import Path
 from typing import Any
@@ -16,19 +10,11 @@ from typing import Any
 from optuna.storages import JournalStorage
 from optuna.storages.journal import BaseJournalBackend
 
+from foretune.autotune.run.run_folder import claim, digest, is_this_users, remove, remove_abandoned
 from foretune.autotune.sampler.space import Space
 from foretune.autotune.sampler.study import Study
 from foretune.kernels.errors import ForetuneWarning
 from foretune.kernels.folders import cache_folder, make_folder, open_in_cache
-
-# After this long, times say little about the machine as it is now.
-_KEPT_FOR_S = 7 * 24 * 3600
-_OUR_FILE = re.compile(r"[0-9a-f]{20,}\..+")
-
-
-def digest(key: object) -> str:
-    """A file name for `key`."""
-    return hashlib.sha256(ascii(key).encode()).hexdigest()[:20]
 
 
 def stored_study(run: str, key: object, space: Space) -> Study:
@@ -45,47 +31,23 @@ def stored_study(run: str, key: object, space: Space) -> Study:
 
 def forget_run(run: str) -> None:
     """Remove a finished run's journals, so that the same command measures afresh. Anything else there stays."""
-    folder = _folder() / run
-    if not _is_this_users(_claim(run)):
-        return
-    with contextlib.suppress(OSError):
-        if _is_this_users(folder):
-            for path in folder.iterdir():
-                if _OUR_FILE.fullmatch(path.name) and _is_this_users(path):
-                    path.unlink(missing_ok=True)
-            folder.rmdir()
-    with contextlib.suppress(OSError):
-        _claim(run).unlink()
+    if is_this_users(folder := _folder() / run):
+        remove(folder)
 
 
 def forget_old_runs() -> None:
     """Remove the journals of runs that nobody came back to."""
-    for claim in glob.glob(_claim("*").name, root_dir=_folder()):
-        run = Path(claim).stem
-        with contextlib.suppress(OSError):
-            if time.time() - (_folder() / run).stat().st_mtime > _KEPT_FOR_S:
-                forget_run(run)
+    remove_abandoned(_folder())
 
 
 def folder_of(run: str) -> Path:
-    """The run's folder, which is made if it can be. A file's name there must start with a `digest`."""
+    """The run's folder, which is made if it can be."""
     folder = _folder() / run
-    with contextlib.suppress(OSError):
+    with contextlib.suppress(OSError, ValueError):
         make_folder(folder)
-        open_in_cache(_claim(run), "xb").close()
+        if is_this_users(folder):
+            claim(folder).close()
     return folder
-
-
-def _claim(run: str) -> Path:
-    """An empty file that shows the folder beside it to be ours, since the cache's folder may hold other things."""
-    return _folder() / f"{run}.foretune-run"
-
-
-def _is_this_users(path: Path) -> bool:
-    try:
-        return not path.is_symlink() and (sys.platform == "win32" or path.stat().st_uid == os.geteuid())
-    except OSError:
-        return False
 
 
 def _folder() -> Path:
@@ -117,7 +79,7 @@ class Journal(BaseJournalBackend):
         if self._path is None:
             return
         try:
-            if not _is_this_users(self._path.parent) and self._path.parent.exists():
+            if not is_this_users(self._path.parent) and self._path.parent.exists():
                 raise OSError(errno.EPERM, "the run's folder is somebody else's")
             with open_in_cache(self._path, "ab") as file:
                 file.truncate(self._bytes_kept)  # Drops a line that a kill cut short.

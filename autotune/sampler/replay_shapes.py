@@ -2,6 +2,7 @@
 
 import math
 import random
+import re
 import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -11,7 +12,7 @@ from foretune.autotune.sampler.recording import field_value, read_csv
 from foretune.autotune.sampler.shapes import search_shapes
 from foretune.kernels.config import Shape
 from foretune.kernels.configs.shape_index import ShapeIndex
-from foretune.kernels.errors import FileError
+from foretune.kernels.errors import FileError, quote
 
 _RULES = ("nearest", "all-round", "foretune", "best kept")
 
@@ -27,15 +28,7 @@ class ShapeTable:
 def read_shape_table(path: Path) -> ShapeTable:
     """The shape is in the first columns, which have words for names and whole values. The rest are configs."""
     header, rows = read_csv(path)
-    # A column of sizes with a slip in it must get an error, and not pass for a config's times.
-    is_size = [
-        (name.isidentifier() or not any(map(str.isdigit, name)))
-        and 2 * sum(isinstance(field_value(row[i]), int) for row in rows.values()) > len(rows)
-        for i, name in enumerate(header)
-    ]
-    rank = [*is_size, False].index(False)
-    if not rows or not 0 < rank < len(header):
-        raise FileError(f"{path}, line 1: expected columns of whole sizes, such as m,k,n, and then one for each config")
+    rank = _count_sizes(path, header, list(rows.values()))
     times = {}
     for line, row in rows.items():
         shape = tuple(size for size in map(field_value, row[:rank]) if isinstance(size, int) and size >= 0)
@@ -51,6 +44,29 @@ def read_shape_table(path: Path) -> ShapeTable:
             raise FileError(f"{path}, line {line}: expected positive times, and none only where a config failed")
         times[shape] = found
     return ShapeTable(path, times)
+
+
+def _count_sizes(path: Path, header: list[str], rows: list[list[str]]) -> int:
+    def mostly(test: Callable[[str], bool]) -> list[bool]:
+        """A column of sizes with a slip in it must get an error, and not pass for a config's times."""
+        return [2 * sum(test(row[i]) for row in rows) > len(rows) for i in range(len(header))]
+
+    is_whole, has_point = mostly(lambda text: isinstance(field_value(text), int)), mostly(lambda text: "." in text)
+    # A word has no pattern. The names of configs, such as 64/32 and 128/32, share one.
+    patterns = [
+        "" if name.isidentifier() or not re.search(r"\d", name) else re.sub(r"\d+", "0", name) for name in header
+    ]
+    # 15.0 is a size only where the first column is spelt so too.
+    fits = [whole and (has_point[0] or not point) for whole, point in zip(is_whole, has_point, strict=True)]
+    rank = next((i for i, pattern in enumerate(patterns) if pattern or not fits[i]), 0)
+    if not rank:
+        raise FileError(f"{path}, line 1: expected columns of whole sizes, such as m,k,n, and then one for each config")
+    if (fits if patterns[rank] else is_whole)[rank] and patterns[rank] != patterns[-1]:
+        raise FileError(
+            f"{path}, line 1: can't tell whether {quote(header[rank])} is a size or a config; give a size a name such "
+            "as dim_1 and values such as 16, or move a config's column to the right"
+        )
+    return rank
 
 
 def score_shapes(table: ShapeTable, count: int, trials: int, seed: int) -> tuple[dict[str, float], int]:

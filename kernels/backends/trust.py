@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 
 from foretune.kernels.errors import warn_once
-from foretune.kernels.folders import write_to_cache
+from foretune.kernels.folders import write_whole
 
 
 def may_load(path: Path, cache: Path) -> bool:
@@ -30,7 +30,7 @@ def store(path: Path, content: bytes, cache: Path) -> bool:
         # First what is there, so that nothing is made at the far end of somebody's link.
         if not may_load(next(filter(os.path.lexists, path.parents), cache), cache):
             return False
-        write_to_cache(path, content)
+        write_whole(path, content)
     except OSError:
         return False
     return may_load(path, cache)

@@ -9,6 +9,7 @@ import signal
 import threading
 import warnings
 import weakref
+from dataclasses import replace
 from pathlib import Path
 
 import filelock
@@ -25,6 +26,7 @@ from foretune.autotune.run import budget, device_tuner  # noqa: E402
 from foretune.autotune.targets.base import DeviceProblem  # noqa: E402
 from foretune.autotune.verify.guarded import Guarded  # noqa: E402
 from foretune.kernels.configs import lookup  # noqa: E402
+from foretune.kernels.configs.config_file import save_entries  # noqa: E402
 from support import user_kernels as user  # noqa: E402
 from support.tuning import saved  # noqa: E402
 from support.user_kernels import autotuned, blocks, launch  # noqa: E402
@@ -233,3 +235,54 @@ def test_after_the_budget_a_new_problem_takes_no_lock_and_reads_no_file_again(jo
     monkeypatch.setattr("foretune.autotune.run.output_file.read_config_file", used.append)
     launch(kernel, 10**3)
     assert (used, sorted(statuses(session))) == ([], ["left", "new"])
+
+
+def start_again(session, monkeypatch):
+    """As `foretune tune` does when it resumes, with this process as the program."""
+    (results := Results(session)).save()
+    monkeypatch.setattr(lookup, "tuner", tuner.ProgramTuner(session))
+    monkeypatch.setattr("foretune.autotune.program.worker._files", {})
+    user.forget_plans()
+    return results
+
+
+@pytest.mark.parametrize("was_saved", [True, False])
+def test_resuming_keeps_an_entry_that_was_changed_since(join, monkeypatch, config_dir, was_saved):
+    session, kernel = join(), autotuned()
+    assert launch(kernel, 100) == 128
+    ((model, [outcome]),) = (results := Results(session)).by_model().items()
+    if was_saved:
+        results.save()
+    save_entries(config_dir, model, [replace(outcome.entry, config=outcome.entry.config | {"BLOCK": 64})])
+    results = start_again(session, monkeypatch)
+    assert launch(kernel, 100) == 64
+    results.show_progress(), results.save()
+    assert [entry.config["BLOCK"] for entry in saved(config_dir)] == [64]
+
+
+@pytest.mark.parametrize("fate", ["gone", "stale"])
+def test_resuming_tunes_again_if_the_saved_entry_is_of_no_use(join, monkeypatch, config_dir, fate):
+    session, kernel = join(), autotuned()
+    launch(kernel, 100)
+    [model] = start_again(session, monkeypatch).by_model()
+    [entry] = saved(config_dir)
+    (config_dir / model.file_name).unlink()
+    if fate == "stale":
+        save_entries(config_dir, model, [replace(entry, kernel_hash="0" * len(entry.kernel_hash))])
+    assert launch(kernel, 100) == 128
+    for _ in range(2):
+        start_again(session, monkeypatch)
+        assert ([each.kernel_hash for each in saved(config_dir)], len(statuses(session))) == ([entry.kernel_hash], 1)
+
+
+def test_files_that_took_our_closed_descriptors_are_left_alone(join, tmp_path):
+    session, kernel, mine = join(), autotuned(), tmp_path / "mine"
+    launch(kernel, 9)
+    links = [link for link in Path("/proc/self/fd").iterdir() if link.resolve().parent == Path(session.steps)]
+    mine.write_text("precious")
+    with mine.open("r+") as file:
+        taken = [os.dup2(file.fileno(), int(link.name)) for link in links]
+    assert launch(kernel, 1000) == 128
+    for descriptor in taken:
+        os.close(descriptor)
+    assert (len(taken), mine.read_text(), statuses(session)) == (2, "precious", ["new", "new"])

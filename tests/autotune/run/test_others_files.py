@@ -8,7 +8,8 @@ import pytest
 import torch
 
 from foretune.autotune.run import device_tuner
-from foretune.autotune.run.journal import Journal, digest, folder_of, forget_old_runs, forget_run
+from foretune.autotune.run.journal import Journal, folder_of, forget_old_runs, forget_run
+from foretune.autotune.run.run_folder import digest
 from foretune.kernels.errors import ForetuneWarning
 
 

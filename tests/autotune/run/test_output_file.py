@@ -121,7 +121,7 @@ def test_interrupted_run_measures_nothing_finished_again(script, tune, config_di
     script.write({1: 10, 2: 5, 3: 7}, faults={"2 verify 3": "interrupt"})
     assert tune(*SHAPES).status == 130
     assert len(saved(config_dir)) == 1
-    for journal in cache_folder().glob("journals/*/*"):
+    for journal in cache_folder().glob("journals/*/*.log"):
         journal.write_bytes(journal.read_bytes() + damage)
     script.log.unlink()
     script.write({1: 10, 2: 5, 3: 7})
@@ -137,7 +137,7 @@ def test_journal_of_other_code_or_of_garbage_is_not_trusted(script, tune, change
     script.write({1: 10, 2: 5}, faults={"verify 2": "interrupt"})
     tune()
     script.write({1: 10, 2: 5}, **({"hash": "second"} if change == "kernel" else {}))
-    for journal in cache_folder().glob("journals/*/*") if change == "journal" else ():
+    for journal in cache_folder().glob("journals/*/*.log") if change == "journal" else ():
         journal.write_bytes(b'\xff\x00\n{"op_code": 99}\n')
     script.log.unlink()
     assert tune().status == 0

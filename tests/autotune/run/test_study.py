@@ -27,7 +27,7 @@ def test_optuna_reads_each_trials_knobs_time_state_and_failure(script):
         {8: 20, 16: 1, 32: 1, 64: 5, 128: 10}, spills=[16], faults={"verify 32": "error", "confirm 64": "wrong"}
     )
     assert tune().entry.config == {"block": 128}
-    (path,) = cache_folder().glob("journals/run/*")
+    (path,) = cache_folder().glob("journals/run/*.log")
     study = optuna.load_study(study_name=None, storage=JournalStorage(JournalFileBackend(str(path))))
     assert [(t.params["block"], t.value, t.state.name, t.user_attrs.get("kind")) for t in study.trials] == [
         (16, None, "PRUNED", "dropped"),

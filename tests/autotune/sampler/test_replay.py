@@ -107,3 +107,15 @@ def test_gp_measures_as_many_distinct_configs_as_it_may_and_returns_their_best(t
     recording, seen = read_recording(table), {}
     best = stock_gp(recording, lambda config: seen.setdefault(str(config), recording.time(config)), 12, 0)
     assert (len(seen), recording.time(best)) == (12, min(seen.values()))
+
+
+def test_times_that_happen_to_be_whole_are_no_sizes(table):
+    table.write_text("m,k,n,a,b,c\n1,2,3,15.0,25.0,3.1\n")
+    assert read_shape_table(table).times == {(1, 2, 3): [15, 25, 3.1]}
+
+
+@pytest.mark.parametrize("text", ["m,dim 1,a,b\n1,2,1.5,2.5\n", "m,dim 1,8/8\n1,2,1.5\n", "m,dim,8/8\n1,2.0,1.5\n"])
+def test_column_that_may_be_a_size_or_a_config_is_named(table, text):
+    table.write_text(text)
+    with pytest.raises(FileError, match='whether "dim'):
+        read_shape_table(table)
