@@ -1,6 +1,7 @@
 """What tuning a command tells its user: a line for each problem as it ends, and then a table by kernel."""
 
 import contextlib
+import itertools
 import json
 import re
 import sys
@@ -46,6 +47,7 @@ class Results:
         self._earlier, self._saved = set(self._records), session.saved_keys()
         if done := sum(result.outcome.entry is not None for result in self._results.values()):
             say(f"resuming an interrupted run: {done} done")
+        self._numbers = itertools.count(done + 1)
 
     @property
     def longest_s(self) -> float:
@@ -61,10 +63,9 @@ class Results:
         self._choose_results()
 
     def show_progress(self) -> None:
-        new = self._read()
-        for number, (_, outcome, seconds, _) in enumerate(new, len(self._results) - len(new) + 1):
+        for _, outcome, seconds, _ in self._read():
             found = f"{format_config(outcome.entry)}, {_gain([outcome])}" if outcome.entry else "not tuned"
-            say(f"[{number}] {outcome.problem}: {found} ({outcome.trials} configs in {seconds:.1f} s)")
+            say(f"[{next(self._numbers)}] {outcome.problem}: {found} ({outcome.trials} configs in {seconds:.1f} s)")
         if time.monotonic() >= self._save_at:
             with contextlib.suppress(FileError):  # The last save reports it.
                 self.save()

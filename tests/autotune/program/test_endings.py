@@ -17,7 +17,7 @@ root = importlib.util.find_spec("foretune").submodule_search_locations[0]
 for name in ("", ".autotune", ".autotune.failures", ".autotune.run", ".kernels", ".kernels.errors"):
     sys.modules["foretune" + name] = module = types.ModuleType(name)
     module.__path__ = [root + name.replace(".", "/")]
-    module.Failure = module.suggestion = module.warn_once = lambda *fields: fields
+    module.Failure = module.suggestion = module.warn_once = type("Any", (), {"__init__": lambda *_: None})
 from foretune.autotune.program.session import Session
 from foretune.autotune.program.steps import StepFile
 
