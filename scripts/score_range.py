@@ -13,7 +13,7 @@ from foretune.autotune.arguments import add_options, whole_number
 from foretune.autotune.measure.timing import interleave
 from foretune.autotune.run.device_tuner import LocalTuner
 from foretune.autotune.run.plan import Selection
-from foretune.autotune.run.problem import TuningTask
+from foretune.autotune.run.task import TuningTask
 from foretune.autotune.targets.base import knobs_key
 from foretune.autotune.targets.registry import get_target
 from foretune.kernels.backends import parse_device

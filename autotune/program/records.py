@@ -5,8 +5,8 @@ from dataclasses import asdict, replace
 from typing import Any, NamedTuple
 
 from foretune.autotune.failures import Failure
-from foretune.autotune.run.problem import TuningOutcome
 from foretune.autotune.run.summary import outcome_fields
+from foretune.autotune.run.task import TuningOutcome
 from foretune.kernels.config import DeviceModel
 from foretune.kernels.configs.entry import Entry, parse_entry, parse_problem
 from foretune.kernels.configs.rejection import parse_rejection

@@ -22,8 +22,8 @@ from foretune.autotune.program.session import Session
 from foretune.autotune.review.figures import format_config, ratio
 from foretune.autotune.run.agenda import Left
 from foretune.autotune.run.output_file import with_outcomes
-from foretune.autotune.run.problem import TuningOutcome
 from foretune.autotune.run.summary import advice_on, outcome_fields, say, what_is_left
+from foretune.autotune.run.task import TuningOutcome
 from foretune.autotune.tables import print_line, print_table
 from foretune.kernels.config import DeviceModel
 from foretune.kernels.configs.config_file import ConfigFile, update_config_file

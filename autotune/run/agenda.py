@@ -12,8 +12,8 @@ from foretune.autotune.measure.rematch import TORCH_IN_REACH
 from foretune.autotune.run import budget
 from foretune.autotune.run.device_tuner import DeviceTuner
 from foretune.autotune.run.output_file import OutputFile, TuningRequest
-from foretune.autotune.run.problem import Audit, TuningOutcome, TuningTask
 from foretune.autotune.run.ranges import grid, refuse_if_too_slow, sizes_to_add
+from foretune.autotune.run.task import Audit, TuningOutcome, TuningTask
 from foretune.autotune.targets.base import Knobs
 from foretune.autotune.targets.registry import get_target
 from foretune.kernels.config import DeviceModel, Problem

@@ -16,7 +16,7 @@ from foretune.autotune.arguments import import_modules
 from foretune.autotune.failures import first_line
 from foretune.autotune.processes.supervisor import Result, Stopped
 from foretune.autotune.run.device_tuner import DeviceLostError, LocalTuner
-from foretune.autotune.run.problem import TuningOutcome, TuningTask
+from foretune.autotune.run.task import TuningOutcome, TuningTask
 from foretune.kernels.backends import parse_device
 from foretune.kernels.config import DeviceModel, Problem
 from foretune.kernels.configs.entry import Entry

@@ -20,7 +20,8 @@ import torch
 from foretune.autotune.failures import first_line
 from foretune.autotune.processes.supervisor import Stopped
 from foretune.autotune.run.journal import forget_old_runs, forget_run
-from foretune.autotune.run.problem import TuningOutcome, TuningTask, tune_problem
+from foretune.autotune.run.problem import tune_problem
+from foretune.autotune.run.task import TuningOutcome, TuningTask
 from foretune.autotune.run.worker import ChildWorker, Worker
 from foretune.autotune.targets.base import DeviceProblem
 from foretune.autotune.targets.registry import get_target

@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from foretune.autotune.review.rules import unite_rules
-from foretune.autotune.run.problem import TuningOutcome
+from foretune.autotune.run.task import TuningOutcome
 from foretune.autotune.sampler.rules import Ratios, make_rule, ratios_in, widest
 from foretune.autotune.sampler.shapes import MOST_COMPARED, shortlist
 from foretune.autotune.targets.base import Knobs, knobs_key

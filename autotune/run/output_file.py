@@ -12,9 +12,9 @@ from foretune.autotune.run.device_tuner import DeviceTuner
 from foretune.autotune.run.journal import Journal
 from foretune.autotune.run.learning import Learner
 from foretune.autotune.run.plan import Selection, near_shape, tunable, with_filling_shapes
-from foretune.autotune.run.problem import TuningOutcome, TuningTask
 from foretune.autotune.run.run_folder import digest
 from foretune.autotune.run.starts import Starts
+from foretune.autotune.run.task import TuningOutcome, TuningTask
 from foretune.autotune.targets.base import knobs_key
 from foretune.kernels.config import DeviceModel, Problem
 from foretune.kernels.configs.config_file import (

@@ -2,92 +2,33 @@
 
 import json
 import math
-from collections import Counter
-from dataclasses import dataclass, field, replace
-from typing import Literal, NamedTuple
+from dataclasses import replace
 
 from foretune.autotune.failures import Failure
 from foretune.autotune.measure.measurer import Measurer, Verdict
 from foretune.autotune.measure.race import TORCH, pick_finalists
 from foretune.autotune.processes.supervisor import RequestError
-from foretune.autotune.review.figures import format_config
 from foretune.autotune.run import budget
+from foretune.autotune.run.causes import dispute, every_failure
 from foretune.autotune.run.journal import stored_study
 from foretune.autotune.run.probing import Prober
+from foretune.autotune.run.task import Audit, Status, TuningOutcome, TuningTask
 from foretune.autotune.run.worker import ProblemError, Worker
 from foretune.autotune.sampler.space import OneOf, Point, Space
 from foretune.autotune.sampler.study import Result, times_of
 from foretune.autotune.targets.base import DeviceProblem, Knobs, KnobSpace, knobs_key
-from foretune.kernels.config import Problem, Shape
+from foretune.kernels.config import Shape
 from foretune.kernels.configs.entry import Entry
 from foretune.kernels.configs.evidence import Objections, body_hash, key_of
 from foretune.kernels.configs.rejection import DISPUTED, TOO_LARGE, WRONG, Rejection
 from foretune.kernels.configs.size_range import spell
 
-Status = Literal["new", "changed", "kept", "resumed", "compared", "measured", "left", "failed"]
-
-_CAUSES_SHOWN, _CONFIGS_SHOWN = 3, 4
 # These say only that a config doesn't suit a size. After any other failure it is trusted only where it was checked.
 _HARMLESS = ("dropped", "layout", "compile", "out of memory")
 # On a shared machine, the ratio of two kernels' times moves this much from one minute to the next.
 _LEAST_LOSS = 0.05
+# An entry that is this near the best of a short search needs no full one.
 _STILL_GOOD = 1.1
-
-
-class Audit(NamedTuple):
-    """Timing the entry on file beside the default and torch, after a wait. A run has just checked their results."""
-
-    after_s: float
-    checks_results: bool = False
-
-
-@dataclass(frozen=True)
-class TuningTask:
-    """A problem to tune. `starts` are configs to try early.
-
-    Tasks with the same `run` and problem share a study, so a later one with more `trials` adds to it. A search
-    that `is_coarse`, or that is ended by `limit_s`, gives a coarse entry. With `rivals` there is no search: they are
-    timed beside the entry on file. Nor is there for an `audit`.
-
-    If it `renews`, an entry on file that needs only checking gets a short search. `rejections` are its kernel's.
-    """
-
-    problem: Problem
-    run: str
-    trials: int | None = None
-    seed: int = 0
-    on_file: Entry | None = None
-    starts: tuple[Knobs, ...] = ()
-    is_coarse: bool = False
-    limit_s: float = math.inf
-    rivals: tuple[Knobs, ...] = ()
-    audit: Audit | None = None
-    renews: bool = False
-    rejections: tuple[Rejection, ...] = ()
-
-
-@dataclass(frozen=True)
-class TuningOutcome:
-    """How a problem ended: with an `entry` that holds today's times, or with the `cause` of its failure.
-
-    `kept` means that the entry on file held its own. `resumed` means that an interrupted run had finished it.
-    `left` means that the budget had run out. `ratios` are configs' times over the winner's, by their `knobs_key`.
-    `losses` are an audited entry's time over that of each rival that beat it. `rejections` belong in the file.
-    """
-
-    problem: Problem
-    status: Status
-    entry: Entry | None = None
-    cause: str = ""
-    trials: int = 0
-    failures: tuple[tuple[Knobs, Failure], ...] = ()
-    doubt: float = 0.0
-    crowding: float = 0.0
-    bytes_moved: int | None = None
-    remark: str = ""
-    ratios: dict[str, float] = field(default_factory=dict)
-    rejections: tuple[Rejection, ...] = ()
-    losses: dict[str, float] = field(default_factory=dict)
 
 
 def tune_problem(task: TuningTask, subject: DeviceProblem, worker: Worker) -> TuningOutcome:
@@ -294,25 +235,11 @@ class _Tuning:
             else:
                 return self._outcome(verdict, use_on_file if verdict.winner == on_file else None)
         self._refuse_a_dispute()
-        causes = Counter(map(str, self.failures().values())).most_common()
-        shown = "; ".join(f"{count} x {cause}" for cause, count in causes[:_CAUSES_SHOWN])
-        more = f"; and {len(causes) - _CAUSES_SHOWN} more causes" if len(causes) > _CAUSES_SHOWN else ""
-        raise ProblemError(f"every candidate failed ({shown}{more})")
+        raise ProblemError(every_failure(self.failures()))
 
     def _refuse_a_dispute(self) -> None:
-        """Configs that agree with each other differ from the first group in the same words."""
-        groups = {"": list(map(self._name, self._times()))}
-        for name, (kind, cause) in self.failures().items():
-            if kind == DISPUTED:
-                groups.setdefault(cause, []).append(name)
-        if len(groups) > 1:
-            parts = (f"[{self._some(names)}]" + f" ({cause})" * bool(cause) for cause, names in groups.items() if names)
-            cause = "its configs disagree, and no reference says which are right"
-            raise ProblemError(f"{cause}; those in one bracket agree: {', '.join(parts)}")
-
-    def _some(self, names: list[str]) -> str:
-        shown = [format_config(Entry(self._task.problem, json.loads(name))) for name in names[:_CONFIGS_SHOWN]]
-        return "; ".join(shown) + f"; and {len(names) - len(shown)} more" * (len(names) > len(shown))
+        if cause := dispute(self._task.problem, [*map(self._name, self._times())], self.failures()):
+            raise ProblemError(cause)
 
     def conclude(self) -> TuningOutcome:
         """Decide on a winner, and give it the span of sizes that it may serve."""

@@ -14,7 +14,7 @@ from foretune.autotune.run.agenda import Agenda, Job, Jobs
 from foretune.autotune.run.device_tuner import DeviceLostError, DeviceTuner
 from foretune.autotune.run.journal import forget_run
 from foretune.autotune.run.output_file import TuningRequest
-from foretune.autotune.run.problem import TuningOutcome
+from foretune.autotune.run.task import TuningOutcome
 from foretune.kernels.config import DeviceModel
 from foretune.kernels.errors import ForetuneWarning
 

@@ -16,8 +16,8 @@ from typing import Any
 from foretune.autotune.review.figures import ENTRY_HEADERS, RULE_HEADERS, entry_row, format_config, rule_row
 from foretune.autotune.run import budget
 from foretune.autotune.run.agenda import Left
-from foretune.autotune.run.problem import TuningOutcome
 from foretune.autotune.run.scheduler import TuningRun
+from foretune.autotune.run.task import TuningOutcome
 from foretune.autotune.run.workload_report import print_workload, workload_fields
 from foretune.autotune.tables import plain, print_line, print_table
 from foretune.kernels.config import Problem

@@ -13,7 +13,7 @@ from foretune.autotune.benchmarks.harness import Bench
 from foretune.autotune.benchmarks.results import Chart, Row, SummaryFigure, average, by_labels, lowest
 from foretune.autotune.benchmarks.sweep import rank_configs
 from foretune.autotune.run.device_tuner import LocalTuner
-from foretune.autotune.run.problem import TuningTask
+from foretune.autotune.run.task import TuningTask
 from foretune.kernels.config import Config, Problem, parse_config
 from foretune.kernels.dtypes import dtype_name
 from foretune.kernels.errors import ForetuneError

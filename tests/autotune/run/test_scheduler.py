@@ -15,8 +15,8 @@ from foretune.autotune.arguments import parse_devices
 from foretune.autotune.run.device_tuner import DeviceLostError
 from foretune.autotune.run.output_file import TuningRequest
 from foretune.autotune.run.plan import Selection
-from foretune.autotune.run.problem import TuningOutcome
 from foretune.autotune.run.scheduler import TuningRun
+from foretune.autotune.run.task import TuningOutcome
 from foretune.kernels.config import DeviceModel, Problem
 from foretune.kernels.configs.config_file import read_config_file
 from foretune.kernels.configs.entry import Entry

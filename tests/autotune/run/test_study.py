@@ -5,7 +5,8 @@ import torch
 from optuna.storages import JournalStorage
 from optuna.storages.journal import JournalFileBackend
 
-from foretune.autotune.run.problem import TuningTask, tune_problem
+from foretune.autotune.run.problem import tune_problem
+from foretune.autotune.run.task import TuningTask
 from foretune.autotune.sampler.space import Space
 from foretune.autotune.sampler.study import Study
 from foretune.kernels.backends import backend_named

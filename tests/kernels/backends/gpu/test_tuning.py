@@ -7,7 +7,8 @@ pytest.importorskip("triton")
 
 import foretune
 from foretune.autotune.measure.measurer import Measurer
-from foretune.autotune.run.problem import TuningTask, tune_problem
+from foretune.autotune.run.problem import tune_problem
+from foretune.autotune.run.task import TuningTask
 from foretune.autotune.targets.base import DeviceProblem
 from foretune.autotune.targets.registry import get_target
 from foretune.kernels.backends.base import Timer
