@@ -41,7 +41,6 @@ def cost(knobs):
 @pytest.fixture
 def tuning(tmp_path_factory, config_dir, monkeypatch, capsys):
     """A block in which launches are tuned. Afterwards, `said` has all that the command would print."""
-    monkeypatch.setattr("foretune.autotune.run.device_tuner._LOCK_FOLDER", tmp_path_factory.mktemp("locks"))
     monkeypatch.setattr(DeviceProblem, "timer", lambda subject: user.ScriptedTimer(cost))
 
     @contextlib.contextmanager
@@ -161,7 +160,6 @@ def test_kernel_that_reaches_tensors_by_their_addresses_is_not_tried_on_them(tun
 
 
 def test_our_own_op_is_tuned_once_for_near_sizes(tmp_path, config_dir, monkeypatch):
-    monkeypatch.setattr("foretune.autotune.run.device_tuner._LOCK_FOLDER", tmp_path)
     session = Session(tmp_path.name, str(tmp_path), str(tmp_path), str(config_dir), trials=1)
     monkeypatch.setattr(lookup, "tuner", ProgramTuner(session))
     with foretune.mode("strict"):

@@ -26,12 +26,11 @@ from support.user_kernels import blocks  # noqa: E402
 
 
 @pytest.fixture(autouse=True)
-def timer(monkeypatch, tmp_path):
+def timer(monkeypatch):
     """A block of 64 is fastest."""
     timer = user.ScriptedTimer(lambda knobs: 10 + abs(knobs["BLOCK"] - 64))
     monkeypatch.setattr(DeviceProblem, "timer", lambda subject: timer)
     monkeypatch.setattr("foretune.autotune.run.device_tuner.ChildWorker", InProcessWorker)
-    monkeypatch.setattr("foretune.autotune.run.device_tuner._LOCK_FOLDER", tmp_path)
     monkeypatch.setattr(errors, "_warned", set())
     with user.own_registry(), interpreting():
         yield timer
