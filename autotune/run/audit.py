@@ -1,9 +1,10 @@
 """`check --measure`: timing a file's entries again, beside the default and torch."""
 
 import contextlib
+import functools
 import json
 import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from foretune.autotune.arguments import parse_devices
 from foretune.autotune.measure.race import TORCH
@@ -17,7 +18,7 @@ from foretune.kernels.backends import require_backend
 from foretune.kernels.configs.entry import Entry
 from foretune.kernels.errors import ForetuneError
 
-_PASSES, _PAUSE_S = 3, 0.25
+_PASSES = 5
 
 
 def measure_files(checker: Checker, selection: Selection, device: str | None) -> None:
@@ -33,9 +34,9 @@ def measure_files(checker: Checker, selection: Selection, device: str | None) ->
         problems = tunable([entry.problem for entry in entries], file.path, selection)
         checker.entries_measured += len(problems)
         outcomes: list[TuningOutcome] = []
-        with contextlib.closing(LocalTuner(devices[file.device], checker.imports, say)) as tuner:
-            for entry, kind, cause in _losses([file.entries[problem] for problem in problems], tuner, outcomes):
-                checker.note_loss(file, entry, kind, cause)
+        new_tuner = functools.partial(LocalTuner, devices[file.device], checker.imports, say)
+        for entry, kind, cause in _losses([file.entries[problem] for problem in problems], new_tuner, outcomes):
+            checker.note_loss(file, entry, kind, cause)
         checker.notes += noise_warnings(outcomes)
     if not (checker.entries_measured or checker.findings):
         cause = f"there is no file for {' or '.join(map(str, devices))}"
@@ -45,20 +46,27 @@ def measure_files(checker: Checker, selection: Selection, device: str | None) ->
 
 
 def _losses(
-    entries: Sequence[Entry], tuner: LocalTuner, outcomes: list[TuningOutcome]
+    entries: Sequence[Entry], new_tuner: Callable[[], LocalTuner], outcomes: list[TuningOutcome]
 ) -> Iterator[tuple[Entry, str, str]]:
-    """The entries that fail, or that lose to one rival in every pass, since a single loss may be a busy moment's."""
+    """The entries that fail, or that lose to one rival in every pass.
+
+    A single loss may be a busy moment's, or due to where one process's tensors and threads happen to lie. So each pass
+    has a process of its own.
+    """
     suspects: list[tuple[Entry, list[dict[str, float]]]] = [(entry, []) for entry in entries]
     for number in range(_PASSES):
         earlier, suspects = suspects, []
-        for place, (entry, passes) in enumerate(earlier, 1):
-            outcome = tuner.tune(TuningTask(entry.problem, "", on_file=entry, audit=Audit(number * _PAUSE_S, True)))
-            outcomes.append(outcome)
-            say(f"[{place}/{len(earlier)}] {entry.problem}: measured{' again' * bool(number)}")
-            if outcome.cause:
-                yield entry, "failed", outcome.cause
-            elif _always_lost([*passes, outcome.losses]):
-                suspects.append((entry, [*passes, outcome.losses]))
+        with contextlib.closing(new_tuner()) as tuner:
+            for place, (entry, passes) in enumerate(earlier, 1):
+                outcome = tuner.tune(
+                    TuningTask(entry.problem, "", on_file=entry, audit=Audit(0.0, checks_results=True))
+                )
+                outcomes.append(outcome)
+                say(f"[{place}/{len(earlier)}] {entry.problem}: measured{' again' * bool(number)}")
+                if outcome.cause:
+                    yield entry, "failed", outcome.cause
+                elif _always_lost([*passes, outcome.losses]):
+                    suspects.append((entry, [*passes, outcome.losses]))
     for entry, passes in suspects:
         ratio, rival = max((statistics.median(each[name] for each in passes), name) for name in _always_lost(passes))
         yield entry, "slower", f"a call takes {ratio:.2f}x as long as with {_describe(rival, entry)}"
