@@ -143,11 +143,16 @@ class ScriptedTimer(Timer):
         self.cost, self.timed = cost, []
 
     def sampler(self, call, tensors):
-        real = triton.JITFunction.run
-        with mock.patch.object(triton.JITFunction, "run", autospec=True, side_effect=real) as run:
+        real, launches = triton.JITFunction.run, []
+
+        def run(*args, **kwargs):
+            launches.append(kwargs)
+            return real(*args, **kwargs)
+
+        with mock.patch.object(triton.JITFunction, "run", run):
             call(*tensors)
             call(*tensors)
-        settings = run.call_args.kwargs
+        settings = launches[-1]
         self.timed.append(settings)
         time = self.cost(settings)
         return lambda: time

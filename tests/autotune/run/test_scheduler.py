@@ -34,7 +34,8 @@ class StandIn:
     def tune(self, task):
         self._before()
         self.tuned.append(task.problem)
-        return TuningOutcome(task.problem, "new", Entry(task.problem, {"by": self.model.name}, time_us=1.0))
+        entry = Entry(task.problem, {"by": self.model.name}, time_us=1.0, default_us=1.0)
+        return TuningOutcome(task.problem, "new", entry)
 
     def finish(self, run):
         pass
