@@ -129,6 +129,7 @@ def test_warning_names_the_exemption_that_keeps_configs_whose_layouts_differ(tun
 
 
 @pytest.mark.parametrize("foreseen", [True, False])
+@pytest.mark.any_triton
 def test_problem_whose_copies_do_not_fit_is_reported_and_the_program_goes_on(tuning, config_dir, monkeypatch, foreseen):
     def no_room(self):
         raise torch.OutOfMemoryError("CUDA out of memory")
@@ -353,12 +354,14 @@ def test_new_problem_neither_reads_nor_writes_the_file_whose_size_would_set_its_
     assert (work, len(saved(config_dir))) == ([], 206)
 
 
+@pytest.mark.any_triton
 def test_partial_sums_that_are_all_zero_are_no_dispute(tuning, config_dir):
     with tuning():
         autotuned(blocks(32, 64), partial_sums)[grid](torch.zeros(128), torch.empty(128), torch.ones(4), 128)
     assert (winners(config_dir), "rejected (layout)" in tuning.said) == ([32], True)
 
 
+@pytest.mark.any_triton
 def test_partial_sums_with_other_totals_are_a_dispute(tuning, config_dir):
     def spoil(args):
         args["x"][0] += 5 * (args["BLOCK"] == 64)

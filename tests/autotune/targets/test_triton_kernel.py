@@ -94,6 +94,7 @@ FAULTS = {
 
 @pytest.mark.parametrize("reference", [user.doubled, None])
 @pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.any_triton
 def test_config_that_is_fast_but_wrong_is_rejected(run, config_dir, fault, reference):
     define(configs=with_fault(fault), reference=reference)
     status, said = run(f"tune {ONE} --json")
@@ -127,6 +128,7 @@ def test_finals_build_no_second_set_of_inputs(run, monkeypatch):
     assert in_finals == [[], []]
 
 
+@pytest.mark.any_triton
 def test_output_that_already_holds_the_answer_hides_nothing(run, config_dir):
     def answered(key, dtype, device):
         arguments = user.inputs(key, dtype, device)
@@ -254,6 +256,7 @@ def define_shifted():
     return define(shifted, key=["SIGN", "n"], inputs=inputs, reference=None)
 
 
+@pytest.mark.any_triton
 def test_recorded_workload_is_enough_to_rebuild_inputs(run, config_dir, tmp_path):
     kernel, x, workload = define_shifted(), torch.ones(100), tmp_path / "workload.json"
     launches = [(None, "minus"), (x.half(), "minus"), (x, "plus")]
