@@ -1,4 +1,4 @@
-"""What is tuned (a `Problem`), for what (a `DeviceModel`), and the answer (a `Config`)."""
+"""What tuning is for (a `DeviceModel`), and its answer for an op (a `Config`)."""
 
 import functools
 import glob
@@ -7,7 +7,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from foretune.kernels.errors import UsageError, quote, unknown
 
@@ -67,26 +67,6 @@ def parse_config(fields: Mapping[str, Any]) -> Config:
         if name not in fields:
             raise UsageError(f"the config has no {quote(name)}")
     return Config(**fields)
-
-
-class Problem(NamedTuple):
-    """One thing to tune, and the key of its entry. `dtype` and `shape` are in their stored form."""
-
-    op: str
-    dtype: str
-    shape: Shape
-
-    def __str__(self) -> str:
-        return f"{self.op} {self.dtype} {'x'.join(map(str, self.shape))}"
-
-
-def extra_axes(dtype: str) -> int:
-    """How many of a problem's last axes are sizes outside its kernel's key, which a dtype such as `float16:+T` names.
-
-    Only a problem that was tuned inside a program has any.
-    """
-    _, found, names = dtype.rpartition(":+")
-    return names.count("+") + 1 if found else 0
 
 
 @dataclass(frozen=True, eq=False)

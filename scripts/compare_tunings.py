@@ -11,7 +11,7 @@ import torch
 
 from foretune.autotune.measure.timing import interleave
 from foretune.autotune.review.figures import format_winner
-from foretune.autotune.targets.registry import get_target
+from foretune.autotune.targets.registry import on_device
 from foretune.kernels.backends import parse_device, require_backend
 from foretune.kernels.config import DeviceModel
 from foretune.kernels.configs.config_file import read_config_file
@@ -22,7 +22,7 @@ _PASSES, _ROUNDS, _CLOSE = 3, 21, 1.05
 
 def time_ratio(a: Entry, b: Entry, model: DeviceModel, device: torch.device) -> float:
     """The time of a call that follows `a`, over that of one that follows `b`."""
-    subject = get_target(a.problem.op).on_device(a.problem, model, device)
+    subject = on_device(a.problem, model, device)
     subject.open()
     calls = ((entry.use == "torch" and subject.fallback()) or subject.timed(entry.config) for entry in (a, b))
     first, second = interleave(dict(enumerate(subject.timer().sampler(*call) for call in calls)), _ROUNDS).values()

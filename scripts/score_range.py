@@ -14,12 +14,14 @@ from foretune.autotune.measure.timing import interleave
 from foretune.autotune.run.device_tuner import LocalTuner
 from foretune.autotune.run.plan import Selection
 from foretune.autotune.run.task import TuningTask
-from foretune.autotune.targets.base import knobs_key
-from foretune.autotune.targets.registry import get_target
+from foretune.autotune.targets.registry import on_device
 from foretune.kernels.backends import parse_device
-from foretune.kernels.config import Problem, Shape
+from foretune.kernels.config import Shape
+from foretune.kernels.configs.lookup import explain_choice
 from foretune.kernels.configs.size_range import SizeRange
 from foretune.kernels.errors import ForetuneError, UsageError
+from foretune.kernels.problem import Problem
+from foretune.kernels.spec import knobs_key
 
 _ROUNDS = 21
 
@@ -32,8 +34,8 @@ def draw(sizes: SizeRange, rng: random.Random, by_ratio: bool) -> Shape:
 
 def share_of_searched(problem: Problem, tuner: LocalTuner, device: torch.device) -> float:
     """The winner's time over that of lookup's choice, in new rounds. Either may be torch."""
-    target, run = get_target(problem.op), f"score-{uuid.uuid4().hex}"
-    chosen = target.choice(problem, tuner.model, "strict")
+    run = f"score-{uuid.uuid4().hex}"
+    chosen = explain_choice(problem, tuner.model, "strict")
     try:
         outcome = tuner.tune(TuningTask(problem, run))
     finally:
@@ -46,7 +48,7 @@ def share_of_searched(problem: Problem, tuner: LocalTuner, device: torch.device)
     ]
     if len({config and knobs_key(config) for config in sides}) == 1:
         return 1.0
-    subject = target.on_device(problem, tuner.model, device)
+    subject = on_device(problem, tuner.model, device)
     subject.open()
     calls, timer = (
         [subject.fallback() if config is None else subject.timed(config) for config in sides],
@@ -70,10 +72,10 @@ def main() -> None:
     with contextlib.closing(LocalTuner(device)) as tuner:
         for key, sizes in ranges:
             rng, shares = random.Random(0), []
-            for problem in [Problem(*key, draw(sizes, rng, args.by_ratio)) for _ in range(args.sizes)]:
+            for problem in [key.at(draw(sizes, rng, args.by_ratio)) for _ in range(args.sizes)]:
                 shares.append(share_of_searched(problem, tuner, device))
                 print(f"{problem}: {shares[-1]:.3f}", flush=True)
-            print(f"{' '.join(key)} {sizes}: mean {statistics.fmean(shares):.3f}, least {min(shares):.3f}", flush=True)
+            print(f"{key} {sizes}: mean {statistics.fmean(shares):.3f}, least {min(shares):.3f}", flush=True)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """A built-in's name is refused, and what was stored while users' ops could share one still opens."""
 
 import pickle
+from dataclasses import replace
 
 import pytest
 import torch
@@ -8,7 +9,6 @@ import torch
 import foretune
 from foretune.autotune.cli import main
 from foretune.kernels import backends
-from foretune.kernels.config import Problem
 from foretune.kernels.configs.config_file import ConfigFile, read_config_file, with_rule
 from foretune.kernels.configs.rule import Rule
 from foretune.kernels.configs.workload import add_to_workload
@@ -16,6 +16,7 @@ from foretune.kernels.dispatch import user_ops
 from foretune.kernels.errors import DefinitionError
 from foretune.kernels.factory import forget_plans
 from foretune.kernels.ops import registry
+from foretune.kernels.problem import Problem
 from foretune.kernels.store import Entry, save_entries
 from support.beside_torch import quarters
 from support.tuning import InProcessWorker
@@ -68,8 +69,8 @@ def test_triton_kernel_with_a_built_ins_name_is_refused():
 
 
 def test_entry_and_workload_with_the_prefix_are_the_built_ins(config_dir, tmp_path):
-    stored = SOFTMAX._replace(op="foretune.softmax")
-    save(config_dir, Entry(stored, OURS), Entry(SOFTMAX._replace(shape=(48,)), OURS), Entry(SOFTMAX, TRITONS))
+    stored = replace(SOFTMAX, op="foretune.softmax")
+    save(config_dir, Entry(stored, OURS), Entry(SOFTMAX.at((48,)), OURS), Entry(SOFTMAX, TRITONS))
     with foretune.mode("strict"), pytest.warns(foretune.ForetuneWarning, match="ignored"):
         kernel = foretune.get_kernel("softmax", X.dtype, X.shape, "cpu")
     assert (kernel.config.as_dict(), kernel.source) == (OURS, "exact")
@@ -84,13 +85,13 @@ def test_tuning_the_built_in_keeps_the_entry_of_a_users_op_of_that_name(config, 
     for _ in range(2):
         command = "tune --device cpu --trials 1 --dtype float32 --op softmax --shape 6x8"
         assert main(command.split()) == 0
-    entries, moved = read_config_file(path).entries, SOFTMAX._replace(op="my_softmax")
+    entries, moved = read_config_file(path).entries, replace(SOFTMAX, op="my_softmax")
     assert set(entries) == {SOFTMAX, moved}
     assert entries[moved] == Entry(moved, config, time_us=7.0, kernel_hash="users")
 
 
 def test_rule_of_the_built_in_does_not_overwrite_that_of_a_users_op(tmp_path):
-    users, ours = (Rule(SOFTMAX[:2], (OURS,), {}, (), kernel_hash=owner) for owner in ("users", "ours"))
+    users, ours = (Rule(SOFTMAX.kind, (OURS,), {}, (), kernel_hash=owner) for owner in ("users", "ours"))
     with pytest.warns(foretune.ForetuneWarning, match="kept as .my_softmax"):
         file = with_rule(ConfigFile(tmp_path, cpu(), rules={users.key: users}), ours.key, ours)
     assert {key[0]: rule.kernel_hash for key, rule in file.rules.items()} == {"softmax": "ours", "my_softmax": "users"}

@@ -12,12 +12,12 @@ from foretune.autotune.benchmarks.rival import compiled
 from foretune.autotune.processes.child import mark_step
 from foretune.autotune.verify.verifier import random_call
 from foretune.kernels.backends import require_backend
-from foretune.kernels.config import Problem
 from foretune.kernels.configs.lookup import choose
 from foretune.kernels.dtypes import parse_dtype
 from foretune.kernels.factory import get_kernel
 from foretune.kernels.folders import cache_folder
 from foretune.kernels.ops import get_op
+from foretune.kernels.problem import Problem
 
 Compiler = Literal["foretune", "torch.compile"]
 
@@ -32,7 +32,7 @@ class FirstCall(NamedTuple):
 
 def first_calls(compiler: Compiler, problems: Sequence[Problem], device: torch.device) -> list[FirstCall]:
     """Make each problem's first call, in order. The caches are to lie side by side in a folder of their own."""
-    cases = [Case(get_op(op), parse_dtype(dtype), shape) for op, dtype, shape in problems]
+    cases = [Case(get_op(p.op), parse_dtype(p.dtype), p.shape) for p in problems]
     return [_first_call(compiler, case, device) for case in cases]
 
 

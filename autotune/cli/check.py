@@ -12,6 +12,7 @@ from foretune.autotune.arguments import add_options, import_modules
 from foretune.autotune.review.check import Checker
 from foretune.autotune.review.files import expand
 from foretune.autotune.tables import plain, print_line
+from foretune.kernels.configs.fields import problem_fields
 from foretune.kernels.errors import FileError, UsageError
 from foretune.kernels.folders import own_folders, warn_of_lost_folders
 
@@ -74,7 +75,8 @@ def _print_findings(checker: Checker, paths: list[Path]) -> None:
 
 def _print_json(checker: Checker, paths: list[Path]) -> None:
     faults = [
-        {**vars(finding), "problem": finding.problem and finding.problem._asdict()} for finding in checker.findings
+        {**vars(finding), "problem": finding.problem and problem_fields(finding.problem)}
+        for finding in checker.findings
     ]
     result = {
         "files": paths,

@@ -14,6 +14,7 @@ from foretune.autotune.review.figures import format_time, format_winner, problem
 from foretune.autotune.review.files import warn_of
 from foretune.autotune.tables import markdown_table, markdown_text, plain, print_line, print_table, print_text
 from foretune.kernels.configs.entry import entry_fields
+from foretune.kernels.configs.fields import kind_fields, problem_fields
 from foretune.kernels.configs.rule import rule_fields
 from foretune.kernels.errors import UsageError, quote
 
@@ -77,7 +78,7 @@ def _failures(diff: DeviceDiff, limit: float) -> list[str]:
 def _print_diff(diff: DeviceDiff, as_markdown: bool) -> None:
     counts = Counter[str](change.kind for change in diff.changes)
     parts = [f"{counts[kind]} {words}" for kind, words in _COUNTED.items() if counts[kind]]
-    rules = [[*change.key, change.kind, str(change)] for change in diff.rule_changes]
+    rules = [[change.key.op, change.key.types, change.kind, str(change)] for change in diff.rule_changes]
     parts += [f"{len(rules)} rule{'s differ' if rules[1:] else ' differs'}"] * bool(rules)
     title = f"{diff.device}: {', '.join(parts) or 'no changes'}"
     rows = [_row(change) for change in diff.changes if change.kind != "other"]
@@ -107,7 +108,7 @@ def _row(change: Change) -> list[str]:
 def _as_json(diff: DeviceDiff) -> dict[str, Any]:
     changes = [
         {
-            **change.problem._asdict(),
+            **problem_fields(change.problem),
             "change": change.kind,
             "percent_slower": change.percent_slower,
             "old": change.old and entry_fields(change.old),
@@ -117,7 +118,7 @@ def _as_json(diff: DeviceDiff) -> dict[str, Any]:
     ]
     rules = [
         {
-            **dict(zip(("op", "dtype"), change.key, strict=True)),
+            **kind_fields(change.key),
             "change": change.kind,
             "old": change.old and rule_fields(change.old),
             "new": change.new and rule_fields(change.new),

@@ -16,6 +16,7 @@ from foretune.autotune.arguments import matches, split_names
 from foretune.autotune.review.files import entries_by_device, expand, read_configs, rules_of, warn_of, warn_of_typos
 from foretune.autotune.review.report import DeviceReport, render_report, speed_up, winning_strategy
 from foretune.autotune.tables import print_line, print_text
+from foretune.kernels.configs.fields import problem_fields
 from foretune.kernels.configs.rule import rule_fields
 from foretune.kernels.configs.text import located
 from foretune.kernels.errors import FileError, UsageError, quote
@@ -67,7 +68,7 @@ def run(args: argparse.Namespace) -> int:
 def _narrowed(report: DeviceReport, patterns: Sequence[str]) -> DeviceReport:
     ops = {problem.op for problem in report.entries if any(matches(pattern, problem.op) for pattern in patterns)}
     entries = {problem: entry for problem, entry in report.entries.items() if problem.op in ops}
-    return DeviceReport(report.device, entries, {key: rule for key, rule in report.rules.items() if key[0] in ops})
+    return DeviceReport(report.device, entries, {key: rule for key, rule in report.rules.items() if key.op in ops})
 
 
 def _write_reports(reports: Sequence[DeviceReport], folder: Path) -> list[Path]:
@@ -108,7 +109,7 @@ def _write_charts(report: DeviceReport, page: Path) -> dict[str, list[str]]:
 
 def _as_json(report: DeviceReport) -> dict[str, Any]:
     entries = [
-        {**problem._asdict(), "winner": winning_strategy(entry), "speed_up": speed_up(entry)}
+        {**problem_fields(problem), "winner": winning_strategy(entry), "speed_up": speed_up(entry)}
         for problem, entry in sorted(report.entries.items())
     ]
     coverage = [

@@ -8,8 +8,6 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from foretune.autotune.arguments import add_options, import_modules, matches, parse_shapes, split_names
 from foretune.autotune.review.figures import (
     ENTRY_HEADERS,
@@ -24,21 +22,22 @@ from foretune.autotune.review.files import warn_of_typos_in
 from foretune.autotune.review.rules import rule_standing
 from foretune.autotune.run.plan import Selection, dtype_names
 from foretune.autotune.tables import print_line, print_table
-from foretune.autotune.targets.base import Knobs
-from foretune.autotune.targets.registry import find_target, get_target
 from foretune.kernels.backends import parse_device, require_backend
-from foretune.kernels.config import DeviceModel, Problem, extra_axes
+from foretune.kernels.catalog import find_spec, get_spec
+from foretune.kernels.config import DeviceModel
 from foretune.kernels.configs.entry import Entry, entry_fields
+from foretune.kernels.configs.fields import problem_fields
 from foretune.kernels.configs.in_force import in_force
-from foretune.kernels.configs.lookup import Choice, ConfigChooser, entries_in_force
+from foretune.kernels.configs.lookup import Choice, ConfigChooser, entries_in_force, explain_choice
 from foretune.kernels.configs.rule_in_force import RuleEntry
 from foretune.kernels.configs.size_range import spell
-from foretune.kernels.configs.validity import standing_of
+from foretune.kernels.configs.validity import state_of
 from foretune.kernels.errors import NotTunedError, UsageError
 from foretune.kernels.folders import config_folders
 from foretune.kernels.modes import current_mode
-from foretune.kernels.ops import find_op
-from foretune.kernels.triton_kernels.adopted import register_if_imported
+from foretune.kernels.ops import find_op, registry
+from foretune.kernels.problem import Problem
+from foretune.kernels.spec import Knobs
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -64,21 +63,23 @@ def run(args: argparse.Namespace) -> int:
 def _selection(args: argparse.Namespace, model: DeviceModel) -> Selection:
     """A kernel that was tuned inside a program is known only by its entries, and `--op` may be a pattern for those."""
     names = split_names(args.op, "op")
-    on_file = dict.fromkeys(op for op, dtype in in_force(model).groups if extra_axes(dtype))
+    on_file = dict.fromkeys(kind.op for kind in in_force(model).groups if kind.unkeyed)
     matched = {
         name: found
         for name in names
-        if not find_target(name) and (found := [op for op in on_file if matches(name, op)])
+        if not registry.find(name) and (found := [op for op in on_file if matches(name, op)])
     }
     if not matched:
         return Selection.parse(args.op, args.dtype, args.shape)
-    ops = [op for name in names for op in matched.get(name) or [get_target(name).name]]
+    ops = [op for name in names for op in matched.get(name) or [get_spec(name).name]]
     dtypes = [name for typed in split_names(args.dtype, "dtype") for name in dtype_names(typed, only_ops=False)]
     return Selection(ops, dtypes, parse_shapes(args.shape))
 
 
 def _problems(selection: Selection, model: DeviceModel) -> list[Problem]:
-    defined = [name for name in selection.ops if name == "all" or find_target(name)]
+    defined = [
+        name for name in selection.ops if name == "all" or ((spec := find_spec(name)) and not spec.depends_on_device)
+    ]
     problems = replace(selection, ops=defined).problems()
     if others := [name for name in selection.ops if name not in defined]:
         wanted = Selection(others, selection.dtypes)
@@ -86,7 +87,7 @@ def _problems(selection: Selection, model: DeviceModel) -> list[Problem]:
         if not tuned:
             raise UsageError(f"no entry of {others[0]} has this dtype; leave out --dtype and --shape to list them")
         for shape in selection.shapes:
-            if not (alike := [each._replace(shape=shape) for each in tuned if len(each.shape) == len(shape)]):
+            if not (alike := [each.at(shape) for each in tuned if len(each.shape) == len(shape)]):
                 example = spell(tuned[0].shape)
                 raise UsageError(
                     f"give a shape of {tuned[0].op} with the axes that its entries have, such as {example}"
@@ -106,7 +107,7 @@ class _FileChooser(ConfigChooser[Knobs]):
 
     def kernel_hash(self) -> str:
         """Taken on trust from the nearest entry."""
-        group = self.in_force.groups.get(self.problem[:2])
+        group = self.in_force.groups.get(self.problem.kind)
         return next((entry.kernel_hash for entry, _ in group.checked_for(self.problem)), "") if group else ""
 
     def defaults(self, mode: str, reason: str) -> Iterator[Choice[Knobs]]:
@@ -117,8 +118,7 @@ class _FileChooser(ConfigChooser[Knobs]):
 
 
 def _state(entry: Entry, model: DeviceModel) -> dict[str, str]:
-    register_if_imported(entry.problem.op)
-    kind, cause = standing_of(entry, model, in_space=not isinstance(entry, RuleEntry))
+    kind, cause = state_of(entry, model, in_space=not isinstance(entry, RuleEntry))
     return {"state": kind, "cause": cause}
 
 
@@ -132,7 +132,7 @@ def _list_entries(selection: Selection, model: DeviceModel, quiet: bool) -> list
         for path, group in groupby(sorted(found, key=lambda pair: pair[1]), lambda pair: pair[1]):
             rows = [_row(entry, model, states[entry.problem]["state"]) for entry, _ in group]
             print_table((*ENTRY_HEADERS, "state"), rows, title=f"from {path}")
-        keys = {entry.problem[:2] for entry, _ in found}
+        keys = {entry.problem.kind for entry, _ in found}
         rules = [group.rule.as_used() for key, group in in_force(model).groups.items() if group.rule and key in keys]
         if rules:
             rows = [[*map(str, rule_row(rule)), rule_standing(rule, model).kind] for rule in rules]
@@ -151,17 +151,16 @@ def _list_entries(selection: Selection, model: DeviceModel, quiet: bool) -> list
 
 
 def _row(entry: Entry, model: DeviceModel, state: str) -> list[str]:
-    target = find_target(entry.problem.op) if state in ("current", "stale") else None
-    subject = target and target.on_device(entry.problem, model, torch.device("meta"))
-    return [*entry_row(entry, subject.bytes_moved() if subject else None), state]
+    target = find_spec(entry.problem.op) if state in ("current", "stale") else None
+    return [*entry_row(entry, target.bytes_moved(entry.problem) if target else None), state]
 
 
 def _explain(problem: Problem, model: DeviceModel, mode: str, quiet: bool) -> dict[str, Any]:
     try:
-        if extra_axes(problem.dtype):
+        if problem.unkeyed:
             chosen = next(_FileChooser(problem, model).choices(mode))
         else:
-            chosen = get_target(problem.op).choice(problem, model, mode)
+            chosen = explain_choice(problem, model, mode)
     except NotTunedError as error:
         chosen = Choice({}, "none", reason=str(error))
     entry = chosen.entry
@@ -185,12 +184,12 @@ def _explain(problem: Problem, model: DeviceModel, mode: str, quiet: bool) -> di
             if entry.checked:
                 print_line(f"  span:   {entry.checked} was checked")
             print_line(f"  state:  {state['cause'] or state['state']}")
-    return {**problem._asdict(), **vars(chosen), "entry": entry and entry_fields(entry), **state, **ruling}
+    return {**problem_fields(problem), **vars(chosen), "entry": entry and entry_fields(entry), **state, **ruling}
 
 
 def _ruling(problem: Problem, entry: RuleEntry, model: DeviceModel) -> dict[str, Any]:
     """How the rule ranks the kept configs and torch at this size, and the tuned range that holds it."""
-    rule, op = in_force(model).groups[entry.problem[:2]].rule, find_op(problem.op)
+    rule, op = in_force(model).groups[entry.problem.kind].rule, find_op(problem.op)
     assert rule is not None
     stand_in = op and op.stand_in(problem.shape)
     shape = stand_in[1] if stand_in and stand_in[0].name == entry.problem.op else problem.shape

@@ -24,10 +24,10 @@ from foretune.autotune.run.output_file import TuningRequest
 from foretune.autotune.run.plan import Selection, group_workload, tunable
 from foretune.autotune.run.scheduler import TuningRun
 from foretune.autotune.run.summary import progress, report, say
-from foretune.kernels.config import Problem
-from foretune.kernels.configs.workload import as_called_now, read_workload
+from foretune.kernels.configs.workload import read_workload
 from foretune.kernels.errors import UsageError
 from foretune.kernels.folders import output_folder
+from foretune.kernels.problem import Problem
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -157,6 +157,6 @@ def _folder(args: argparse.Namespace) -> Path:
 def _recorded(paths: list[Path], selection: Selection) -> Counter[Problem]:
     calls: Counter[Problem] = Counter()
     for path in paths:
-        recorded = as_called_now(read_workload(path))
+        recorded = read_workload(path)
         calls.update({problem: recorded[problem] for problem in tunable(recorded, path, selection)})
     return calls

@@ -11,11 +11,13 @@ from foretune.autotune.measure.crowding import Crowding
 from foretune.autotune.measure.race import CLEARLY_SLOWER, TORCH, Leader, doubt, first_look, race, ranked, torch_wins
 from foretune.autotune.measure.rematch import PAUSES_S, TORCH_IN_REACH, Race, Series
 from foretune.autotune.measure.timing import Timing, interleave, take_sample
-from foretune.autotune.targets.base import DeviceProblem, Knobs, Timed, knobs_key
-from foretune.autotune.targets.registry import get_target
+from foretune.autotune.targets.base import DeviceProblem, Timed
+from foretune.autotune.targets.registry import on_device
 from foretune.kernels.backends.base import Sampler
-from foretune.kernels.config import DeviceModel, Problem, Shape
+from foretune.kernels.config import DeviceModel, Shape
 from foretune.kernels.configs.entry import Entry
+from foretune.kernels.problem import Problem
+from foretune.kernels.spec import Knobs, knobs_key
 
 _PER_CALL_ROUNDS = 21
 _DISPATCH_MATTERS_US = 500
@@ -50,7 +52,7 @@ class Measurer:
         self._samplers: dict[str, Sampler] = {}
 
     def open(self, problem: Problem, model: DeviceModel, device: torch.device) -> None:
-        self.hold(get_target(problem.op).on_device(problem, model, device))
+        self.hold(on_device(problem, model, device))
 
     def hold(self, subject: DeviceProblem) -> None:
         """Like `open`, for a problem that was built in this process."""

@@ -16,12 +16,14 @@ from foretune.autotune.program.session import Session
 from foretune.autotune.run import budget
 from foretune.autotune.tables import plain
 from foretune.autotune.targets.base import DeviceProblem
-from foretune.autotune.targets.op import OpProblem
+from foretune.autotune.targets.call import CallProblem
+from foretune.autotune.targets.registry import on_device
 from foretune.autotune.targets.triton_launch import LaunchProblem
 from foretune.kernels.backends import require_backend
 from foretune.kernels.config import DeviceModel
+from foretune.kernels.configs.fields import problem_fields
 from foretune.kernels.configs.in_force import in_force
-from foretune.kernels.configs.lookup import ConfigChooser, OpChooser
+from foretune.kernels.configs.lookup import ConfigChooser
 from foretune.kernels.triton_kernels.choosing import LaunchChooser
 from foretune.kernels.triton_kernels.keys import device_of
 
@@ -33,7 +35,7 @@ class ProgramCall:
 
     def __init__(self, session: Session, chooser: ConfigChooser[Any], model: DeviceModel) -> None:
         self.session, self.chooser, self.model = session, chooser, model
-        self.problem, device = chooser.problem, None
+        self.problem, device = chooser.problem, chooser.device
         if isinstance(chooser, LaunchChooser):
             self.problem, device = chooser.sized_problem, device_of(chooser.arguments.values())
         self.device = device or _device_like(model)
@@ -42,9 +44,8 @@ class ProgramCall:
         chooser, where = self.chooser, (self.problem, self.model, self.device)
         if isinstance(chooser, LaunchChooser):
             exempt = exempt_in(self.session, chooser.tunable.name, chooser.tunable.layout.parameters)
-            return LaunchProblem(*where, chooser.tunable, chooser.arguments, exempt, mark)
-        assert isinstance(chooser, OpChooser)
-        return OpProblem(*where, chooser.op)
+            return LaunchProblem(chooser.tunable, *where, chooser.arguments, exempt, mark)
+        return CallProblem(chooser.spec, *where, chooser.arguments) if chooser.arguments else on_device(*where)
 
     def is_late(self) -> bool:
         return budget.now() >= self.session.deadline
@@ -82,14 +83,14 @@ class ProgramCall:
         if not self.is_late():
             return
         with contextlib.suppress(Exception):  # Only a line of the report is lost.
-            group = in_force(self.model, may_lag=True).groups.get(self.problem[:2])
+            group = in_force(self.model, may_lag=True).groups.get(self.problem.kind)
             filed = group and group.by_shape.get(self.problem.shape)
             entry, subject = filed.entry if filed else None, self.subject(lambda step: None)
             if not (entry and not entry.is_coarse and subject.is_current(entry)):
                 self._note("left", "the budget was spent")
 
     def _note(self, status: str, cause: str) -> None:
-        fields = {**self.problem._asdict(), "status": status, "cause": cause, "trials": 0, "failures": []}
+        fields = {**problem_fields(self.problem), "status": status, "cause": cause, "trials": 0, "failures": []}
         self.session.record_note((self.model, self.problem), {**fields, "device": asdict(self.model)})
 
 

@@ -8,7 +8,8 @@ from foretune.autotune.failures import Failure
 from foretune.autotune.run.summary import outcome_fields
 from foretune.autotune.run.task import TuningOutcome
 from foretune.kernels.config import DeviceModel
-from foretune.kernels.configs.entry import Entry, parse_entry, parse_problem
+from foretune.kernels.configs.entry import Entry, parse_entry
+from foretune.kernels.configs.fields import parse_problem
 from foretune.kernels.configs.rejection import parse_rejection
 
 _DETAILS = ("cause", "trials", "doubt", "crowding", "remark", "ratios")

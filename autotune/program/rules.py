@@ -13,9 +13,10 @@ from foretune.autotune.run.scheduler import TuningRun
 from foretune.autotune.run.summary import say
 from foretune.autotune.run.task import TuningOutcome
 from foretune.kernels.backends import require_backend
-from foretune.kernels.config import DeviceModel, Problem
+from foretune.kernels.config import DeviceModel
 from foretune.kernels.configs.config_file import read_config_file
 from foretune.kernels.ops import find_op
+from foretune.kernels.problem import Problem
 
 
 def learn_rules(folder: Path, model: DeviceModel, outcomes: Sequence[TuningOutcome], deadline: float) -> None:
@@ -28,13 +29,13 @@ def learn_rules(folder: Path, model: DeviceModel, outcomes: Sequence[TuningOutco
     file = read_config_file(folder / model.file_name)
     on_file = {(problem, e.kernel_hash, e.compiler) for problem, e in file.entries.items()}
     tuned = [(e, outcome) for e, outcome in tuned if (e.problem, e.kernel_hash, e.compiler) in on_file]
-    learner, made_with = Learner(file), {entry.problem[:2]: (entry.kernel_hash, entry.compiler) for entry, _ in tuned}
-    learner.note_current(e for p, e in file.entries.items() if made_with.get(p[:2]) == (e.kernel_hash, e.compiler))
+    learner, made_with = Learner(file), {entry.problem.kind: (entry.kernel_hash, entry.compiler) for entry, _ in tuned}
+    learner.note_current(e for p, e in file.entries.items() if made_with.get(p.kind) == (e.kernel_hash, e.compiler))
     # An op's rule has just been learned from better times, unless that was cut short.
     due = [key for key in made_with if learner.is_due(key)]
     for entry, outcome in tuned:
         is_as_saved = file.entries[entry.problem].config == entry.config
-        if is_as_saved and (not find_op(entry.problem.op) or entry.problem[:2] in due):
+        if is_as_saved and (not find_op(entry.problem.op) or entry.problem.kind in due):
             learner.note_compared(outcome)
     for key in filter(learner.is_due, made_with):
         learner.save(key)

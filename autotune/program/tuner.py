@@ -13,11 +13,11 @@ from foretune.autotune.program import own_thread
 from foretune.autotune.program.session import Session
 from foretune.autotune.program.timeouts import let_ranks_wait
 from foretune.kernels import torch_overrides
-from foretune.kernels.config import DeviceModel, Problem
+from foretune.kernels.config import DeviceModel
 from foretune.kernels.configs import lookup
 from foretune.kernels.configs.shape_index import ShapeIndex
 from foretune.kernels.ops.registry import base_name
-from foretune.kernels.triton_kernels.choosing import LaunchChooser
+from foretune.kernels.problem import Kind, Problem
 from foretune.kernels.triton_kernels.patching import patch_triton
 
 
@@ -60,7 +60,7 @@ class ProgramTuner:
     def __init__(self, session: Session) -> None:
         self._session = session
         self._met: set[tuple[DeviceModel, Problem]] = set()
-        self._op_shapes: dict[tuple[DeviceModel, str, str], ShapeIndex] = defaultdict(ShapeIndex)
+        self._op_shapes: dict[tuple[DeviceModel, Kind], ShapeIndex] = defaultdict(ShapeIndex)
         self._callers: set[int] = set()
         self._was_forked_while_busy = False
         self.start_afresh()
@@ -106,15 +106,15 @@ class ProgramTuner:
             call.tune(_tune_here)
             with self._notes_lock:
                 self._met.add((model, call.problem))
-                if not isinstance(chooser, LaunchChooser):
-                    self._op_shapes[model, call.problem.op, call.problem.dtype].add(call.problem.shape)
+                if not chooser.spec.needs_evidence:
+                    self._op_shapes[model, call.problem.kind].add(call.problem.shape)
 
     def _has_met(self, model: DeviceModel, problem: Problem) -> bool:
         """As in a workload, an op's near sizes share a winner. Otherwise generating text would tune at every token."""
         from foretune.autotune.run.plan import near_shape
 
         with self._notes_lock:
-            shapes = self._op_shapes.get((model, problem.op, problem.dtype))
+            shapes = self._op_shapes.get((model, problem.kind))
             return (model, problem) in self._met or (
                 shapes is not None and near_shape(problem.shape, shapes) is not None
             )

@@ -84,7 +84,7 @@ def _put_in_force(file: OutputFile, outcome: TuningOutcome) -> TuningOutcome:
     outcome, known, op = file.write(outcome), in_force(file.model), outcome.problem.op
     known.rejections[op] = list(rejections_after(tuple(known.rejections.get(op, ())), outcome))
     if outcome.entry:
-        known.groups.setdefault(outcome.problem[:2], Group()).add(outcome.entry, file.path)
+        known.groups.setdefault(outcome.problem.kind, Group()).add(outcome.entry, file.path)
     return outcome
 
 

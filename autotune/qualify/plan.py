@@ -14,10 +14,11 @@ from foretune.autotune.processes.jobs import ChildJob
 from foretune.autotune.qualify import program, work
 from foretune.autotune.qualify.place import Place, digest
 from foretune.autotune.selftest.run import selftest_jobs
-from foretune.kernels.config import Config, Problem, Shape
+from foretune.kernels.config import Config, Shape
 from foretune.kernels.dtypes import dtype_name
 from foretune.kernels.ops import Op
 from foretune.kernels.ops.activations import ACTIVATIONS
+from foretune.kernels.problem import Problem
 
 # An op of every family, and the commonest others.
 _FIRST_OPS = ("relu", "sum", "linear", "softmax", "gelu", "silu", "rms_norm")

@@ -22,11 +22,12 @@ from foretune.autotune.selftest.checks import Outcome
 from foretune.autotune.selftest.run import Tally
 from foretune.autotune.verify.verifier import OpCase, Verifier, make_case
 from foretune.kernels.backends import require_backend
-from foretune.kernels.config import Config, Problem
+from foretune.kernels.config import Config
 from foretune.kernels.configs.workload import add_to_workload
 from foretune.kernels.dtypes import parse_dtype
 from foretune.kernels.errors import ForetuneError
 from foretune.kernels.ops import get_op
+from foretune.kernels.problem import Problem
 
 Found = dict[str, Any]
 

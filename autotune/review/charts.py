@@ -49,7 +49,7 @@ def draw_charts(report: DeviceReport) -> dict[str, list[bytes]]:
             "speed-up": list(map(_png, _speed_up_charts(report))),
             **{
                 f"sizes of {markdown_text(op)}": list(map(_png, _kept_charts(report, op)))
-                for op in sorted({op for op, _ in report.rules})
+                for op in sorted({kind.op for kind in report.rules})
             },
         }
 
@@ -140,7 +140,7 @@ def _draw_panel(axes: Axes, op: str, curves: Mapping[str, Sequence[tuple[int, fl
 
 
 def _kept_charts(report: DeviceReport, op: str) -> Iterator[Figure]:
-    rules = [rule for key, rule in sorted(report.rules.items()) if key[0] == op]
+    rules = [rule for key, rule in sorted(report.rules.items()) if key.op == op]
     tables = [(rule, table) for rule in rules for table in _series(report.kept_times(rule)) if len(table) > 1]
     for page in _pages(tables, _RULES_PER_CHART):
         figure = Figure(figsize=(9, 3.8 * len(page)), layout="constrained")
@@ -165,7 +165,7 @@ def _series(table: Mapping[Shape, Times]) -> list[dict[Shape, Times]]:
 
 def _draw_kept(figure: SubFigure, rule: Rule, table: Mapping[Shape, Sequence[float | None]]) -> None:
     """Times span orders of magnitude, which hides who wins, so a second panel has each over the best."""
-    op, rank = find_op(rule.key[0]), len(min(table))
+    op, rank = find_op(rule.key.op), len(min(table))
     varying = [axis for axis in range(rank) if len({shape[axis] for shape in table}) > 1]
     names = [op.axes[axis] if op and len(op.axes) == rank else f"axis {axis + 1}" for axis in varying]
     sizes = [min(max(math.prod(shape[axis] for axis in varying), 1), 1e30) for shape in table]
@@ -194,5 +194,5 @@ def _draw_kept(figure: SubFigure, rule: Rule, table: Mapping[Shape, Sequence[flo
         axis.set_major_formatter(EngFormatter(sep=""))
         axis.set_minor_locator(NullLocator())
     span = SizeRange(*(tuple(map(end, zip(*table, strict=True))) for end in (min, max)))
-    figure.suptitle(_label(" ".join([*rule.key, str(span)]), 90))
+    figure.suptitle(_label(f"{rule.key} {span}", 90))
     figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=2, frameon=False)

@@ -8,23 +8,22 @@ from pathlib import Path
 
 from foretune.autotune.review.files import read_either
 from foretune.autotune.review.rules import rule_notes, rule_standing
-from foretune.autotune.targets.registry import find_target
-from foretune.kernels.config import DeviceModel, Problem, extra_axes
+from foretune.kernels.catalog import find_spec
+from foretune.kernels.config import DeviceModel
 from foretune.kernels.configs.config_file import ConfigFile
 from foretune.kernels.configs.entry import Entry, Fault
 from foretune.kernels.configs.evidence import Evidence, Objections
 from foretune.kernels.configs.lookup import is_covered, selecting_words
 from foretune.kernels.configs.rejection import Rejection
-from foretune.kernels.configs.rule import RuleKey
 from foretune.kernels.configs.rule_in_force import rules_in_force
 from foretune.kernels.configs.shape_index import index_by_op_and_dtype
 from foretune.kernels.configs.size_range import SizeRange
 from foretune.kernels.configs.text import CONFLICT, located
-from foretune.kernels.configs.validity import Standing, advice_on, standing_of, typo_in
+from foretune.kernels.configs.validity import EntryState, advice_on, state_of, typo_in
 from foretune.kernels.configs.workload import WorkloadFile, read_workload_file
 from foretune.kernels.errors import FileError, UsageError, quote
 from foretune.kernels.ops.registry import find
-from foretune.kernels.triton_kernels.adopted import register_if_imported
+from foretune.kernels.problem import Kind, Problem
 
 _EDIT_LINE = "correct or delete the line"
 _EDIT_RULE = "correct the rule, or delete it and tune with --missing to learn it again"
@@ -58,7 +57,7 @@ class Checker:
     _folders: dict[DeviceModel, Path] = field(default_factory=dict)
     _tuned: dict[DeviceModel, dict[Problem, Entry]] = field(default_factory=lambda: defaultdict(dict))
     _rejections: dict[tuple[DeviceModel, str], list[Rejection]] = field(default_factory=lambda: defaultdict(list))
-    _ranges: dict[tuple[DeviceModel, RuleKey], list[SizeRange]] = field(default_factory=dict)
+    _ranges: dict[tuple[DeviceModel, Kind], list[SizeRange]] = field(default_factory=dict)
 
     def check_file(self, path: Path, *, in_folder: bool) -> None:
         """Check a config file or a workload. Only one that was found in a folder must have lookup's name."""
@@ -102,20 +101,18 @@ class Checker:
             entries = self._tuned[device]
             tuned = index_by_op_and_dtype(entries)
             checked = {
-                key: Evidence((e, folder) for p, e in entries.items() if p[:2] == key)
+                key: Evidence((e, folder) for p, e in entries.items() if p.kind == key)
                 for key in _needing_evidence(entries)
             }
             for problem in sorted(file.problems):
-                if evidence := checked.get(problem[:2]):
+                if evidence := checked.get(problem.kind):
                     is_served = evidence.serves(problem, self._rejections[device, problem.op])
                 else:
-                    ranges = self._ranges.get((device, problem[:2]), ())
-                    is_served = any(s.holds(problem.shape) for s in ranges) or is_covered(problem, tuned[problem[:2]])
+                    ranges = self._ranges.get((device, problem.kind), ())
+                    is_served = any(s.holds(problem.shape) for s in ranges) or is_covered(problem, tuned[problem.kind])
                 if not is_served:
                     # `tune` skips a line with a typo, so it would mend nothing.
-                    way_out = (
-                        _EDIT_LINE if typo_in(problem) else _tune_program(folder) if extra_axes(problem.dtype) else mend
-                    )
+                    way_out = _EDIT_LINE if typo_in(problem) else _tune_program(folder) if problem.unkeyed else mend
                     message = located(workload, 0, f"{problem}: no entry applies on {device}")
                     self.findings.append(Finding("uncovered", workload, message, way_out, problem))
 
@@ -132,12 +129,11 @@ class Checker:
         foreign: Counter[str] = Counter()
         unjudged: dict[str, list[str]] = defaultdict(list)
         for problem, entry in file.entries.items():
-            register_if_imported(problem.op)
-            standing = standing_of(entry, file.device)
+            standing = state_of(entry, file.device)
             if objection := Objections(self._rejections[file.device, problem.op], entry.kernel_hash).bar(
                 entry, problem
             ):
-                standing = Standing("invalid", f"the entry serves nothing, since tuning found {objection}")
+                standing = EntryState("invalid", f"the entry serves nothing, since tuning found {objection}")
             if not standing.is_skipped:
                 self._tuned[file.device].setdefault(problem, entry)
                 self.servable[-1][1].append(entry)
@@ -164,13 +160,13 @@ class Checker:
         for fault in file.rule_faults:
             kind, mend = ("duplicate", _merge(file.path)) if fault.duplicate else ("malformed", _EDIT_RULE)
             self.findings.append(Finding(kind, file.path, fault.message, mend))
-        in_force, tuned = rules_in_force(file), {problem[:2] for problem in file.entries}
+        in_force, tuned = rules_in_force(file), {problem.kind for problem in file.entries}
         for key, rule in file.rules.items():
             if key not in tuned:  # No tuning would renew it.
                 note = f"{rule} has no entry of its op and dtype, and is ignored; correct or delete it"
                 self.notes.append(located(file.path, rule.line, note))
                 continue
-            standing, renew = rule_standing(rule, file.device), self._renew(file, Problem(*key, ()))
+            standing, renew = rule_standing(rule, file.device), self._renew(file, key.at(()))
             if key in in_force and not standing.is_skipped:
                 self._ranges.setdefault((file.device, key), in_force[key].ranges)
             if standing.kind in ("stale", "outside", "invalid", "unusable"):
@@ -204,7 +200,7 @@ class Checker:
 
     def _renew(self, file: ConfigFile, problem: Problem) -> str:
         """One command for all of a file's entries, since an upgrade leaves hundreds stale at once."""
-        if extra_axes(problem.dtype):
+        if problem.unkeyed:
             return _tune_program(file.path.parent)
         return self._tune(file.device, file.path.parent, "--missing")
 
@@ -214,12 +210,12 @@ class Checker:
         return shlex.join(["foretune", "tune", *imports, *words, *where])
 
 
-def _needing_evidence(entries: Mapping[Problem, Entry]) -> set[RuleKey]:
+def _needing_evidence(entries: Mapping[Problem, Entry]) -> set[Kind]:
     """The kernels that we didn't generate. Where nothing has the name, only an op's config has a strategy."""
     return {
-        problem[:2]
+        problem.kind
         for problem, entry in entries.items()
-        if (target.needs_evidence if (target := find_target(problem.op)) else "strategy" not in entry.config)
+        if (target.needs_evidence if (target := find_spec(problem.op)) else "strategy" not in entry.config)
     }
 
 

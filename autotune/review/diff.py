@@ -7,11 +7,12 @@ from typing import Literal
 from foretune.autotune.review.figures import ratio, time_in_force
 from foretune.autotune.review.files import files_in, is_folder, read_configs
 from foretune.autotune.review.rules import RuleChange, diff_rules
-from foretune.kernels.config import DeviceModel, Problem
+from foretune.kernels.config import DeviceModel
 from foretune.kernels.configs.config_file import ConfigFile, read_config_file
 from foretune.kernels.configs.entry import Entry, Fault
 from foretune.kernels.configs.rule import RuleFault
 from foretune.kernels.errors import UsageError, quote
+from foretune.kernels.problem import Problem
 
 
 @dataclass(frozen=True)

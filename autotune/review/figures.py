@@ -2,9 +2,9 @@
 
 import math
 
-from foretune.kernels.config import Problem
 from foretune.kernels.configs.entry import Entry, ordered_config
 from foretune.kernels.configs.rule import Rule
+from foretune.kernels.problem import Problem
 
 ENTRY_HEADERS = ("op", "dtype", "shape", "config", "us", "GB/s", "vs default", "vs torch", "use")
 RULE_HEADERS = ("op", "dtype", "sizes", "configs kept", "best all-round", "ranges")
@@ -24,7 +24,7 @@ def ratio(numerator: float | None, denominator: float | None) -> float | None:
 
 
 def problem_columns(problem: Problem) -> list[str]:
-    return [problem.op, problem.dtype, "x".join(map(str, problem.shape)) or "()"]
+    return [problem.op, problem.types, problem.sizes or "()"]
 
 
 def format_config(entry: Entry) -> str:
@@ -69,7 +69,8 @@ def kept_configs(rule: Rule) -> list[str]:
 
 def rule_row(rule: Rule) -> list[object]:
     return [
-        *rule.key,
+        rule.key.op,
+        rule.key.types,
         len(rule.times),
         len(rule.configs),
         kept_configs(rule)[0],

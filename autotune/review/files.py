@@ -6,14 +6,15 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from foretune.kernels.config import DeviceModel, Problem
+from foretune.kernels.config import DeviceModel
 from foretune.kernels.configs.config_file import ConfigFile, read_config_file
 from foretune.kernels.configs.entry import Entry, Fault
-from foretune.kernels.configs.rule import Rule, RuleFault, RuleKey
+from foretune.kernels.configs.rule import Rule, RuleFault
 from foretune.kernels.configs.text import located
 from foretune.kernels.configs.validity import typo_in
 from foretune.kernels.configs.workload import WorkloadFile, read_workload_file
 from foretune.kernels.errors import FileError, UsageError, warn
+from foretune.kernels.problem import Kind, Problem
 
 
 def files_in(folder: Path) -> list[Path]:
@@ -82,6 +83,6 @@ def entries_by_device(files: Iterable[ConfigFile]) -> dict[DeviceModel, dict[Pro
     return entries
 
 
-def rules_of(device: DeviceModel, files: Iterable[ConfigFile]) -> dict[RuleKey, Rule]:
+def rules_of(device: DeviceModel, files: Iterable[ConfigFile]) -> dict[Kind, Rule]:
     """A model's rules. As in lookup, the earliest file's counts."""
     return {key: rule for file in reversed(list(files)) if file.device == device for key, rule in file.rules.items()}

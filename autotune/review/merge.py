@@ -9,17 +9,18 @@ from typing import Any
 
 from foretune.autotune.review.figures import time_in_force
 from foretune.autotune.review.rules import unite_rules, version_of
-from foretune.kernels.config import DeviceModel, Problem
+from foretune.kernels.catalog import find_spec
+from foretune.kernels.config import DeviceModel
 from foretune.kernels.configs.config_file import ConfigFile, update_config_file
 from foretune.kernels.configs.document import dump
 from foretune.kernels.configs.entry import Entry, entry_fields
 from foretune.kernels.configs.evidence import is_for_code
 from foretune.kernels.configs.rejection import distinct
 from foretune.kernels.configs.text import located
-from foretune.kernels.configs.validity import Standing, standing_of, todays_hash
+from foretune.kernels.configs.validity import EntryState, state_of
 from foretune.kernels.errors import FileError, UsageError, quote, warn_once
 from foretune.kernels.ops import find_op
-from foretune.kernels.triton_kernels.adopted import register_if_imported
+from foretune.kernels.problem import Problem
 
 
 @dataclass(frozen=True)
@@ -80,9 +81,10 @@ def _current_code(rivals: Sequence[Entry], destination: ConfigFile) -> str | Non
     hashes, problem = {entry.kernel_hash for entry in rivals} - {""}, rivals[0].problem
     if all(is_for_code(stored, max(hashes)) for stored in hashes):
         return max(hashes, default=None)
-    register_if_imported(problem.op)
     with contextlib.suppress(UsageError):  # The device's compiler isn't installed.
-        todays = todays_hash(rivals[0], destination.device) or ""
+        todays = (
+            spec.fingerprint(rivals[0].problem, destination.device) if (spec := find_spec(rivals[0].problem.op)) else ""
+        )
         if current := [stored for stored in hashes if is_for_code(stored, todays)]:
             return max(current)
     if find_op(problem.op):  # Its entries serve all the same, so merit may decide.
@@ -98,10 +100,10 @@ def _current_code(rivals: Sequence[Entry], destination: ConfigFile) -> str | Non
 def _merit(entry: Entry, code: str | None, device: DeviceModel) -> tuple[Any, ...]:
     """Times compare only between like compilers and kernels, so they come last."""
     try:
-        standing = standing_of(entry, device)
+        standing = state_of(entry, device)
     except UsageError:
         # Without the device's compiler, what the files say has to decide.
-        standing = Standing("foreign")
+        standing = EntryState("foreign")
     time = time_in_force(entry)
     return (
         not standing.is_skipped,

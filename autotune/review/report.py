@@ -8,13 +8,14 @@ from statistics import geometric_mean
 
 from foretune.autotune.review.figures import format_time, format_winner, kept_configs, problem_columns, ratio
 from foretune.autotune.tables import markdown_table, markdown_text
-from foretune.kernels.config import DeviceModel, Problem, Shape
+from foretune.kernels.config import DeviceModel, Shape
 from foretune.kernels.configs.entry import Entry
 from foretune.kernels.configs.predictor import slowdowns
-from foretune.kernels.configs.rule import Rule, RuleKey
+from foretune.kernels.configs.rule import Rule
 from foretune.kernels.configs.size_range import spell
 from foretune.kernels.dtypes import DTYPES, dtype_name
 from foretune.kernels.ops import all_ops
+from foretune.kernels.problem import Kind, Problem
 
 
 def speed_up(entry: Entry) -> float | None:
@@ -30,11 +31,11 @@ def winning_strategy(entry: Entry) -> str:
 class DeviceReport:
     device: DeviceModel
     entries: dict[Problem, Entry]
-    rules: dict[RuleKey, Rule] = field(default_factory=dict)
+    rules: dict[Kind, Rule] = field(default_factory=dict)
 
     def kept_times(self, rule: Rule) -> dict[Shape, list[float | None]]:
         """At each size, the microseconds of each kept config and then of torch. See `Times`."""
-        entries = ((self.entries.get(Problem(*rule.key, shape)), row) for shape, row in sorted(rule.times.items()))
+        entries = ((self.entries.get(rule.key.at(shape)), row) for shape, row in sorted(rule.times.items()))
         return {
             entry.problem.shape: [*(ratio and ratio * entry.time_us for ratio in row), entry.torch_us or None]
             for entry, row in entries
@@ -45,7 +46,7 @@ class DeviceReport:
         """The entries by op and dtype, in order."""
         groups = defaultdict(list)
         for problem, entry in sorted(self.entries.items()):
-            groups[problem.op, problem.dtype].append(entry)
+            groups[problem.op, problem.types].append(entry)
         return dict(groups)
 
     def winners(self) -> dict[tuple[str, str], Counter[str]]:
@@ -95,9 +96,9 @@ def render_report(report: DeviceReport, charts: Mapping[str, Sequence[str]]) -> 
     ]
     if report.rules:
         blocks += ["## Kept configs by size", "Each time is a multiple of the fastest kept config's at that size."]
-    for op in sorted({op for op, _ in report.rules}):
+    for op in sorted({kind.op for kind in report.rules}):
         blocks += [f"### {markdown_text(op)}", *pictures(f"sizes of {markdown_text(op)}")]
-        blocks += (_kept_table(rule) for key, rule in sorted(report.rules.items()) if key[0] == op)
+        blocks += (_kept_table(rule) for key, rule in sorted(report.rules.items()) if key.op == op)
     return "\n\n".join(blocks) + "\n"
 
 
@@ -106,7 +107,7 @@ def _kept_table(rule: Rule) -> str:
         [spell(shape), *("fails" if slowdown == math.inf else _format_ratio(slowdown) for slowdown in slowdowns(row))]
         for shape, row in sorted(rule.times.items())
     ]
-    return markdown_table((rule.key[1], *kept_configs(rule)), rows)
+    return markdown_table((rule.key.types, *kept_configs(rule)), rows)
 
 
 def _format_ratio(value: float | None) -> str:

@@ -8,25 +8,26 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from foretune.autotune.sampler.rules import Ratios, make_rule, ratios_in, widest
-from foretune.autotune.targets.base import knobs_key
-from foretune.kernels.config import DeviceModel, Problem, Shape, extra_axes
+from foretune.kernels.config import DeviceModel, Shape
 from foretune.kernels.configs.config_file import ConfigFile
 from foretune.kernels.configs.document import dump
 from foretune.kernels.configs.entry import Entry
 from foretune.kernels.configs.evidence import body_hash
-from foretune.kernels.configs.rule import Rule, RuleKey, rule_fields
+from foretune.kernels.configs.rule import Rule, rule_fields
 from foretune.kernels.configs.size_range import spell
-from foretune.kernels.configs.validity import Standing, standing_of
+from foretune.kernels.configs.validity import EntryState, state_of
 from foretune.kernels.errors import UsageError
+from foretune.kernels.problem import Kind, Problem
+from foretune.kernels.spec import knobs_key
 
 _Entries = Mapping[Problem, Entry]
 
 
-def rule_standing(rule: Rule, device: DeviceModel) -> Standing:
+def rule_standing(rule: Rule, device: DeviceModel) -> EntryState:
     """The worst standing of any config. Each won at some size, so it must be in the space of one at least."""
 
-    def standing(column: int) -> Standing:
-        at_each_size = (standing_of(rule.as_entry(column, shape), device) for shape in sorted(rule.times))
+    def standing(column: int) -> EntryState:
+        at_each_size = (state_of(rule.as_entry(column, shape), device) for shape in sorted(rule.times))
         first = next(at_each_size)
         return first if first.kind != "outside" else next((s for s in at_each_size if s.kind != "outside"), first)
 
@@ -36,14 +37,14 @@ def rule_standing(rule: Rule, device: DeviceModel) -> Standing:
 
 def rule_notes(rule: Rule, entries: _Entries) -> Iterator[str]:
     """What makes a valid rule weaker than it could be."""
-    tuned = [problem.shape for problem in entries if problem[:2] == rule.key]
+    tuned = [problem.shape for problem in entries if problem.kind == rule.key]
     if lost := sorted(rule.times.keys() - tuned):
         yield f"has times for {_some(lost)} with no entry, which are ignored"
     for sizes in rule.ranges:
         if sizes.lows not in tuned or sizes.highs not in tuned:
             yield f"has the range {sizes}, which is ignored, as one of its ends has no entry"
     # A program's kernel is timed only at a launch, and so never with the configs that it prunes there.
-    if not extra_axes(rule.key[1]) and (gaps := rule.gaps(tuned)):
+    if not rule.key.unkeyed and (gaps := rule.gaps(tuned)):
         yield f"lacks times for {_some(gaps)}"
 
 
@@ -51,9 +52,9 @@ def _some(shapes: Sequence[Shape]) -> str:
     return spell(shapes[0]) + (f" and {len(shapes) - 1} more" if shapes[1:] else "")
 
 
-def unite_rules(files: Sequence[ConfigFile], united: ConfigFile) -> dict[RuleKey, Rule]:
+def unite_rules(files: Sequence[ConfigFile], united: ConfigFile) -> dict[Kind, Rule]:
     """The rules for the `united` entries and rejections of `files`. The order of the files makes no difference."""
-    rivals: dict[RuleKey, list[tuple[Rule, _Entries]]] = defaultdict(list)
+    rivals: dict[Kind, list[tuple[Rule, _Entries]]] = defaultdict(list)
     for file in files:
         for rule in (*file.rules.values(), *(fault.duplicate for fault in file.rule_faults if fault.duplicate)):
             rivals[rule.key].append((rule, file.entries))
@@ -69,13 +70,13 @@ def _unite(rivals: list[tuple[Rule, _Entries]], file: ConfigFile) -> Rule | None
     rows: dict[bool, dict[Shape, Ratios]] = {True: defaultdict(dict), False: defaultdict(dict)}
     for rule, own in alike:
         for shape, ratios in ratios_in(rule).items():
-            if entry := entries.get(problem := Problem(*rule.key, shape)):
+            if entry := entries.get(problem := rule.key.at(shape)):
                 holds = shape not in rule.outdated and problem in own and own[problem].config == entry.config
                 row = rows[holds][shape]
                 row |= {name: _either(ratio, row.get(name, ratio)) for name, ratio in ratios.items()}
     known = rows[False] | rows[True]
     code = best.key, body_hash(best.kernel_hash)
-    rejected = {knobs_key(each.config) for each in file.rejections if (each.problem[:2], each.kernel_hash) == code}
+    rejected = {knobs_key(each.config) for each in file.rejections if (each.problem.kind, each.kernel_hash) == code}
     names = {knobs_key(config) for rule, _ in alike for config in rule.configs}
     is_unchanged = known == ratios_in(best) and names.isdisjoint(rejected)
     united = best if is_unchanged else make_rule(best.key, known, names - rejected)
@@ -84,7 +85,7 @@ def _unite(rivals: list[tuple[Rule, _Entries]], file: ConfigFile) -> Rule | None
     ranges = (sizes for rule, _ in rivals for sizes in rule.ranges if len(sizes.lows) == len(min(united.times)))
     return replace(
         united,
-        ranges=widest(s for s in ranges if all(Problem(*best.key, end) in entries for end in s)),
+        ranges=widest(s for s in ranges if all(best.key.at(end) in entries for end in s)),
         outdated=frozenset(united.times.keys() - rows[True].keys()),
         kernel_hash=best.kernel_hash,
         compiler=best.compiler,
@@ -96,16 +97,16 @@ def _either(a: float, b: float) -> float:
     return math.inf if math.inf in (a, b) else min(a, b)
 
 
-def _standing_if_known(rule: Rule, device: DeviceModel) -> Standing:
+def _standing_if_known(rule: Rule, device: DeviceModel) -> EntryState:
     try:
         return rule_standing(rule, device)
     except UsageError:  # The device's compiler isn't installed.
-        return Standing("foreign")
+        return EntryState("foreign")
 
 
 def _merit(rule: Rule, own: _Entries, file: ConfigFile) -> tuple[Any, ...]:
     """A rule goes with its entries' code, so one whose entry lost to other code is for an old kernel."""
-    standing, problems = _standing_if_known(rule, file.device), (Problem(*rule.key, shape) for shape in rule.times)
+    standing, problems = _standing_if_known(rule, file.device), (rule.key.at(shape) for shape in rule.times)
     has_lost = any(
         p in own and p in file.entries and own[p].kernel_hash != file.entries[p].kernel_hash for p in problems
     )
@@ -122,7 +123,7 @@ def version_of(compiler: str) -> list[int]:
 
 @dataclass(frozen=True)
 class RuleChange:
-    key: RuleKey
+    key: Kind
     old: Rule | None
     new: Rule | None
 

@@ -14,13 +14,13 @@ from foretune.autotune.run.device_tuner import DeviceTuner
 from foretune.autotune.run.output_file import OutputFile, TuningRequest
 from foretune.autotune.run.ranges import grid, refuse_if_too_slow, sizes_to_add
 from foretune.autotune.run.task import Audit, TuningOutcome, TuningTask
-from foretune.autotune.targets.base import Knobs
-from foretune.autotune.targets.registry import get_target
-from foretune.kernels.config import DeviceModel, Problem
+from foretune.kernels.catalog import get_spec
+from foretune.kernels.config import DeviceModel
 from foretune.kernels.configs.entry import Entry
 from foretune.kernels.configs.rejection import DISPUTED
-from foretune.kernels.configs.rule import RuleKey
 from foretune.kernels.configs.size_range import SizeRange
+from foretune.kernels.problem import Kind, Problem
+from foretune.kernels.spec import Knobs
 
 # The rest of the time that is left goes to comparing the new winners.
 _SEARCH_SHARE = 0.75
@@ -46,7 +46,7 @@ class Left:
 
     untuned: Sequence[Problem] = ()
     coarse: Sequence[Problem] = ()
-    rules: Sequence[RuleKey] = ()
+    rules: Sequence[Kind] = ()
 
     def __bool__(self) -> bool:
         return bool(self.untuned or self.coarse or self.rules)
@@ -65,9 +65,9 @@ class Agenda:
         self.total, self.errors = len(self._todo), list[str]()
         self.comparisons: list[TuningOutcome] = []
         self._ranges, self._searched = list(request.ranges), set[Problem]()
-        self._keys = list(dict.fromkeys(problem[:2] for problem in self.file.asked))
+        self._keys = list(dict.fromkeys(problem.kind for problem in self.file.asked))
         self._unrefined = {key for key, _ in request.ranges}
-        self._half_compared: RuleKey | None = None
+        self._half_compared: Kind | None = None
         self._unaudited, self._losers = {o.problem: -math.inf for o in resumed if _could_lose(o.entry)}, list[Problem]()
 
     def jobs(self) -> Jobs:
@@ -90,7 +90,7 @@ class Agenda:
             self.comparisons.append(outcome)
             if cause := next((f.cause for _, f in outcome.failures if f.kind == DISPUTED), None):
                 self.errors.append(f"the entry for {job.problem} is in doubt, as another winner differs: {cause}")
-            self._half_compared = job.problem[:2]
+            self._half_compared = job.problem.kind
             return outcome
         outcome = self.file.save(outcome)
         if outcome.status != "kept" and _could_lose(outcome.entry):
@@ -139,21 +139,21 @@ class Agenda:
 
     def _try_largest_sizes(self) -> Jobs:
         """If a range doesn't fit the device, that shows at its largest size, before time goes to the others."""
-        largest = {Problem(*key, sizes.highs) for key, sizes in self._ranges}
+        largest = {key.at(sizes.highs) for key, sizes in self._ranges}
         yield from self._tune([problem for problem in self._todo if problem in largest])
         for key, sizes in list(self._ranges):
-            if (outcome := self.outcomes.get(Problem(*key, sizes.highs))) and not outcome.entry:
-                self.errors.append(f"range {sizes} of {' '.join(key)} was given up, as its largest size failed")
+            if (outcome := self.outcomes.get(key.at(sizes.highs))) and not outcome.entry:
+                self.errors.append(f"range {sizes} of {key} was given up, as its largest size failed")
                 self._ranges.remove((key, sizes))
-                given_up = {p for p in self.untuned() if p[:2] == key and sizes.holds(p.shape)}
-                given_up -= {Problem(*key, shape) for other in self._ranges_of(key) for shape in grid(other)}
+                given_up = {p for p in self.untuned() if p.kind == key and sizes.holds(p.shape)}
+                given_up -= {key.at(shape) for other in self._ranges_of(key) for shape in grid(other)}
                 self._todo = [problem for problem in self._todo if problem not in given_up]
                 self.total -= len(given_up)
 
     def _tune_what_no_span_holds(self) -> Jobs:
         """A recorded size shares a near one's winner, but that of another's kernel only if it was checked there."""
         for problem in sorted(self._request.recorded, reverse=True):
-            is_ours = not get_target(problem.op).needs_evidence
+            is_ours = not get_spec(problem.op).needs_evidence
             if not (is_ours or problem in self._todo or self.file.is_served(problem)):
                 self._todo.append(problem)
                 self.file.asked.append(problem)
@@ -187,21 +187,21 @@ class Agenda:
         yield from (Job(problem, bool((e := self.file.entry_for(problem)) and e.is_coarse)) for problem in losers)
         yield None
 
-    def _ranges_of(self, key: RuleKey) -> list[SizeRange]:
+    def _ranges_of(self, key: Kind) -> list[SizeRange]:
         return [sizes for own, sizes in self._ranges if own == key]
 
-    def _covered(self, key: RuleKey) -> list[SizeRange]:
+    def _covered(self, key: Kind) -> list[SizeRange]:
         has_entry = self.file.entry_for
-        return [sizes for sizes in self._ranges_of(key) if all(has_entry(Problem(*key, s)) for s in grid(sizes))]
+        return [sizes for sizes in self._ranges_of(key) if all(has_entry(key.at(s)) for s in grid(sizes))]
 
-    def _is_due(self, key: RuleKey) -> bool:
+    def _is_due(self, key: Kind) -> bool:
         return key in self._unrefined or self.file.learner.is_due(key, self._covered(key))
 
-    def _comparisons(self, key: RuleKey) -> dict[Problem, tuple[Knobs, ...]]:
+    def _comparisons(self, key: Kind) -> dict[Problem, tuple[Knobs, ...]]:
         learner = self.file.learner
         return learner.comparisons(key) if learner.is_due(key, self._covered(key)) else {}
 
-    def _learn(self, key: RuleKey) -> Jobs:
+    def _learn(self, key: Kind) -> Jobs:
         learner = self.file.learner
         while True:
             if learner.is_due(key, self._covered(key)):
@@ -213,7 +213,7 @@ class Agenda:
                 self._half_compared = None
             table = learner.table(key)
             shapes = (shape for sizes in self._covered(key) if table for shape in sizes_to_add(sizes, table))
-            added = [p for shape in dict.fromkeys(shapes) if (p := Problem(*key, shape)) not in self.outcomes]
+            added = [p for shape in dict.fromkeys(shapes) if (p := key.at(shape)) not in self.outcomes]
             if not added:
                 self._unrefined.discard(key)
                 return

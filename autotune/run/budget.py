@@ -7,9 +7,9 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 
 from foretune.autotune.review.figures import ratio, time_in_force
-from foretune.autotune.targets.registry import get_target
-from foretune.kernels.config import Problem
+from foretune.kernels.catalog import get_spec
 from foretune.kernels.configs.entry import Entry
+from foretune.kernels.problem import Problem
 
 COARSE_TRIALS = 5
 now = time.monotonic
@@ -31,7 +31,7 @@ def breadth_first(problems: Sequence[Problem]) -> list[Problem]:
         by_op[problem.op].append(problem)
     turns: dict[Problem, int] = {}
     for op, own in by_op.items():
-        costs = {problem: math.log(get_target(op).cost(problem)) for problem in own}
+        costs = {problem: math.log(get_spec(op).cost(problem)) for problem in own}
         middle, seen = statistics.median_low(costs.values()), Counter[str]()
         places = {}
         for problem in sorted(own, key=lambda problem: abs(costs[problem] - middle)):

@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 
 from foretune.autotune.failures import Failure
 from foretune.autotune.review.figures import format_config
-from foretune.kernels.config import Problem
 from foretune.kernels.configs.entry import Entry
 from foretune.kernels.configs.rejection import DISPUTED
+from foretune.kernels.problem import Problem
 
 _CAUSES_SHOWN, _CONFIGS_SHOWN = 3, 4
 

@@ -18,9 +18,10 @@ from foretune.autotune.processes.supervisor import Result, Stopped
 from foretune.autotune.run.device_tuner import DeviceLostError, LocalTuner
 from foretune.autotune.run.task import TuningOutcome, TuningTask
 from foretune.kernels.backends import parse_device
-from foretune.kernels.config import DeviceModel, Problem
+from foretune.kernels.config import DeviceModel
 from foretune.kernels.configs.entry import Entry
 from foretune.kernels.errors import ForetuneError, ForetuneWarning, UsageError, quote
+from foretune.kernels.problem import Problem
 
 try:
     import ray

@@ -24,12 +24,13 @@ from foretune.autotune.run.problem import tune_problem
 from foretune.autotune.run.task import TuningOutcome, TuningTask
 from foretune.autotune.run.worker import ChildWorker, Worker
 from foretune.autotune.targets.base import DeviceProblem
-from foretune.autotune.targets.registry import get_target
+from foretune.autotune.targets.registry import on_device
 from foretune.kernels.backends import require_backend
 from foretune.kernels.backends.cpu.host import physical_cores
-from foretune.kernels.config import DeviceModel, Problem
+from foretune.kernels.config import DeviceModel
 from foretune.kernels.configs.entry import Entry
 from foretune.kernels.errors import ForetuneError, ForetuneWarning
+from foretune.kernels.problem import Problem
 
 _THREAD_LIMITS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OMP_THREAD_LIMIT")
 _LOCK_POLL_S = 0.2
@@ -76,7 +77,7 @@ class LocalTuner:
         forget_old_runs()
 
     def _subject(self, problem: Problem) -> DeviceProblem:
-        return get_target(problem.op).on_device(problem, self.model, self._device)
+        return on_device(problem, self.model, self._device)
 
     def current(self, entries: Sequence[Entry]) -> set[Problem]:
         found = set()

@@ -15,8 +15,7 @@ from foretune.autotune.run.plan import Selection, near_shape, tunable, with_fill
 from foretune.autotune.run.run_folder import digest
 from foretune.autotune.run.starts import Starts
 from foretune.autotune.run.task import TuningOutcome, TuningTask
-from foretune.autotune.targets.base import knobs_key
-from foretune.kernels.config import DeviceModel, Problem
+from foretune.kernels.config import DeviceModel
 from foretune.kernels.configs.config_file import (
     ConfigFile,
     check_can_save,
@@ -27,11 +26,11 @@ from foretune.kernels.configs.config_file import (
 from foretune.kernels.configs.entry import Entry
 from foretune.kernels.configs.evidence import Evidence, Objections, body_hash
 from foretune.kernels.configs.rejection import DISPUTED, Rejection, distinct
-from foretune.kernels.configs.rule import RuleKey
 from foretune.kernels.configs.shape_index import index_by_op_and_dtype
 from foretune.kernels.configs.size_range import SizeRange
 from foretune.kernels.folders import config_folders
-from foretune.kernels.ops.old_names import users_name
+from foretune.kernels.problem import Kind, Problem
+from foretune.kernels.spec import knobs_key
 
 
 @dataclass(frozen=True)
@@ -51,7 +50,7 @@ class TuningRequest:
     seed: int = 0
     devices: str = ""
     name: str = ""
-    ranges: Sequence[tuple[RuleKey, SizeRange]] = ()
+    ranges: Sequence[tuple[Kind, SizeRange]] = ()
     calls: Mapping[Problem, int] = field(default_factory=dict, repr=False)
     rules_only: bool = False
     recorded: Sequence[Problem] = field(default=(), repr=False)
@@ -97,10 +96,12 @@ class OutputFile:
         elif not (request.selection.shapes or request.from_workload):
             asked = with_filling_shapes(asked, self.model)
         # The sizes that an earlier run added to a range are part of it.
-        in_ranges = (p for key, sizes in request.ranges for p in self._on_file if p[:2] == key and sizes.holds(p.shape))
+        in_ranges = (
+            p for key, sizes in request.ranges for p in self._on_file if p.kind == key and sizes.holds(p.shape)
+        )
         self.asked = asked = list(dict.fromkeys([*asked, *in_ranges]))
-        keys = {problem[:2] for problem in asked}
-        wanted = [entry for problem, entry in self._on_file.items() if problem[:2] in keys]
+        keys = {problem.kind for problem in asked}
+        wanted = [entry for problem, entry in self._on_file.items() if problem.kind in keys]
         self._current = tuner.current(wanted) - self._faulty if wanted else set()
         self._current -= {entry.problem for entry in wanted if self.is_barred(entry)}
         self.learner.note_current(entry for entry in wanted if entry.problem in self._current)
@@ -117,7 +118,7 @@ class OutputFile:
         todo = [problem for problem in asked if problem not in done]
         if request.missing and request.from_workload:
             tuned = index_by_op_and_dtype(current)
-            todo = [p for p in todo if p in self._on_file or near_shape(p.shape, tuned[p[:2]]) is None]
+            todo = [p for p in todo if p in self._on_file or near_shape(p.shape, tuned[p.kind]) is None]
         return todo, resumed
 
     def coarse_entries(self) -> list[Entry]:
@@ -132,7 +133,7 @@ class OutputFile:
     def task(self, problem: Problem) -> TuningTask:
         request = self._request
         with self._lock:
-            rule = self.learner.rules.get(problem[:2])
+            rule = self.learner.rules.get(problem.kind)
             starts = (*self._starts.configs(problem), *(rule.configs if rule else ()))
             task = TuningTask(problem, self._run, request.trials, request.seed, self._starts.incumbent(problem), starts)
             rejections = tuple(each for each in self._rejections if each.problem.op == problem.op)
@@ -141,7 +142,7 @@ class OutputFile:
     def is_served(self, problem: Problem) -> bool:
         """Whether a current entry of another's kernel was checked for `problem`."""
         with self._lock:
-            own = [self._on_file[other] for other in self._current if other[:2] == problem[:2]]
+            own = [self._on_file[other] for other in self._current if other.kind == problem.kind]
         return Evidence((entry, self.path) for entry in own).serves(problem, self._rejections)
 
     def entry_for(self, problem: Problem) -> Entry | None:
@@ -201,7 +202,7 @@ def rejections_after(before: tuple[Rejection, ...], outcome: TuningOutcome) -> t
         if not (entry := outcome.entry) or old.problem != entry.problem:
             return False
         if old.kernel_hash != body_hash(entry.kernel_hash):
-            return users_name(old.problem.op) == old.problem.op  # Otherwise it may be that of a user's kernel.
+            return True
         return old.kind == DISPUTED or knobs_key(old.config) in outcome.ratios
 
     kept = tuple(old for old in before if not is_settled(old))

@@ -8,20 +8,21 @@ from itertools import product
 
 from foretune.autotune.arguments import parse_dtypes, parse_range, parse_shapes, split_names, warn_of_grouped_digits
 from foretune.autotune.run.ranges import grid
-from foretune.autotune.targets.base import TuningTarget
-from foretune.autotune.targets.op import OpTarget
-from foretune.autotune.targets.registry import all_targets, find_target, get_target
-from foretune.autotune.targets.triton_kernel import TritonTarget
+from foretune.autotune.targets.triton_kernel import is_launched_as
 from foretune.kernels.backends import backend_named
-from foretune.kernels.config import DeviceModel, Problem, Shape, extra_axes
-from foretune.kernels.configs.rule import RuleKey
+from foretune.kernels.catalog import all_specs, find_spec, get_spec
+from foretune.kernels.config import DeviceModel, Shape
 from foretune.kernels.configs.shape_index import ShapeIndex
 from foretune.kernels.configs.size_range import SizeRange
 from foretune.kernels.configs.validity import typo_in, why_undefined
 from foretune.kernels.dtypes import dtype_name
 from foretune.kernels.errors import ForetuneWarning, UsageError, quote, warn
+from foretune.kernels.op_spec import OpSpec
 from foretune.kernels.ops import find_op
 from foretune.kernels.ops.registry import base_name
+from foretune.kernels.problem import Kind, Problem
+from foretune.kernels.spec import KernelSpec
+from foretune.kernels.triton_kernels.definition import Tunable
 
 NEAR = 1.5
 """Shapes within this ratio of each other share a winner, so a workload tunes only the costliest of them."""
@@ -43,16 +44,16 @@ class Selection:
     @classmethod
     def parse(cls, ops: list[str] | None, dtypes: list[str] | None, shapes: list[str] | None) -> "Selection":
         """Read the options as they were typed, or raise a `UsageError`."""
-        names = [name if name == "all" else get_target(name).name for name in split_names(ops, "op")]
-        targets = all_targets() if not names or "all" in names else [*map(get_target, names)]
-        only_ops = all(isinstance(target, OpTarget) for target in targets)
+        names = [name if name == "all" else get_spec(name).name for name in split_names(ops, "op")]
+        targets = all_specs() if not names or "all" in names else [*map(get_spec, names)]
+        only_ops = all(isinstance(target, OpSpec) for target in targets)
         stored = [name for typed in split_names(dtypes, "dtype") for name in dtype_names(typed, only_ops)]
         ranges = list(dict.fromkeys(parse_range(text) for text in shapes or () if ".." in text))
         singles = parse_shapes(text for text in shapes or () if ".." not in text)
         ends = dict.fromkeys([*singles, *(end for sizes in ranges for end in sizes)])
         selection = cls(names, list(dict.fromkeys(stored)), list(ends), ranges)
         pieces = [piece for text in shapes or () for piece in text.split("..")]
-        warn_of_grouped_digits(pieces, [target.op for target in targets if isinstance(target, OpTarget)])
+        warn_of_grouped_digits(pieces, [target.op for target in targets if isinstance(target, OpSpec)])
         return selection
 
     def problems(self) -> list[Problem]:
@@ -60,40 +61,40 @@ class Selection:
         problems: list[Problem] = []
         for name in self.ops:
             if name == "all":
-                problems += (problem for target in all_targets() for problem in self._under_all(target))
+                problems += (problem for target in all_specs() for problem in self._under_all(target))
             else:
-                problems += get_target(name).problems(self.dtypes, self.shapes)
-        inside = [Problem(*key, shape) for key, sizes in self.stored_ranges() for shape in grid(sizes)]
+                problems += get_spec(name).problems(self.dtypes, self.shapes)
+        inside = [key.at(shape) for key, sizes in self.stored_ranges() for shape in grid(sizes)]
         return list(dict.fromkeys([*inside, *problems]))
 
-    def stored_ranges(self) -> list[tuple[RuleKey, SizeRange]]:
+    def stored_ranges(self) -> list[tuple[Kind, SizeRange]]:
         """The ranges of each op and dtype that they fit, in the form of its entries' shapes."""
         names = self.ops if self.ranges else ()
-        targets = [target for name in names for target in (all_targets() if name == "all" else [get_target(name)])]
+        targets = [target for name in names for target in (all_specs() if name == "all" else [get_spec(name)])]
         return list(dict.fromkeys(pair for target in targets for pair in self._ranges_of(target)))
 
-    def _ranges_of(self, target: TuningTarget) -> Iterator[tuple[RuleKey, SizeRange]]:
+    def _ranges_of(self, target: KernelSpec) -> Iterator[tuple[Kind, SizeRange]]:
         for sizes, dtypes in product(self.ranges, [[name] for name in self.dtypes] or [[]]):
             for low, high in zip(*(_problems_or_none(target, dtypes, [end]) for end in sizes), strict=False):
                 stored = SizeRange(low.shape, high.shape)
-                if low.dtype != high.dtype or len(low.shape) != len(high.shape) or not stored.holds(low.shape):
+                if low.kind != high.kind or len(low.shape) != len(high.shape) or not stored.holds(low.shape):
                     raise UsageError(
                         f"range {quote(str(sizes))} runs from {low} to {high}, which differ in kind; split it"
                     )
                 if low != high:
-                    yield low[:2], stored
+                    yield low.kind, stored
 
-    def _under_all(self, target: TuningTarget) -> list[Problem]:
+    def _under_all(self, target: KernelSpec) -> list[Problem]:
         problems = self._fitting(target)
         if not problems and not self.shapes:
             try:
                 target.problems(self.dtypes, [])
             except UsageError as error:
-                if not isinstance(target, OpTarget):  # An op is only ever left out by the dtype that was asked for.
+                if not isinstance(target, OpSpec):  # An op is only ever left out by the dtype that was asked for.
                     warnings.warn(f"{target.name} is left out: {error}", ForetuneWarning, stacklevel=1)
         return problems
 
-    def _fitting(self, target: TuningTarget) -> list[Problem]:
+    def _fitting(self, target: KernelSpec) -> list[Problem]:
         dtypes, shapes = [[name] for name in self.dtypes] or [[]], [[shape] for shape in self.shapes] or [[]]
         return [problem for pair in product(dtypes, shapes) for problem in _problems_or_none(target, *pair)]
 
@@ -101,12 +102,14 @@ class Selection:
         """Whether `problem` passes the options, taken as filters."""
         if self.ops and not {"all", problem.op, base_name(problem.op)}.intersection(self.ops):
             return False
-        # After a colon, a user's kernel keeps the parts of its key that aren't sizes.
-        if self.dtypes and not {problem.dtype, problem.dtype.partition(":")[0]}.intersection(self.dtypes):
+        if self.dtypes and not any(
+            Kind.parse(problem.op, typed) in (Kind(problem.op, problem.dtype), problem.keyed.kind)
+            for typed in self.dtypes
+        ):
             return False
-        target = find_target(problem.op)
+        target = find_spec(problem.op)
         if self.shapes and target:
-            own = replace(self, dtypes=[problem.dtype])
+            own = replace(self, dtypes=[problem.typed])
             is_in_range = any(sizes.holds(problem.shape) for _, sizes in own._ranges_of(target))
             return is_in_range or problem.shape in {other.shape for other in own._fitting(target)}
         return not self.shapes or problem.shape in self.shapes
@@ -145,21 +148,21 @@ def tunable(problems: Iterable[Problem], source: object, selection: Selection) -
 
 
 def _why_untunable(problem: Problem) -> str | None:
-    if extra_axes(problem.dtype):
+    if problem.unkeyed:
         return "only a program that launches it can tune it: foretune tune --missing -- COMMAND"
-    target = find_target(problem.op)
+    target = find_spec(problem.op)
     if target is None:
         return why_undefined(problem.op)
     try:
-        spellings = target.problems([problem.dtype], [problem.shape])
+        spellings = target.problems([problem.typed], [problem.shape])
     except UsageError as error:
         return str(error)
-    if problem in spellings or (isinstance(target, TritonTarget) and target.is_launched_as(problem)):
+    if problem in spellings or (isinstance(target, Tunable) and is_launched_as(target, problem)):
         return None
     return f"no call has this problem; did you mean {quote(str(spellings[0]))}?"
 
 
-def _problems_or_none(target: TuningTarget, dtypes: Sequence[str], shapes: Sequence[Shape]) -> list[Problem]:
+def _problems_or_none(target: KernelSpec, dtypes: Sequence[str], shapes: Sequence[Shape]) -> list[Problem]:
     try:
         return target.problems(dtypes, shapes)
     except UsageError:
@@ -170,7 +173,7 @@ def with_filling_shapes(problems: Sequence[Problem], model: DeviceModel) -> list
     """Problems at their ops' default shapes, and then at the larger ones that it takes to keep this device busy."""
     backend = backend_named(model.backend)
     larger = (
-        problem._replace(shape=op.stored_shape(shape))
+        problem.at(op.stored_shape(shape))
         for problem in problems
         if (op := find_op(problem.op))
         for shape in backend.filling_shapes(op)
@@ -185,12 +188,12 @@ def near_shape(shape: Shape, shapes: ShapeIndex) -> Shape | None:
 
 def group_workload(calls: Mapping[Problem, int]) -> dict[Problem, list[Problem]]:
     """Groups of near sizes, each by the problem that is tuned for it. The group that costs the most time is first."""
-    costs = {problem: count * get_target(problem.op).cost(problem) for problem, count in calls.items()}
-    heads: dict[tuple[str, str], ShapeIndex] = defaultdict(ShapeIndex)
+    costs = {problem: count * get_spec(problem.op).cost(problem) for problem, count in calls.items()}
+    heads: dict[Kind, ShapeIndex] = defaultdict(ShapeIndex)
     groups: dict[Problem, list[Problem]] = defaultdict(list)
     for problem in sorted(costs, key=lambda problem: (-costs[problem], problem)):
-        shape = near_shape(problem.shape, heads[problem[:2]])
+        shape = near_shape(problem.shape, heads[problem.kind])
         if shape is None:
-            heads[problem[:2]].add(shape := problem.shape)
-        groups[problem._replace(shape=shape)].append(problem)
+            heads[problem.kind].add(shape := problem.shape)
+        groups[problem.at(shape)].append(problem)
     return dict(sorted(groups.items(), key=lambda group: (-sum(map(costs.__getitem__, group[1])), group[0])))

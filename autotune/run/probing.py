@@ -13,9 +13,10 @@ from foretune.autotune.failures import Failure
 from foretune.autotune.measure.measurer import Measurer
 from foretune.autotune.processes.supervisor import RequestError
 from foretune.autotune.run.worker import Worker
-from foretune.autotune.targets.base import DeviceProblem, Knobs, knobs_key
+from foretune.autotune.targets.base import DeviceProblem
 from foretune.kernels.config import Shape
 from foretune.kernels.configs.size_range import SizeRange
+from foretune.kernels.spec import Knobs, knobs_key
 
 # The largest probe has at most 16 times the tuned problem's work, with up to four axes.
 _REACH_OF_TWO_AXES, _REACH_OF_MORE = 4, 2

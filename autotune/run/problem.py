@@ -16,12 +16,13 @@ from foretune.autotune.run.task import Audit, Status, TuningOutcome, TuningTask
 from foretune.autotune.run.worker import ProblemError, Worker
 from foretune.autotune.sampler.space import OneOf, Point, Space
 from foretune.autotune.sampler.study import Result, times_of
-from foretune.autotune.targets.base import DeviceProblem, Knobs, KnobSpace, knobs_key
+from foretune.autotune.targets.base import DeviceProblem
 from foretune.kernels.config import Shape
 from foretune.kernels.configs.entry import Entry
-from foretune.kernels.configs.evidence import Objections, body_hash, key_of
+from foretune.kernels.configs.evidence import Objections, body_hash
 from foretune.kernels.configs.rejection import DISPUTED, TOO_LARGE, WRONG, Rejection
 from foretune.kernels.configs.size_range import spell
+from foretune.kernels.spec import Knobs, KnobSpace, knobs_key
 
 # These say only that a config doesn't suit a size. After any other failure it is trusted only where it was checked.
 _HARMLESS = ("dropped", "layout", "compile", "out of memory")
@@ -102,7 +103,7 @@ class _Tuning:
         problem, shapes = outcome.problem, {name: shape for name, (shape, _) in self.wrong_elsewhere.items()}
         code = body_hash(self._hash)
         rejections = (
-            Rejection(problem._replace(shape=shapes.get(knobs_key(config), problem.shape)), config, kind, code)
+            Rejection(problem.at(shapes.get(knobs_key(config), problem.shape)), config, kind, code)
             for config, (kind, _) in outcome.failures
             if kind not in _HARMLESS
         )
@@ -145,7 +146,7 @@ class _Tuning:
         for each in objections.rejections:
             is_retried = each.problem == problem and (is_afresh or each.kind not in (WRONG, TOO_LARGE))
             point = None if each.kind == DISPUTED or is_retried else self._space.point(each.config)
-            if point is not None and point not in known and key_of(each.problem) == key_of(problem):
+            if point is not None and point not in known and each.problem.keyed == problem.keyed:
                 self.study.add(point, Failure("dropped", f"tuning found {each}"))
 
     def _extend(self, trials: int) -> None:

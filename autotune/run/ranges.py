@@ -5,12 +5,12 @@ import math
 from collections import defaultdict
 from collections.abc import Mapping
 
-from foretune.autotune.targets.registry import get_target
-from foretune.kernels.config import DeviceModel, Problem, Shape
+from foretune.kernels.catalog import get_spec
+from foretune.kernels.config import DeviceModel, Shape
 from foretune.kernels.configs.predictor import Times, losses
-from foretune.kernels.configs.rule import RuleKey
 from foretune.kernels.configs.size_range import SizeRange
 from foretune.kernels.errors import UsageError, quote
+from foretune.kernels.problem import Kind
 
 _STEP = 4
 _MOST_IN_GRID = 128
@@ -51,12 +51,12 @@ def sizes_to_add(sizes: SizeRange, table: Mapping[Shape, Times]) -> list[Shape]:
     return sorted(stakes, key=lambda shape: -stakes[shape])[: max(room, 0)]
 
 
-def refuse_if_too_slow(key: RuleKey, sizes: SizeRange, model: DeviceModel) -> None:
+def refuse_if_too_slow(key: Kind, sizes: SizeRange, model: DeviceModel) -> None:
     """A search makes hundreds of calls, so on a CPU a size can fit the memory and still take hours."""
     if model.backend == "cpu":
-        call_s = get_target(key[0]).cost(Problem(*key, sizes.highs)) / 1e6 / max(model.units / 2, 1)
+        call_s = get_spec(key.op).cost(key.at(sizes.highs)) / 1e6 / max(model.units / 2, 1)
         if call_s > _LONGEST_CALL_S:
             raise UsageError(
-                f"range {quote(str(sizes))} of {key[0]} is too large for this CPU: at its upper end one call would "
+                f"range {quote(str(sizes))} of {key.op} is too large for this CPU: at its upper end one call would "
                 f"take about {call_s:,.0f} s, and tuning makes hundreds; lower that end"
             )

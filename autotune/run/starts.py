@@ -5,13 +5,13 @@ from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
 
-from foretune.autotune.targets.base import Knobs, knobs_key
-from foretune.kernels.config import DeviceModel, Problem, Shape
+from foretune.kernels.config import DeviceModel
 from foretune.kernels.configs.config_file import ConfigFile, read_config_file
 from foretune.kernels.configs.entry import Entry
-from foretune.kernels.configs.evidence import key_of
 from foretune.kernels.configs.shape_index import ShapeIndex
 from foretune.kernels.errors import FileError
+from foretune.kernels.problem import Kind, Problem
+from foretune.kernels.spec import Knobs, knobs_key
 
 _NEIGHBOURS, _MOST_STARTS = 3, 11
 
@@ -21,33 +21,24 @@ class Winners:
 
     def __init__(self, entries: Iterable[Entry] = ()) -> None:
         self.entries = {entry.problem: entry for entry in entries}
-        self._shapes: dict[str, dict[tuple[str, int], list[Shape]]] = defaultdict(lambda: defaultdict(list))
-        self._indexes: dict[tuple[str, str, int], ShapeIndex] = {}
-        for op, dtype, shape in self.entries:
-            self._shapes[op][dtype, len(shape)].append(shape)
+        self._indexes: dict[str, dict[tuple[Kind, int], ShapeIndex]] = defaultdict(lambda: defaultdict(ShapeIndex))
+        for problem in self.entries:
+            self._indexes[problem.op][problem.kind, len(problem.shape)].add(problem.shape)
 
     def add(self, entry: Entry) -> None:
-        op, dtype, shape = entry.problem
-        if entry.problem not in self.entries:
-            self._index(op, dtype, len(shape)).add(shape)
-        self.entries[entry.problem] = entry
-
-    def _index(self, op: str, dtype: str, rank: int) -> ShapeIndex:
-        if (op, dtype, rank) not in self._indexes:
-            self._indexes[op, dtype, rank] = ShapeIndex(self._shapes[op][dtype, rank])
-        return self._indexes[op, dtype, rank]
+        if (problem := entry.problem) not in self.entries:
+            self._indexes[problem.op][problem.kind, len(problem.shape)].add(problem.shape)
+        self.entries[problem] = entry
 
     def nearest(self, problem: Problem, count: int) -> list[tuple[float, Problem]]:
         """The problems most like `problem`, each after how far off it is. Another dtype counts as twice as far.
 
         A kernel's entries from a program have more axes than those from its `inputs`, and the key's come first in both.
         """
-        op, key = problem.op, key_of(problem)
         found = []
-        for dtype, rank in self._shapes[op]:
-            for gap, shape in self._index(op, dtype, rank).closest((*problem.shape, *[1] * rank)[:rank], count):
-                other = Problem(op, dtype, shape)
-                found.append((gap * (1 + (key_of(other).dtype != key.dtype)), other))
+        for (kind, rank), index in self._indexes[problem.op].items():
+            for gap, shape in index.closest((*problem.shape, *[1] * rank)[:rank], count):
+                found.append((gap * (1 + (kind.types != problem.types)), kind.at(shape)))
         return sorted(found)[:count]
 
 

@@ -20,12 +20,13 @@ from foretune.autotune.run.scheduler import TuningRun
 from foretune.autotune.run.task import TuningOutcome
 from foretune.autotune.run.workload_report import print_workload, workload_fields
 from foretune.autotune.tables import plain, print_line, print_table
-from foretune.kernels.config import Problem
 from foretune.kernels.configs.config_file import read_config_file
 from foretune.kernels.configs.entry import Entry, entry_fields
+from foretune.kernels.configs.fields import kind_fields, problem_fields
 from foretune.kernels.configs.rule import rule_fields
 from foretune.kernels.errors import FileError
 from foretune.kernels.folders import config_folders
+from foretune.kernels.problem import Problem
 
 # A rival might be this much faster than the winner, for all that the samples can tell.
 _TOO_NOISY = 0.10
@@ -133,7 +134,7 @@ def what_is_left(left: Left, tuned: Sequence[Problem], has_gained: bool) -> Iter
     parts = {
         "not tuned": Counter(problem.op for problem in left.untuned),
         "tuned only coarsely": Counter(problem.op for problem in left.coarse),
-        "rules not learned": Counter(op for op, _ in left.rules),
+        "rules not learned": Counter(kind.op for kind in left.rules),
     }
     for title, ops in parts.items():
         if ops:
@@ -144,9 +145,9 @@ def what_is_left(left: Left, tuned: Sequence[Problem], has_gained: bool) -> Iter
 
 def _left_fields(left: Left) -> Mapping[str, Any]:
     return {
-        "untuned": [problem._asdict() for problem in left.untuned],
-        "coarse": [problem._asdict() for problem in left.coarse],
-        "rules": [{"op": op, "dtype": dtype} for op, dtype in left.rules],
+        "untuned": [problem_fields(problem) for problem in left.untuned],
+        "coarse": [problem_fields(problem) for problem in left.coarse],
+        "rules": list(map(kind_fields, left.rules)),
     }
 
 
@@ -161,7 +162,11 @@ def advice_on(path: Path, outcomes: Sequence[TuningOutcome], with_rejections: bo
 
 def outcome_fields(outcome: TuningOutcome) -> Mapping[str, Any]:
     return {
-        **(entry_fields(outcome.entry) if outcome.entry else {**outcome.problem._asdict(), "cause": outcome.cause}),
+        **(
+            entry_fields(outcome.entry)
+            if outcome.entry
+            else {**problem_fields(outcome.problem), "cause": outcome.cause}
+        ),
         "status": outcome.status,
         "trials": outcome.trials,
         "failures": [{"config": config, **failure._asdict()} for config, failure in outcome.failures],

@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from foretune.autotune.failures import Failure
-from foretune.autotune.targets.base import Knobs
-from foretune.kernels.config import Problem
 from foretune.kernels.configs.entry import Entry
 from foretune.kernels.configs.rejection import Rejection
+from foretune.kernels.problem import Problem
+from foretune.kernels.spec import Knobs
 
 Status = Literal["new", "changed", "kept", "resumed", "compared", "measured", "left", "failed"]
 

@@ -7,12 +7,13 @@ from typing import Any
 from foretune.autotune.review.figures import format_time, problem_columns, time_in_force
 from foretune.autotune.run.plan import NEAR, group_workload, near_shape
 from foretune.autotune.tables import print_line, print_table
-from foretune.autotune.targets.registry import get_target
-from foretune.kernels.config import Problem
+from foretune.kernels.catalog import get_spec
 from foretune.kernels.configs.config_file import read_config_file
+from foretune.kernels.configs.fields import parse_problem, problem_fields
 from foretune.kernels.configs.shape_index import index_by_op_and_dtype
 from foretune.kernels.errors import FileError
 from foretune.kernels.ops import find_op
+from foretune.kernels.problem import Problem
 
 _HEADERS = ("op", "dtype", "shape", "sizes", "calls", "total us", "share", "GFLOP/s", "vs torch")
 
@@ -26,16 +27,16 @@ def workload_fields(calls: Mapping[Problem, int], path: Path) -> dict[str, Any]:
     tuned, groups = index_by_op_and_dtype(entries), []
     for head, members in group_workload(calls).items():
         group = {
-            **head._asdict(),
+            **problem_fields(head),
             "shapes": [each.shape for each in members],
             "calls": sum(map(calls.__getitem__, members)),
         }
         groups.append(group)
-        shape = near_shape(head.shape, tuned[head[:2]])
-        entry = None if shape is None else entries[head._replace(shape=shape)]
+        shape = near_shape(head.shape, tuned[head.kind])
+        entry = None if shape is None else entries[head.at(shape)]
         if not (entry and entry.torch_us and (time_us := time_in_force(entry))):
             continue
-        cost = get_target(head.op).cost
+        cost = get_spec(head.op).cost
         scale = sum(calls[each] * cost(each) for each in members) / cost(entry.problem)
         group |= {"time_us": time_us * scale, "torch_us": entry.torch_us * scale}
         if (op := find_op(head.op)) and op.weight is not None:
@@ -62,7 +63,7 @@ def print_workload(fields: Mapping[str, Any]) -> None:
 
 
 def _cells(group: Mapping[str, Any], total_us: float) -> list[str]:
-    problem, time_us = Problem(*map(group.__getitem__, Problem._fields)), group.get("time_us")
+    problem, time_us = parse_problem(group), group.get("time_us")
     return [
         *problem_columns(problem),
         str(len(group["shapes"])),

@@ -5,11 +5,12 @@ import math
 from collections.abc import Iterable, Mapping
 
 from foretune.autotune.sampler.keeping import fit_weights, keep, only
-from foretune.autotune.targets.base import knobs_key
 from foretune.kernels.config import Shape
 from foretune.kernels.configs.predictor import Times
-from foretune.kernels.configs.rule import Rule, RuleKey
+from foretune.kernels.configs.rule import Rule
 from foretune.kernels.configs.size_range import SizeRange
+from foretune.kernels.problem import Kind
+from foretune.kernels.spec import knobs_key
 
 Ratios = dict[str, float]
 """By `knobs_key`, configs' times over that of one size's entry. One that can't run there has an infinite time."""
@@ -23,7 +24,7 @@ def ratios_in(rule: Rule) -> dict[Shape, Ratios]:
     }
 
 
-def make_rule(key: RuleKey, known: Mapping[Shape, Ratios], candidates: Iterable[str]) -> Rule | None:
+def make_rule(key: Kind, known: Mapping[Shape, Ratios], candidates: Iterable[str]) -> Rule | None:
     """Keep a few of the `candidates`. There is no rule unless they have times at two sizes or more."""
     names = sorted(set(candidates))
     table = _timed({shape: [_rounded(row.get(name)) for name in names] for shape, row in sorted(known.items())})

@@ -103,7 +103,9 @@ def _each_strategy(op: Op, dtype: torch.dtype, device: torch.device) -> list[Con
 def _in_force(op: Op, dtype: torch.dtype, device: torch.device) -> list[Config]:
     model = require_backend(device).identify(device)
     problems = (entry.problem for entry, _ in entries_in_force(model))
-    shapes = [p.shape for p in problems if p[:2] == (op.name, dtype_name(dtype)) and len(p.shape) == len(op.axes)]
+    shapes = [
+        p.shape for p in problems if (p.op, p.dtype) == (op.name, dtype_name(dtype)) and len(p.shape) == len(op.axes)
+    ]
     return [choose(op, dtype, shape, model).config for shape in shapes]
 
 

@@ -1,9 +1,7 @@
 """What the tuning loop knows of the things that it tunes."""
 
-import json
-import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -12,31 +10,15 @@ import torch
 from foretune.autotune.failures import Failure
 from foretune.kernels.backends import backend_named
 from foretune.kernels.backends.base import Timer
-from foretune.kernels.config import DeviceModel, Problem, Shape
+from foretune.kernels.config import DeviceModel, Shape
 from foretune.kernels.configs.entry import Entry
 from foretune.kernels.configs.evidence import is_for_code
-from foretune.kernels.configs.lookup import Choice
-from foretune.kernels.errors import UsageError
 from foretune.kernels.ops.geometry import Tensors
-
-Knobs = dict[str, Any]
-"""A config as it stands in a file."""
-
+from foretune.kernels.problem import Problem
+from foretune.kernels.spec import KernelSpec, Knobs, Space
 
 OPEN, SCREEN = "copying the arguments", "compiling the configs"
 """The steps of tuning a problem that are no one config's. The others are named by `knobs_key`."""
-
-
-def knobs_key(config: Mapping[str, Any]) -> str:
-    """A name for `config` that is the same in every process."""
-    return json.dumps(config, sort_keys=True)
-
-
-class KnobSpace(NamedTuple):
-    """Candidates too many to list: each knob's values, and the rule that a combination must pass."""
-
-    values: Mapping[str, Sequence[Any]]
-    valid: Callable[[Knobs], object] | None = None
 
 
 class Timed(NamedTuple):
@@ -55,6 +37,7 @@ class DeviceProblem(ABC):
     config, and a `WrongResultError` marks it as wrong.
     """
 
+    spec: KernelSpec
     problem: Problem
     model: DeviceModel
     device: torch.device
@@ -63,27 +46,30 @@ class DeviceProblem(ABC):
     """How many configs to measure, unless the user says."""
     time_limit_s = 60.0
     """How long one step with one candidate may take, compiling included, before it counts as hung."""
-    needs_evidence = False
-    """Whether a config may be wrong at other sizes or after an edit, as with any kernel that we didn't generate."""
 
-    @abstractmethod
-    def candidates(self) -> list[Knobs] | KnobSpace:
-        """The configs worth trying."""
+    @property
+    def needs_evidence(self) -> bool:
+        return self.spec.needs_evidence
 
-    @abstractmethod
+    def candidates(self) -> Space:
+        """The configs worth trying. A call's own arguments may say more than the spec knows."""
+        return self.spec.space(self.problem, self.model)
+
     def default(self) -> Knobs:
-        """The config that runs where there is no entry."""
+        return self.spec.default(self.problem, self.model)
 
-    @abstractmethod
     def kernel_hash(self) -> str:
-        """A digest that changes when the kernel's code does."""
+        return self.spec.fingerprint(self.problem, self.model)
+
+    def example(self) -> Any:
+        """What the spec's `prepare` needs beside the problem, as plain data for the entry."""
+        return None
 
     def compiler(self) -> str:
         return backend_named(self.model.backend).compiler()
 
     def bytes_moved(self) -> int | None:
-        """What one call reads and writes, if that is known."""
-        return None
+        return self.spec.bytes_moved(self.problem)
 
     def remark(self) -> str:
         """Anything that the user should be told beside the result."""
@@ -91,14 +77,7 @@ class DeviceProblem(ABC):
 
     def allows(self, config: Knobs) -> bool:
         """Whether `config` is the default or one of the candidates."""
-        candidates = self.candidates()
-        if config == self.default():
-            return True
-        if isinstance(candidates, list):
-            return config in candidates
-        values, valid = candidates
-        fits = config.keys() == values.keys() and all(config[name] in values[name] for name in values)
-        return fits and (valid is None or bool(valid(dict(config))))
+        return config == self.default() or config in self.candidates()
 
     def can_run(self, config: Knobs) -> bool:
         """Whether a call of this size may get `config`, which has won at another."""
@@ -157,27 +136,3 @@ class DeviceProblem(ABC):
 
     def timer(self) -> Timer:
         return backend_named(self.model.backend).timer(self.device)
-
-
-class TuningTarget(ABC):
-    """What `--op` names: an op, or any other kernel that has problems to tune."""
-
-    name: str
-    needs_evidence = False
-    """As for each of its problems."""
-
-    @abstractmethod
-    def problems(self, dtypes: Sequence[str], shapes: Sequence[Shape]) -> list[Problem]:
-        """The problems, in stored form, or a `UsageError`. No dtypes or no shapes means the usual ones."""
-
-    @abstractmethod
-    def on_device(self, problem: Problem, model: DeviceModel, device: torch.device) -> DeviceProblem:
-        """One of the problems, on a device."""
-
-    def choice(self, problem: Problem, model: DeviceModel, mode: str) -> Choice[Knobs]:
-        """What a call would run, for `show`."""
-        raise UsageError(f"{self.name} has no calls to look a config up for")
-
-    def cost(self, problem: Problem) -> float:
-        """A guess at the microseconds that a call takes. It only puts a workload in order."""
-        return 2 + math.prod(problem.shape) / 5e3

@@ -4,84 +4,40 @@ import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
-import torch
 from torch import Tensor
 
 from foretune.autotune.failures import CandidateError, Failure
-from foretune.autotune.targets.base import DeviceProblem, Knobs, Timed, TuningTarget, knobs_key
+from foretune.autotune.targets.base import DeviceProblem, Timed
 from foretune.autotune.verify.verifier import Verifier, memory_needed, random_call
 from foretune.kernels.backends import backend_named
-from foretune.kernels.backends.base import Template
-from foretune.kernels.config import DeviceModel, Problem, Shape, parse_config
-from foretune.kernels.configs.lookup import Choice, choose
-from foretune.kernels.dtypes import DTYPES, dtype_name, parse_dtype
+from foretune.kernels.config import parse_config
+from foretune.kernels.configs.lookup import Choice
+from foretune.kernels.dtypes import parse_dtype
 from foretune.kernels.errors import UsageError
 from foretune.kernels.factory import Kernel, get_kernel
-from foretune.kernels.ops import Op
+from foretune.kernels.op_spec import OpSpec
 from foretune.kernels.ops.geometry import as_tuple
-
-# Of the right order for a CPU. Only their ratios matter.
-_CALL_US, _BYTES_PER_US, _FLOPS_PER_US = 2, 2e4, 5e4
-
-
-class OpTarget(TuningTarget):
-    def __init__(self, op: Op) -> None:
-        self.op, self.name = op, op.name
-
-    def problems(self, dtypes: Sequence[str], shapes: Sequence[Shape]) -> list[Problem]:
-        if any(0 in shape for shape in shapes):
-            raise UsageError("an empty tensor needs no kernel")
-        stored = [self.op.stored_shape(shape) for shape in shapes] or self.op.default_shapes
-        names = [dtype_name(dtype) for dtype in list(map(parse_dtype, dtypes)) or DTYPES]
-        return [Problem(self.name, name, shape) for name in names for shape in stored]
-
-    def on_device(self, problem: Problem, model: DeviceModel, device: torch.device) -> DeviceProblem:
-        return OpProblem(problem, model, device, self.op)
-
-    def choice(self, problem: Problem, model: DeviceModel, mode: str) -> Choice[Knobs]:
-        found = choose(self.op, parse_dtype(problem.dtype), problem.shape, model, mode)
-        return Choice(found.config.as_dict(), found.source, found.path, found.uses_torch, found.entry, found.reason)
-
-    def cost(self, problem: Problem) -> float:
-        moved = self.op.traffic(problem.shape) * parse_dtype(problem.dtype).itemsize
-        return _CALL_US + max(moved / _BYTES_PER_US, self.op.flops(problem.shape) / _FLOPS_PER_US)
+from foretune.kernels.spec import Knobs, knobs_key
 
 
 @dataclass(eq=False)
 class OpProblem(DeviceProblem):
-    op: Op
+    spec: OpSpec
 
     trials = 48
 
     def __post_init__(self) -> None:
-        self._dtype = parse_dtype(self.problem.dtype)
+        self.op, self._dtype = self.spec.op, parse_dtype(self.problem.dtype)
         self._backend = backend_named(self.model.backend)
         self._what = (self.op, self._dtype, self.problem.shape)
 
-    @property
-    def _template(self) -> Template[Any, Any]:
-        return self._backend.template(self.op)
-
-    def candidates(self) -> list[Knobs]:
-        return [config.as_dict() for config in self._template.space(*self._what, self.model)]
-
-    def default(self) -> Knobs:
-        return self._template.default(*self._what, self.model).as_dict()
-
     def can_run(self, config: Knobs) -> bool:
         try:
-            self._template.validate(self.op, self._dtype, parse_config(config), self.model)
+            self.spec.check_config(self.problem, config, self.model)
         except UsageError:
             return False
         return True
-
-    def kernel_hash(self) -> str:
-        return self._template.kernel_hash(self.op, self._dtype, self.model)
-
-    def bytes_moved(self) -> int:
-        return self.op.traffic(self.problem.shape) * self._dtype.itemsize
 
     def remark(self) -> str:
         return "" if self.op.weight is None else "timed with weights that are in no cache, as in a model"
@@ -96,7 +52,7 @@ class OpProblem(DeviceProblem):
         self._verifier.prepare()
 
     def screen(self) -> list[tuple[Knobs, str]]:
-        space = self._template.space(*self._what, self.model)
+        space = self.spec.template(self.model).space(*self._what, self.model)
         dropped = self._backend.screen(*self._what, space, self.device, self._verifier.shapes)
         return [(config.as_dict(), reason) for config, reason in dropped.items()]
 
@@ -115,7 +71,7 @@ class OpProblem(DeviceProblem):
 
     def into_existing_output(self, configs: Sequence[Knobs]) -> dict[str, Timed]:
         least = self._backend.fresh_pages_from
-        if least is None or self.bytes_moved() < least:
+        if least is None or self.spec.bytes_moved(self.problem) < least:
             return {}
         call, tensors = self.timed(configs[0])
         out = call(*tensors)

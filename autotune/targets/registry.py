@@ -1,31 +1,26 @@
-"""The tuner's view of each name in the registry."""
+"""Which of the tuner's ways to run and check a kernel suits a spec."""
 
-from foretune.autotune.targets.base import TuningTarget
-from foretune.autotune.targets.op import OpTarget
-from foretune.autotune.targets.triton_kernel import TritonTarget
-from foretune.kernels.errors import UsageError, unknown
-from foretune.kernels.ops import Op, registry
+from collections.abc import Callable
+
+import torch
+
+from foretune.autotune.targets.base import DeviceProblem
+from foretune.autotune.targets.call import CallProblem
+from foretune.autotune.targets.op import OpProblem
+from foretune.autotune.targets.triton_kernel import TritonProblem
+from foretune.kernels.catalog import get_spec
+from foretune.kernels.config import DeviceModel
+from foretune.kernels.op_spec import OpSpec
+from foretune.kernels.problem import Problem
+from foretune.kernels.spec import KernelSpec
 from foretune.kernels.triton_kernels.definition import Tunable
 
-
-def all_targets() -> list[TuningTarget]:
-    """What `--op all` means."""
-    return [get_target(name) for name in registry.all_names() if registry.base_name(name) == name]
+RUNNERS: dict[type[KernelSpec], Callable[..., DeviceProblem]] = {OpSpec: OpProblem, Tunable: TritonProblem}
+"""Any other spec is run through its own `run`."""
 
 
-def find_target(name: str) -> TuningTarget | None:
-    """The target called `name`, if there is one. A user's kernel of another kind may be its own target."""
-    found = registry.find(name)
-    if isinstance(found, Op):
-        return OpTarget(found)
-    if isinstance(found, Tunable):
-        return TritonTarget(name)
-    return found if isinstance(found, TuningTarget) else None
-
-
-def get_target(name: str) -> TuningTarget:
-    """The target called `name`, or a `UsageError` with a suggestion."""
-    target = find_target(name)
-    if target is None:
-        raise UsageError(unknown("op", name, registry.all_names()))
-    return target
+def on_device(problem: Problem, model: DeviceModel, device: torch.device) -> DeviceProblem:
+    """A problem that was asked for by name, with arguments that its kernel makes up."""
+    spec = get_spec(problem.op)
+    runner = next((runner for kind, runner in RUNNERS.items() if isinstance(spec, kind)), CallProblem)
+    return runner(spec, problem, model, device)

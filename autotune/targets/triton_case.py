@@ -12,12 +12,13 @@ import torch
 from torch import Tensor
 
 from foretune.autotune.failures import CandidateError, Failure, WrongResultError, failure_of
-from foretune.autotune.targets.base import Timed, knobs_key
+from foretune.autotune.targets.base import Timed
 from foretune.autotune.targets.triton_runs import Runner
 from foretune.autotune.verify.agreement import Dissenters, Results, Run, Tolerances
 from foretune.autotune.verify.guarded import Effects, Slot, fills_its_storage, same_bits
 from foretune.autotune.verify.tolerance import WithinTolerance, poison, usual_tolerance
 from foretune.kernels.errors import DefinitionError
+from foretune.kernels.spec import knobs_key
 from foretune.kernels.triton_kernels.candidates import describe
 from foretune.kernels.triton_kernels.definition import Tunable
 from foretune.kernels.triton_kernels.keys import Arguments

@@ -15,8 +15,8 @@ from foretune.autotune.failures import first_line
 from foretune.autotune.verify.guarded import Guarded, tensors_by_slot, without_repeats
 from foretune.autotune.verify.tolerance import poison
 from foretune.kernels import triton_internals
-from foretune.kernels.config import Problem
 from foretune.kernels.errors import DefinitionError, unknown
+from foretune.kernels.problem import Problem
 from foretune.kernels.triton_kernels.candidates import ConfigList
 from foretune.kernels.triton_kernels.definition import Tunable
 from foretune.kernels.triton_kernels.keys import Arguments
@@ -34,7 +34,7 @@ def build_arguments(tunable: Tunable, problem: Problem, device: torch.device) ->
     """The arguments as they reach the tunable kernel, alike each time. They may belong to another problem."""
     if tunable.inputs is None:
         raise DefinitionError(f"{tunable.name} has no inputs=, a function that builds its arguments for a key")
-    key, dtype = tunable.layout.parse(problem.dtype, problem.shape)
+    key, dtype = tunable.layout.parse(problem)
     poisoning = contextlib.nullcontext() if device.type == "meta" else _PoisonUninitialised()
     with torch.random.fork_rng([device.index or 0] if device.type == "cuda" else []), poisoning:
         torch.manual_seed(0)

@@ -3,80 +3,58 @@
 import contextlib
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from foretune.autotune.failures import Failure, failure_of
-from foretune.autotune.targets.base import DeviceProblem, Knobs, KnobSpace, Timed, TuningTarget, knobs_key
+from foretune.autotune.targets.base import DeviceProblem, Timed
 from foretune.autotune.targets.triton_case import LaunchCase
 from foretune.autotune.targets.triton_inputs import arguments_of, build_arguments, with_extreme_ends, without_the_device
 from foretune.kernels import triton_internals
-from foretune.kernels.config import DeviceModel, Problem, Shape, extra_axes
-from foretune.kernels.configs.lookup import Choice
+from foretune.kernels.config import Shape
 from foretune.kernels.dtypes import DTYPES, dtype_name
 from foretune.kernels.errors import DefinitionError, UsageError
-from foretune.kernels.ops.registry import find_user_kernel
+from foretune.kernels.problem import Kind, Problem
+from foretune.kernels.spec import Knobs, KnobSpace, knobs_key
 from foretune.kernels.triton_kernels.candidates import ConfigSpace, describe
-from foretune.kernels.triton_kernels.choosing import LaunchChooser
 from foretune.kernels.triton_kernels.definition import Tunable
 from foretune.kernels.triton_kernels.keys import Arguments
 from foretune.kernels.triton_kernels.pruning import TritonConfig
 from foretune.kernels.triton_kernels.spelling import spell
 
 
-class TritonTarget(TuningTarget):
-    needs_evidence = True
-
-    def __init__(self, name: str) -> None:
-        self.name = name
-
-    @property
-    def _tunable(self) -> Tunable:
-        # Not before it is asked for, so that a name that two kernels share hinders no other op.
-        found = find_user_kernel(self.name)
-        assert isinstance(found, Tunable)
-        return found
-
-    def problems(self, dtypes: Sequence[str], shapes: Sequence[Shape]) -> list[Problem]:
-        tunable = self._tunable
-        if tunable.inputs is None:
+def problems(tunable: Tunable, dtypes: Sequence[str], shapes: Sequence[Shape]) -> list[Problem]:
+    if tunable.clash:
+        raise UsageError(tunable.clash)
+    if tunable.inputs is None:
+        raise UsageError(
+            f"{tunable.name} can't be tuned without inputs=, a function that builds its arguments, "
+            "or inside a program that launches it: foretune tune -- COMMAND"
+        )
+    found = []
+    for dtype in dtypes or tunable.dtypes or map(dtype_name, DTYPES):
+        tunable.layout.parse_kind(kind := Kind.parse(tunable.name, dtype))
+        axes = tunable.layout.axes_of(kind)
+        if axes and not (shapes or tunable.shapes):
             raise UsageError(
-                f"{self.name} can't be tuned without inputs=, a function that builds its arguments, "
-                "or inside a program that launches it: foretune tune -- COMMAND"
+                f"say which sizes of {tunable.name} to tune: --shape {'x'.join(axes)}, --workload FILE, "
+                "or shapes= in its decorator"
             )
-        problems = []
-        for dtype in dtypes or tunable.dtypes or map(dtype_name, DTYPES):
-            first, axes = tunable.layout.parse_dtype(dtype)[0], tunable.layout.axes_of(dtype)
-            if axes and not (shapes or tunable.shapes):
-                raise UsageError(
-                    f"say which sizes of {self.name} to tune: --shape {'x'.join(axes)}, --workload FILE, "
-                    "or shapes= in its decorator"
-                )
-            word, colon, rest = dtype.strip().partition(":")
-            spelling = (word if first is None else spell(first)) + colon + rest
-            for shape in shapes or (tunable.shapes if axes else [()]):
-                tunable.layout.parse(dtype, shape)
-                asked = Problem(self.name, spelling, shape)
-                problems.append(_as_launched(tunable, asked, bool(dtypes or tunable.dtypes)))
-        return list(dict.fromkeys(problems))
+        for shape in shapes or (tunable.shapes if axes else [()]):
+            tunable.layout.parse(kind.at(shape))
+            asked = kind.with_sizes(dict(zip(axes, shape, strict=True)))
+            found.append(_as_launched(tunable, asked, bool(dtypes or tunable.dtypes)))
+    return list(dict.fromkeys(found))
 
-    def is_launched_as(self, problem: Problem) -> bool:
-        """Whether a launch with the problem's inputs would look it up, if only by its older name."""
-        with contextlib.suppress(Exception):
-            without_the_device(lambda device: arguments_of(self._tunable, problem, device))
-            return True
-        return False
 
-    def on_device(self, problem: Problem, model: DeviceModel, device: torch.device) -> DeviceProblem:
-        return TritonProblem(problem, model, device, self._tunable)
-
-    def choice(self, problem: Problem, model: DeviceModel, mode: str) -> Choice[Knobs]:
-        tunable = self._tunable
-        found = next(LaunchChooser(tunable, _sketch(tunable, problem), model).choices(mode))
-        to_reference = mode == "torch" and tunable.reference is not None
-        return replace(found, config=tunable.candidates.knobs_of(found.config), uses_torch=to_reference)
+def is_launched_as(tunable: Tunable, problem: Problem) -> bool:
+    """Whether a launch with the problem's inputs would look it up, if only by its older name."""
+    with contextlib.suppress(Exception):
+        without_the_device(lambda device: arguments_of(tunable, problem, device))
+        return True
+    return False
 
 
 @functools.lru_cache(maxsize=4096)
@@ -86,7 +64,7 @@ def _as_launched(tunable: Tunable, asked: Problem, is_dtype_meant: bool) -> Prob
     # Whatever is wrong, tuning the problem as it was asked will meet it again and report it.
     with contextlib.suppress(Exception):
         built: Problem = without_the_device(lambda d: layout.problem_of(build_arguments(tunable, asked, d)))
-        (first, settings), (built_first, built_settings) = (layout.parse_dtype(p.dtype) for p in (asked, built))
+        (first, settings), (built_first, built_settings) = (layout.parse_kind(p) for p in (asked, built))
         follows = all(spell(built_settings.get(n, built_first)) == spell(v) for n, v in settings.items())
         if follows and built.shape == asked.shape and (first == built_first or not is_dtype_meant):
             return built
@@ -108,11 +86,14 @@ def _sketch(tunable: Tunable, problem: Problem) -> dict[str, Any]:
 
 @dataclass(eq=False)
 class TritonProblem(DeviceProblem):
-    tunable: Tunable
+    spec: Tunable
 
     # A large tile may take ptxas minutes.
     time_limit_s = 180.0
-    needs_evidence = True
+
+    @property
+    def tunable(self) -> Tunable:
+        return self.spec
 
     @property
     def _arguments(self) -> Arguments:
@@ -139,9 +120,6 @@ class TritonProblem(DeviceProblem):
     def default(self) -> Knobs:
         candidates = self.tunable.candidates
         return candidates.knobs_of(next(candidates.defaults(self._arguments)))
-
-    def kernel_hash(self) -> str:
-        return self.tunable.kernel_hash
 
     def remark(self) -> str:
         if self.tunable.reference:
@@ -173,13 +151,13 @@ class TritonProblem(DeviceProblem):
 
     def free_axes(self) -> list[int]:
         """Each value of a `tl.constexpr` is another kernel, of which no probe says anything."""
-        if self.tunable.inputs is None or extra_axes(self.problem.dtype):
+        if self.tunable.inputs is None or self.problem.unkeyed:
             return []
         layout = self.tunable.layout
-        return [axis for axis, name in enumerate(layout.axes_of(self.problem.dtype)) if name not in layout.constexprs]
+        return [axis for axis, name in enumerate(layout.axes_of(self.problem)) if name not in layout.constexprs]
 
     def probe(self, shape: Shape, configs: Sequence[Knobs]) -> dict[str, Failure | None]:
-        arguments = arguments_of(self.tunable, self.problem._replace(shape=shape), self.device)
+        arguments = arguments_of(self.tunable, self.problem.at(shape), self.device)
         if self.tunable.candidates.finder(arguments)(configs[0]) is None:
             return {}
         with contextlib.suppress(DefinitionError):

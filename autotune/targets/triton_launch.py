@@ -11,12 +11,13 @@ import torch
 from torch import Tensor
 
 from foretune.autotune.failures import CandidateError, Failure
-from foretune.autotune.targets.base import SCREEN, Knobs, knobs_key
+from foretune.autotune.targets.base import SCREEN
 from foretune.autotune.targets.triton_case import LaunchCase, Program
 from foretune.autotune.targets.triton_kernel import TritonProblem
 from foretune.autotune.verify.guarded import Slot, same_bits, without_repeats
 from foretune.kernels.backends import backend_named
 from foretune.kernels.errors import UsageError
+from foretune.kernels.spec import Knobs, knobs_key
 from foretune.kernels.triton_kernels.definition import Tunable
 from foretune.kernels.triton_kernels.keys import Arguments, flattened, tensor_of
 from foretune.kernels.triton_kernels.pruning import TritonConfig

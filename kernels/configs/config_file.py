@@ -1,30 +1,26 @@
 """The file of winners for one device model."""
 
+import contextlib
 import os
 from collections.abc import Callable, Iterable
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-from foretune.kernels.config import DeviceModel, Problem
+from foretune.kernels.catalog import get_spec
+from foretune.kernels.config import DeviceModel
 from foretune.kernels.configs.atomic import update_file
-from foretune.kernels.configs.document import Item, read_back, read_document, render_document, shown
-from foretune.kernels.configs.entry import (
-    Entry,
-    Fault,
-    entry_fields,
-    fault_in,
-    is_count,
-    is_name,
-    parse_entry,
-    sorted_lines,
-    take,
-)
+from foretune.kernels.configs.document import FORMAT, Item, read_back, read_document, render_document, shown
+from foretune.kernels.configs.entry import Entry, Fault, entry_fields, fault_in, parse_entry, sorted_lines
+from foretune.kernels.configs.fields import is_count, is_name, take
+from foretune.kernels.configs.migrate import migrated, users_name
 from foretune.kernels.configs.rejection import REJECTED, Rejection, distinct, parse_rejections
-from foretune.kernels.configs.rule import RULES, Rule, RuleFault, RuleKey, parse_rules, rule_texts
+from foretune.kernels.configs.rule import RULES, Rule, RuleFault, parse_rules, rule_texts
 from foretune.kernels.configs.text import located
 from foretune.kernels.errors import FileError, UsageError, quote, warn_once
-from foretune.kernels.ops.old_names import users_name
+from foretune.kernels.problem import Kind, Problem
+
+AKind = TypeVar("AKind", bound=Kind)
 
 
 @dataclass(frozen=True)
@@ -37,20 +33,21 @@ class ConfigFile:
     faults: tuple[Fault, ...] = ()
     extra: dict[str, Any] = field(default_factory=dict)
     device_extra: dict[str, Any] = field(default_factory=dict)
-    rules: dict[RuleKey, Rule] = field(default_factory=dict)
+    rules: dict[Kind, Rule] = field(default_factory=dict)
     rule_faults: tuple[RuleFault, ...] = ()
     rejections: tuple[Rejection, ...] = ()
+    format: int = field(default=FORMAT, compare=False)
 
 
 def read_config_file(path: str | os.PathLike[str]) -> ConfigFile:
     """Read a file, or raise a `FileError`. A bad entry is a fault, and so is a problem's second entry."""
     path = Path(path)
-    document = read_document(path, "config file", "entries", RULES, REJECTED)
+    document = migrated(read_document(path, "config file", "entries", RULES, REJECTED))
     extra = {name: item.value for name, item in document.header.items() if name != "device"}
     device, device_extra = _parse_device(path, document.header.get("device"))
     entries: dict[Problem, Entry] = {}
     faults = []
-    for item in document.items:
+    for item in document.lists["entries"]:
         try:
             if item.flaw:
                 raise UsageError(item.flaw)
@@ -62,9 +59,8 @@ def read_config_file(path: str | os.PathLike[str]) -> ConfigFile:
         if first is not entry:
             cause = f"duplicate entry for {quote(str(entry.problem))}; the one on line {first.line} is used"
             faults.append(fault_in(path, item, cause, duplicate=entry))
-    rules, rejected = document.other_items.values()
-    rejections = parse_rejections(path, rejected, rules)
-    return ConfigFile(path, device, entries, tuple(faults), extra, device_extra, *parse_rules(path, rules), rejections)
+    rules, rejections = parse_rules(path, document.lists[RULES]), parse_rejections(path, document.lists[REJECTED])
+    return ConfigFile(path, device, entries, tuple(faults), extra, device_extra, *rules, rejections, document.format)
 
 
 def _parse_device(path: Path, item: Item | None) -> tuple[DeviceModel, dict[str, Any]]:
@@ -107,7 +103,7 @@ def update_config_file(
         if old.device != device:
             cause = f"this file is for {quote(str(old.device))}, not {quote(str(device))}; move it away"
             raise FileError(located(path, 0, cause))
-        content = render_config_file(change(old))
+        content = render_config_file(change(old := _with_users_ops_apart(old)))
         return None if content == render_config_file(old) else content
 
     update_file(path, new_content)
@@ -128,36 +124,45 @@ def with_entries(file: ConfigFile, entries: Iterable[Entry]) -> ConfigFile:
     saved = {entry.problem: entry for entry in map(_as_stored, entries)}
     merged, rules = dict(file.entries), dict(file.rules)
     for problem, entry in saved.items():
-        rule, is_new = rules.get(problem[:2]), problem not in merged or merged[problem].config != entry.config
+        rule, is_new = rules.get(problem.kind), problem not in merged or merged[problem].config != entry.config
         if rule and is_new and problem.shape in rule.times:
             rules[rule.key] = replace(rule, outdated=rule.outdated | {problem.shape})
-        old = merged.get(problem, entry)
-        if name := _name_to_keep(file, problem.op, old, entry):
-            moved = problem._replace(op=name)
-            merged.setdefault(moved, replace(old, problem=moved))
-        merged[problem] = entry if name else replace(entry, extra=old.extra | entry.extra)
+        merged[problem] = replace(entry, extra=merged.get(problem, entry).extra | entry.extra)
     faults = tuple(fault for fault in file.faults if fault.problem not in saved)
     return replace(file, entries=merged, faults=faults, rules=rules)
 
 
-def with_rule(file: ConfigFile, key: RuleKey, rule: Rule | None) -> ConfigFile:
+def with_rule(file: ConfigFile, key: Kind, rule: Rule | None) -> ConfigFile:
     """The rule for `key` is replaced, as an entry is by `with_entries`. None removes it."""
     rules = dict(file.rules)
     before = rules.pop(key, None)
-    if before and rule and (name := _name_to_keep(file, key[0], before, rule)):
-        rules.setdefault((name, key[1]), replace(before, key=(name, key[1])))
     if rule:
         rules[key] = replace(rule, extra=before.extra if before else {})
     return replace(file, rules=rules, rule_faults=tuple(fault for fault in file.rule_faults if fault.key != key))
 
 
-def _name_to_keep(file: ConfigFile, op: str, old: Entry | Rule, new: Entry | Rule) -> str | None:
-    """The name under which to keep `old`, with a warning, if it may be that of a user's op with a built-in's name."""
-    name = users_name(op)
-    if name == op or old.kernel_hash in ("", new.kernel_hash):
-        return None
-    warn_once(f"{file.path}: lines for {quote(op)} were tuned for other code, and are kept as {quote(name)}")
-    return name
+def _with_users_ops_apart(file: ConfigFile) -> ConfigFile:
+    """In format 1 a user's op could have a built-in's name. Its lines are renamed before tuning can overwrite them."""
+
+    def renamed(kind: AKind, kernel_hash: str) -> AKind:
+        name = users_name(kind.op)
+        with contextlib.suppress(UsageError):  # The device's compiler isn't installed.
+            if name != kind.op and kernel_hash not in ("", get_spec(kind.op).fingerprint(kind.at(()), file.device)):
+                warn_once(f"{file.path}: lines for {quote(kind.op)} are for other code, and are kept as {quote(name)}")
+                return replace(kind, op=name)
+        return kind
+
+    if file.format > 1:
+        return file
+    entries, rules = dict(file.entries), dict(file.rules)
+    for problem, entry in file.entries.items():
+        if (moved := renamed(problem, entry.kernel_hash)) not in entries:
+            entries[moved] = replace(entries.pop(problem), problem=moved)
+    for kind, rule in file.rules.items():
+        if (other := renamed(kind, rule.kernel_hash)) not in rules:
+            rules[other] = replace(rules.pop(kind), key=other)
+    rejections = tuple(replace(each, problem=renamed(each.problem, each.kernel_hash)) for each in file.rejections)
+    return replace(file, entries=entries, rules=rules, rejections=rejections)
 
 
 def check_can_save(folder: str | os.PathLike[str], device: DeviceModel) -> Path:

@@ -4,14 +4,13 @@ import json
 import math
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from foretune.kernels.configs.text import MAX_BYTES, TOO_DEEP, line_at, line_too_deep, located, read_json_text
 from foretune.kernels.errors import FileError, quote
 
-FORMAT = 1
+FORMAT = 2
 MAX_ITEMS = 100_000
 _MAX_DIGITS = 100
 
@@ -27,11 +26,10 @@ class Item(NamedTuple):
     flaw: str | None
 
 
-@dataclass(frozen=True)
-class Document:
+class Document(NamedTuple):
+    format: int
     header: dict[str, Item]
-    items: list[Item]
-    other_items: dict[str, list[Item]]
+    lists: dict[str, list[Item]]
 
 
 class _Scanner:
@@ -121,13 +119,13 @@ def read_document(path: Path, kind: str, list_name: str, *other_names: str) -> D
         else:
             header[key.value] = scanner.item()
             _check_count(path, len(header))
-    _check_format(path, kind, header.pop("format", None))
+    version = _format(path, kind, header.pop("format", None))
     if list_name not in lists:
         raise FileError(located(path, 0, f"this is not a {kind}: it has no list of {quote(list_name)}"))
     for item in header.values():
         if item.flaw:
             raise FileError(located(path, item.line, item.flaw))
-    return Document(header, lists[list_name], {name: lists.get(name, []) for name in other_names})
+    return Document(version, header, {name: lists.get(name, []) for name in (list_name, *other_names)})
 
 
 def _check_count(path: Path, count: int) -> None:
@@ -135,7 +133,7 @@ def _check_count(path: Path, count: int) -> None:
         raise FileError(located(path, 0, f"there are more entries than the limit of {MAX_ITEMS:,}"))
 
 
-def _check_format(path: Path, kind: str, version: Item | None) -> None:
+def _format(path: Path, kind: str, version: Item | None) -> int:
     if version is None:
         raise FileError(located(path, 0, f'this is not a {kind}: it has no "format"'))
     if type(version.value) is not int or version.value < 1:
@@ -144,6 +142,7 @@ def _check_format(path: Path, kind: str, version: Item | None) -> None:
     if version.value > FORMAT:
         cause = f"format {version.value} is newer than this Foretune reads ({FORMAT}); upgrade Foretune"
         raise FileError(located(path, version.line, cause))
+    return version.value
 
 
 def shown(value: object) -> str:

@@ -1,21 +1,29 @@
-"""One line of a file: the problem that it is for, and what tuning found."""
+"""One line of a config file: what tuning found for a problem."""
 
-import functools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from foretune.kernels.config import Knob, Problem
-from foretune.kernels.configs.document import Item, dump, one_line, shown
+from foretune.kernels.config import Knob
+from foretune.kernels.configs.document import Item, dump, one_line
+from foretune.kernels.configs.fields import (
+    PROBLEM_FIELDS,
+    is_config,
+    is_name,
+    is_text,
+    parse_problem,
+    problem_fields,
+    take,
+)
 from foretune.kernels.configs.size_range import SizeRange, read_range
 from foretune.kernels.configs.text import located
-from foretune.kernels.dtypes import dtype_name, torch_dtype
-from foretune.kernels.errors import UsageError, misspelt, quote
+from foretune.kernels.errors import UsageError, quote
+from foretune.kernels.problem import Problem
 
 TIMES = ("time_us", "default_us", "torch_us")
-_PROVENANCE = ("kernel_hash", "compiler")
-_KNOWN_FIELDS = frozenset((*Problem._fields, "config", "use", "coarse", "checked", *TIMES, *_PROVENANCE))
+_OPTIONAL = (*TIMES, "kernel_hash", "compiler", "example")
+_KNOWN_FIELDS = frozenset((*PROBLEM_FIELDS, "config", "use", "coarse", "checked", *_OPTIONAL))
 _LEADING_KNOBS = ("strategy", "threads", "elements_per_thread")
 
 
@@ -26,7 +34,8 @@ class Entry:
     `config` is unchecked: whoever runs the kernel knows which knobs it has. `extra` holds the fields that
     this version doesn't know, and `line` is 0 unless the entry was read from a file. `is_coarse` marks
     the winner of a search that a time budget kept short. `checked` is the span of sizes over which the config of
-    another's kernel was probed and found right.
+    another's kernel was probed and found right. `example` is whatever the kernel needs, beside the problem, to be
+    compiled with no call at hand.
     """
 
     problem: Problem
@@ -41,6 +50,7 @@ class Entry:
     line: int = field(default=0, compare=False)
     is_coarse: bool = False
     checked: SizeRange | None = None
+    example: Any = None
 
 
 @dataclass(frozen=True)
@@ -69,53 +79,8 @@ def fault_in(path: Path, item: Item, cause: object, duplicate: Entry | None = No
     return Fault(located(path, item.line, str(cause)), problem, one_line(item.text), item.line, duplicate)
 
 
-def take(fields: Mapping[str, Any], name: str, wanted: str, fits: Callable[[Any], bool], *default: Any) -> Any:
-    """A field's value, or a `UsageError`. With a default, the field may be absent or null."""
-    if default and fields.get(name) is None:
-        return default[0]
-    if name not in fields:
-        slip = next((other for other in fields if misspelt(other, [name])), None)
-        advice = f"; did you mean it by {quote(slip)}?" if slip else ""
-        raise UsageError(f"{quote(name)} is missing{advice}")
-    if not fits(fields[name]):
-        raise UsageError(f"{quote(name)} must be {wanted}, not {shown(fields[name])}")
-    return fields[name]
-
-
-def is_name(value: object) -> bool:
-    return isinstance(value, str) and bool(value.strip())
-
-
-def is_count(value: object) -> bool:
-    return type(value) is int and 0 <= value < 2**63
-
-
-def _is_shape(value: object) -> bool:
-    return isinstance(value, list | tuple) and all(map(is_count, value))
-
-
-def is_config(value: object) -> bool:
-    return isinstance(value, dict) and all(isinstance(knob, Knob) for knob in value.values())
-
-
 def _is_time(value: object) -> bool:
     return isinstance(value, int | float) and not isinstance(value, bool) and 0 <= value < float("inf")
-
-
-@functools.lru_cache(maxsize=256)
-def _stored_dtype(spelling: str) -> str:
-    dtype = torch_dtype(spelling)
-    return spelling if dtype is None else dtype_name(dtype)
-
-
-def parse_problem(fields: object) -> Problem:
-    if not isinstance(fields, dict):
-        raise UsageError(f"an entry must be an object, not {shown(fields)}")
-    return Problem(
-        take(fields, "op", "a name", is_name),
-        _stored_dtype(take(fields, "dtype", "a name", is_name)),
-        tuple(take(fields, "shape", "a list of whole numbers of 0 or more", _is_shape)),
-    )
 
 
 def parse_entry(fields: Any, line: int = 0) -> Entry:
@@ -123,19 +88,24 @@ def parse_entry(fields: Any, line: int = 0) -> Entry:
     problem = parse_problem(fields)
     config = take(fields, "config", "an object of numbers, strings and booleans", is_config)
     use = take(fields, "use", '"kernel" or "torch"', lambda use: use in ("kernel", "torch"), "kernel")
-    times = [take(fields, name, "a number of 0 or more", _is_time, None) for name in TIMES]
-    time_us, default_us, torch_us = (None if time is None else float(time) for time in times)
-    kernel_hash, compiler = (
-        take(fields, name, "a string", lambda text: isinstance(text, str), "") for name in _PROVENANCE
-    )
-    extra = {name: value for name, value in fields.items() if name not in _KNOWN_FIELDS}
-    is_coarse = take(fields, "coarse", "true or false", lambda value: isinstance(value, bool), False)
+    times = {name: take(fields, name, "a number of 0 or more", _is_time, None) for name in TIMES}
     span = take(fields, "checked", 'a range such as "1..4096"', is_name, None)
     checked = read_range(span) if span else None
     if checked and not checked.holds(problem.shape):
         raise UsageError(f'"checked" is {quote(span)}, which does not hold the shape; delete it')
+    optional: dict[str, Any] = {name: float(time) for name, time in times.items() if time is not None}
     return Entry(
-        problem, config, use, time_us, default_us, torch_us, kernel_hash, compiler, extra, line, is_coarse, checked
+        problem,
+        config,
+        use,
+        kernel_hash=take(fields, "kernel_hash", "a string", is_text, ""),
+        compiler=take(fields, "compiler", "a string", is_text, ""),
+        extra={name: value for name, value in fields.items() if name not in _KNOWN_FIELDS},
+        line=line,
+        is_coarse=take(fields, "coarse", "true or false", lambda value: isinstance(value, bool), False),
+        checked=checked,
+        example=fields.get("example"),
+        **optional,
     )
 
 
@@ -146,9 +116,9 @@ def ordered_config(config: Mapping[str, Knob]) -> dict[str, Knob]:
 
 def entry_fields(entry: Entry) -> dict[str, Any]:
     """The entry as a JSON object, with its keys in the file's order. `parse_entry` is the inverse."""
-    optional = {name: getattr(entry, name) for name in (*TIMES, *_PROVENANCE)}
+    optional = {name: getattr(entry, name) for name in _OPTIONAL}
     return {
-        **entry.problem._asdict(),
+        **problem_fields(entry.problem),
         "config": ordered_config(entry.config),
         "use": entry.use,
         **({"coarse": True} if entry.is_coarse else {}),

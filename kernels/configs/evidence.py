@@ -11,17 +11,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
-from foretune.kernels.config import Knob, Problem, Shape, extra_axes
+from foretune.kernels.config import Knob, Shape
 from foretune.kernels.configs.entry import Entry
 from foretune.kernels.configs.rejection import DISPUTED, TOO_LARGE, WRONG, Rejection
 from foretune.kernels.configs.shape_index import ShapeIndex, distance
 from foretune.kernels.configs.size_range import SizeRange
-
-
-def key_of(problem: Problem) -> Problem:
-    """`problem` without the sizes that its kernel's own key leaves out."""
-    extra = extra_axes(problem.dtype)
-    return Problem(problem.op, problem.dtype.rpartition(":")[0], problem.shape[:-extra]) if extra else problem
+from foretune.kernels.problem import Problem
 
 
 def identity(knobs: Mapping[str, Knob]) -> frozenset[object]:
@@ -56,17 +51,17 @@ class Objections:
 
         One that was right at a tuned size and only outgrown above it is still the default below that.
         """
-        key, found = key_of(problem), self._by_config.get(identity(config), [])
-        for each in (each for each in found if key_of(each.problem)[:2] == key[:2]):
+        key, found = problem.keyed, self._by_config.get(identity(config), [])
+        for each in (each for each in found if each.problem.keyed.kind == key.kind):
             if each.kind == WRONG or (each.kind == TOO_LARGE and all(map(operator.ge, key.shape, each.problem.shape))):
                 return "wrong"
         return "doubtful" if any(each.kind != TOO_LARGE for each in found) else ""
 
     def narrow(self, entry: Entry) -> Entry:
         """`entry`, without its span if that holds a failure."""
-        span, key = entry.checked, key_of(entry.problem)
-        failed = (key_of(each.problem) for each in self._against(entry))
-        is_void = span and any(other[:2] == key[:2] and span.holds(other.shape) for other in failed)
+        span, key = entry.checked, entry.problem.keyed
+        failed = (each.problem.keyed for each in self._against(entry))
+        is_void = span and any(other.kind == key.kind and span.holds(other.shape) for other in failed)
         return replace(entry, checked=None) if is_void else entry
 
     def bar(self, entry: Entry, problem: Problem) -> Rejection | None:
@@ -75,12 +70,12 @@ class Objections:
         A config that has failed keeps only what was checked apart from the failure: its entry's key, and a span that
         doesn't hold the failure. A dispute counts against every config, except at other problems where all agreed.
         """
-        wanted = key_of(problem)
+        wanted = problem.keyed
         for each in self._against(entry):
-            if (failed := key_of(each.problem)) == wanted:
+            if (failed := each.problem.keyed) == wanted:
                 is_barred = each.kind != DISPUTED or each.problem == problem or entry.problem != problem
             else:
-                is_borrowed = failed[:2] == wanted[:2] and key_of(entry.problem) != wanted
+                is_borrowed = failed.kind == wanted.kind and entry.problem.keyed != wanted
                 is_barred = is_borrowed and (entry.checked is None or entry.checked.holds(failed.shape))
             if is_barred:
                 return each
@@ -104,11 +99,11 @@ class Evidence:
 
     def add(self, entry: Entry, path: Path) -> None:
         """For its own key alone. It takes the place of any earlier one for its problem and code."""
-        self._by_key[key_of(entry.problem).shape][entry.problem.shape, entry.kernel_hash] = entry, path
+        self._by_key[entry.problem.keyed.shape][entry.problem.shape, entry.kernel_hash] = entry, path
 
     def covering(self, problem: Problem) -> list[tuple[Entry, Path]]:
         """The entries that were checked for `problem`, whatever the kernel's code was then. The nearest is first."""
-        shape, found = problem.shape, dict(self._by_key.get(key_of(problem).shape, {}))
+        shape, found = problem.shape, dict(self._by_key.get(problem.keyed.shape, {}))
         for other in (other for spans in self._spans for other in spans.holding(shape)):
             filed = self._by_key.get(other, {}).items()
             found |= {place: pair for place, pair in filed if pair[0].checked and pair[0].checked.holds(shape)}

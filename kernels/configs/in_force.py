@@ -9,18 +9,18 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from foretune.kernels.config import DeviceModel, Problem, Shape
+from foretune.kernels.config import DeviceModel, Shape
 from foretune.kernels.configs.config_file import read_config_file
 from foretune.kernels.configs.entry import Entry
 from foretune.kernels.configs.evidence import Evidence
 from foretune.kernels.configs.misses import MissExplainer, pinned_model
 from foretune.kernels.configs.rejection import Rejection
-from foretune.kernels.configs.rule import RuleKey
 from foretune.kernels.configs.rule_in_force import RuleInForce, rules_in_force
 from foretune.kernels.configs.shape_index import NEAR_RATIO, ShapeIndex, distance
 from foretune.kernels.configs.text import located
 from foretune.kernels.errors import FileError, UsageError, quote, warn, warn_once
 from foretune.kernels.folders import config_folders, warn_of_lost_folders
+from foretune.kernels.problem import Kind, Problem
 
 _Stamp = tuple[int, ...] | None
 _FREE_CHECKS, _LAG_S = 200, 1e-3
@@ -160,7 +160,7 @@ class _File(NamedTuple):
     stamp: _Stamp
     entries: dict[Problem, Entry | None] | None
     """None if the file can't be read."""
-    rules: dict[RuleKey, RuleInForce]
+    rules: dict[Kind, RuleInForce]
     rejections: tuple[Rejection, ...] = ()
 
 
@@ -169,7 +169,7 @@ class InForce:
 
     def __init__(self, model: DeviceModel, folders: list[Path]) -> None:
         self._folders, self._checks, self._checked_at = folders, 0, 0.0
-        self.groups: dict[tuple[str, str], Group] = {}
+        self.groups: dict[Kind, Group] = {}
         self.rejections: dict[str, list[Rejection]] = {}
         self.stamps: list[tuple[str, _Stamp]] = []
         faults: list[list[str]] = []
@@ -190,9 +190,9 @@ class InForce:
             for group in self.groups.values():
                 group.after_rule.update([path] if group.rule else ())
             for problem, entry in file.entries.items():
-                if problem[:2] not in self.groups:
-                    self.groups[problem[:2]] = Group()
-                group = self.groups[problem[:2]]
+                if problem.kind not in self.groups:
+                    self.groups[problem.kind] = Group()
+                group = self.groups[problem.kind]
                 first = group.by_shape.setdefault(problem.shape, Filed(entry, path)).entry
                 if entry and first and entry.kernel_hash != first.kernel_hash:
                     group.for_other_code.append((entry, path))
@@ -212,7 +212,7 @@ class InForce:
         return op in self.rejections or self.has_entries_of(op)
 
     def has_entries_of(self, op: str) -> bool:
-        return any(name == op for name, _ in self.groups)
+        return any(kind.op == op for kind in self.groups)
 
     def is_current(self, folders: list[Path]) -> bool:
         for path, stamp in self.stamps:

@@ -8,13 +8,15 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any, Generic, Literal, Protocol
 
 import torch
 from typing_extensions import TypeVar
 
 from foretune.kernels import backends
-from foretune.kernels.config import Config, DeviceModel, Problem, Shape
+from foretune.kernels.catalog import get_spec, spec_of
+from foretune.kernels.config import Config, DeviceModel, Shape, parse_config
 from foretune.kernels.configs.entry import Entry
 from foretune.kernels.configs.evidence import Objections, is_for_code
 from foretune.kernels.configs.in_force import Group, InForce, in_force
@@ -23,11 +25,12 @@ from foretune.kernels.configs.predictor import Times, all_round_order
 from foretune.kernels.configs.rule_in_force import TIE, RuleEntry
 from foretune.kernels.configs.shape_index import NEAR_RATIO, ShapeIndex
 from foretune.kernels.configs.text import located
-from foretune.kernels.configs.validity import config_of
 from foretune.kernels.dtypes import dtype_name, parse_dtype
 from foretune.kernels.errors import NotTunedError, UsageError, warn_once
+from foretune.kernels.modes import current_mode
 from foretune.kernels.ops import Op, find_op
-from foretune.kernels.ops.old_names import PREFIX, built_ins_name
+from foretune.kernels.problem import Problem
+from foretune.kernels.spec import Arguments, KernelSpec, Knobs
 
 NOTHING_NEAR = f"no valid entry is within {NEAR_RATIO}x of this size"
 CHANGED = "the kernel's code has changed since it was tuned"
@@ -73,6 +76,11 @@ class ConfigChooser(ABC, Generic[AConfig]):
     """Counts the elements in the largest input of a problem."""
     op: Op | None = None
     """None for a Triton kernel."""
+    spec: KernelSpec
+    arguments: Arguments = MappingProxyType({})
+    """Those of the call, if tuning is to use them."""
+
+    device: torch.device | None = None
     knows_alignment = True
     is_real = True
     """False for a question about a call that isn't being made, which must not be tuned."""
@@ -142,7 +150,7 @@ class ConfigChooser(ABC, Generic[AConfig]):
             for problem in self.problems():
                 self.in_force.misses.warn_of_typos(problem.op)
                 yield from self._usable(self.tuned, problem)
-                self.in_force.misses.explain(*problem, self.elements)
+                self.in_force.misses.explain(problem, self.elements)
         if mode == "strict":
             cause = f"no valid entry for {self.problem} on {self.model or 'this device'} ({self.why_none})"
             raise NotTunedError(f"{cause}, and the mode is strict; run `{self.tune_command()}`")
@@ -164,7 +172,7 @@ class ConfigChooser(ABC, Generic[AConfig]):
     def _usable(
         self, listing: Callable[[Group, Problem], Iterable[tuple[Entry, Path]]], problem: Problem
     ) -> Iterator[Choice[AConfig]]:
-        if (group := self.in_force.groups.get(problem[:2])) is None:
+        if (group := self.in_force.groups.get(problem.kind)) is None:
             return
         for entry, path in self.unopposed(listing(group, problem), problem):
             if choice := self.from_entry(entry, path, problem):
@@ -184,7 +192,7 @@ class ConfigChooser(ABC, Generic[AConfig]):
                 else f"it should be the fastest of the kept configs here; the nearest entry is {entry.problem}"
             )
             return Choice(config, "nearest", path, uses_torch, entry, reason)
-        if entry.problem == problem and problem.op.removeprefix(PREFIX) == self.problem.op.removeprefix(PREFIX):
+        if entry.problem == problem and problem.op == self.problem.op:
             return Choice(config, "exact", path, uses_torch, entry, "the entry is for this size")
         return Choice(config, "nearest", path, uses_torch, entry, f"the nearest entry is {entry.problem}")
 
@@ -196,12 +204,10 @@ class OpChooser(ConfigChooser[Config]):
 
     def __init__(self, op: Op, dtype: torch.dtype, shape: Shape, model: DeviceModel) -> None:
         self.problem, self.model = Problem(op.name, dtype_name(dtype), shape), model
-        self.op, self._dtype, self.elements = op, dtype, _elements_of(op)
+        self.op, self.spec, self._dtype, self.elements = op, spec_of(op), dtype, _elements_of(op)
 
     def problems(self) -> Sequence[Problem]:
         problems = [self.problem]
-        if (stored := built_ins_name(self.op.name)) != self.op.name:
-            problems.append(self.problem._replace(op=stored))
         if other := self.op.stand_in(self.problem.shape):
             problems.append(Problem(other[0].name, self.problem.dtype, other[1]))
         return problems
@@ -219,7 +225,7 @@ class OpChooser(ConfigChooser[Config]):
 
     def from_entry(self, entry: Entry, path: Path, problem: Problem) -> Choice | None:
         """All the sizes that an entry serves alike share one `Choice`, so its config is parsed and checked once."""
-        group, place = self.in_force.groups[problem[:2]], None
+        group, place = self.in_force.groups[problem.kind], None
         if isinstance(entry, RuleEntry):
             place = entry.column, entry.is_far
             if entry.is_far:
@@ -289,6 +295,56 @@ def choose(
     return next(OpChooser(op, dtype, shape, model).choices(mode, may_lag))
 
 
+class SpecChooser(ConfigChooser[Knobs]):
+    """For a kernel of which no more is known than its spec."""
+
+    model: DeviceModel
+
+    def __init__(self, spec: KernelSpec, problem: Problem, model: DeviceModel) -> None:
+        super().__init__(problem, model)
+        self.spec, self.is_real = spec, False
+
+    def from_entry(self, entry: Entry, path: Path, problem: Problem) -> Choice[Knobs] | None:
+        try:
+            self.spec.check_config(problem, entry.config, self.model)
+        except UsageError as error:
+            warn_once(f"{located(path, entry.line, str(error))}; the entry is ignored")
+            return None
+        return self.choice_of(entry.config, entry, path, problem)
+
+    def defaults(self, mode: str, reason: str) -> Iterator[Choice[Knobs]]:
+        yield Choice(self.spec.default(self.problem, self.model), "default", reason=reason)
+
+    def tune_command(self) -> str:
+        return shlex.join(["foretune", "tune", *selecting_words(self.problem)])
+
+    def kernel_hash(self) -> str:
+        return self.spec.fingerprint(self.problem, self.model)
+
+
+def choose_knobs(spec: KernelSpec, problem: Problem, device: torch.device, arguments: Arguments) -> Knobs:
+    """The config for a call that is about to be made. Under `tune -- COMMAND` it is first tuned on `arguments`."""
+    chooser = SpecChooser(spec, problem, backends.require_backend(device).identify(device))
+    chooser.is_real, chooser.arguments, chooser.device = True, arguments, device
+    return next(chooser.choices(current_mode())).config
+
+
+def explain_choice(problem: Problem, model: DeviceModel, mode: str) -> Choice[Knobs]:
+    """What a call that has `problem` would get."""
+    if op := find_op(problem.op):
+        found = choose(op, parse_dtype(problem.dtype), problem.shape, model, mode)
+        return Choice(found.config.as_dict(), found.source, found.path, found.uses_torch, found.entry, found.reason)
+    return next(SpecChooser(get_spec(problem.op), problem, model).choices(mode))
+
+
+def config_of(entry: Entry, model: DeviceModel) -> Config:
+    """The config of an op's entry, or a `UsageError` that says why it can't run."""
+    spec = get_spec(entry.problem.op)
+    spec.check_problem(entry.problem)
+    spec.check_config(entry.problem, entry.config, model)
+    return parse_config(entry.config)
+
+
 def has_verdict(entry: Entry | None, op: Op) -> bool:
     """Whether the entry that a call of `op` got was timed on a problem like it, and lends more than its config."""
     if entry is None or (isinstance(entry, RuleEntry) and entry.is_far):
@@ -299,7 +355,7 @@ def has_verdict(entry: Entry | None, op: Op) -> bool:
 def selecting_words(problem: Problem) -> list[str]:
     """The options that name `problem` on the command line."""
     shape = ["--shape", "x".join(map(str, problem.shape))] if problem.shape else []
-    return ["--op", problem.op, "--dtype", problem.dtype, *shape]
+    return ["--op", problem.op, "--dtype", problem.typed, *shape]
 
 
 def _goes_to_torch(op: Op, entry: Entry, shape: Shape, model: DeviceModel) -> bool:

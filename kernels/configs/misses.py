@@ -19,6 +19,7 @@ from foretune.kernels.configs.text import located
 from foretune.kernels.configs.validity import typo_in
 from foretune.kernels.errors import FileError, warn_once
 from foretune.kernels.folders import own_folders
+from foretune.kernels.problem import Kind, Problem
 
 _HEAD_BYTES = 4096
 
@@ -28,20 +29,20 @@ class MissExplainer:
 
     def __init__(self, model: DeviceModel, entries: Iterable[tuple[Entry, Path]], read: Collection[str]) -> None:
         # A typo is in the op, the dtype or the number of axes, so one entry speaks for all that share those.
-        self._samples: dict[tuple[str, str, int], tuple[Entry, Path]] = {}
+        self._samples: dict[tuple[Kind, int], tuple[Entry, Path]] = {}
         for entry, path in entries:
-            self._samples.setdefault((*entry.problem[:2], len(entry.problem.shape)), (entry, path))
+            self._samples.setdefault((entry.problem.kind, len(entry.problem.shape)), (entry, path))
         self._ops_seen: set[str] = set()
-        self._passed_over: dict[tuple[str, str], list[tuple[ShapeIndex, str]]] = {}
+        self._passed_over: dict[Kind, list[tuple[ShapeIndex, str]]] = {}
         for file in _files_of_this_processor(model, read):
             cause = _why_passed_over(file, model)
             for key, index in index_by_op_and_dtype(file.entries).items():
                 self._passed_over.setdefault(key, []).append((index, cause))
 
-    def explain(self, op: str, dtype: str, shape: Shape, elements: Callable[[Shape], int] = math.prod) -> None:
+    def explain(self, problem: Problem, elements: Callable[[Shape], int] = math.prod) -> None:
         """Warn, once for each cause, if a problem that got no entry could have had one."""
-        for index, cause in self._passed_over.get((op, dtype), ()):
-            if index.stand_in(shape, elements) is not None:
+        for index, cause in self._passed_over.get(problem.kind, ()):
+            if index.stand_in(problem.shape, elements) is not None:
                 # One file is enough to name, however many core counts were tuned.
                 self._passed_over = {}
                 warn_once(cause)

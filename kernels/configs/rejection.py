@@ -1,22 +1,30 @@
 """What tuning has found against a kernel's configs, as it stands in a file."""
 
-import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from foretune.kernels.config import Knob, Problem
+from foretune.kernels.config import Knob
 from foretune.kernels.configs.document import Item, dump
-from foretune.kernels.configs.entry import is_config, is_name, ordered_config, parse_problem, take
-from foretune.kernels.configs.size_range import read_shape
+from foretune.kernels.configs.entry import ordered_config
+from foretune.kernels.configs.fields import (
+    PROBLEM_FIELDS,
+    is_config,
+    is_name,
+    is_text,
+    parse_problem,
+    problem_fields,
+    take,
+)
 from foretune.kernels.configs.text import located
 from foretune.kernels.errors import FileError, UsageError
+from foretune.kernels.problem import Problem
 
 REJECTED = "rejected_configs"
 WRONG, TOO_LARGE, DISPUTED = "wrong", "too large", "disputed"
 
-_KNOWN_FIELDS = (*Problem._fields, "config", "kind", "kernel_hash")
+_KNOWN_FIELDS = (*PROBLEM_FIELDS, "config", "kind", "kernel_hash")
 
 
 @dataclass(frozen=True)
@@ -38,7 +46,7 @@ class Rejection:
 
     @property
     def text(self) -> str:
-        known = {**self.problem._asdict(), "config": ordered_config(self.config)}
+        known = {**problem_fields(self.problem), "config": ordered_config(self.config)}
         known |= {"kind": self.kind, "kernel_hash": self.kernel_hash}
         return dump(known | dict(sorted(self.extra.items())))
 
@@ -49,9 +57,9 @@ def distinct(rejections: Iterable[Rejection]) -> tuple[Rejection, ...]:
     return tuple(by_text[text] for text in sorted(by_text, key=lambda text: (by_text[text].problem, text)))
 
 
-def parse_rejections(path: Path, items: Iterable[Item], rules: Iterable[Item]) -> tuple[Rejection, ...]:
+def parse_rejections(path: Path, items: Iterable[Item]) -> tuple[Rejection, ...]:
     """A line that can't be read is a `FileError`, since any entry might be the one that it warns of."""
-    rejections = [rejection for rule in rules for rejection in _listed_in(rule.value)]
+    rejections = []
     for item in items:
         try:
             if item.flaw:
@@ -65,16 +73,6 @@ def parse_rejections(path: Path, items: Iterable[Item], rules: Iterable[Item]) -
 def parse_rejection(fields: Any) -> Rejection:
     problem, kind = parse_problem(fields), take(fields, "kind", "a name", is_name)
     config = take(fields, "config", "an object of knobs", is_config)
-    kernel_hash = take(fields, "kernel_hash", "a string", lambda text: isinstance(text, str))
+    kernel_hash = take(fields, "kernel_hash", "a string", is_text)
     extra = {name: value for name, value in fields.items() if name not in _KNOWN_FIELDS}
     return Rejection(problem, config, kind, kernel_hash, extra)
-
-
-def _listed_in(rule: Any) -> Iterator[Rejection]:
-    """A stored rule may list configs as `unsafe`, by size, without saying how they failed."""
-    with contextlib.suppress(UsageError, AttributeError, TypeError, KeyError):  # The rule's own parser reports it.
-        for size, configs in rule.get("unsafe", {}).items():
-            place = {"op": rule["op"], "dtype": rule["dtype"], "shape": read_shape(size)}
-            place |= {"kind": "unsafe", "kernel_hash": rule.get("kernel_hash", "")}
-            for config in configs:
-                yield parse_rejection(place | {"config": config})

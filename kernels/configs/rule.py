@@ -6,21 +6,20 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from foretune.kernels.config import Knob, Problem, Shape
+from foretune.kernels.config import Knob, Shape
 from foretune.kernels.configs.document import Item, dump, one_line, shown
-from foretune.kernels.configs.entry import Entry, is_config, ordered_config, parse_problem, take
+from foretune.kernels.configs.entry import Entry, ordered_config
+from foretune.kernels.configs.fields import KIND_FIELDS, is_config, kind_fields, parse_kind, take
 from foretune.kernels.configs.predictor import NOISE, Times, Weights, features
 from foretune.kernels.configs.size_range import SizeRange, read_range, read_shape, spell
 from foretune.kernels.configs.text import located
 from foretune.kernels.errors import UsageError, quote
+from foretune.kernels.problem import Kind
 
 RULES = "size_rules"
-RuleKey = tuple[str, str]
-"""An op and a dtype."""
-
 _FAILS = "fails"
-_OPTIONAL_FIELDS = ("kernel_hash", "compiler", "ranges", "outdated", "unsafe", "weights", "noise")
-_KNOWN_FIELDS = ("op", "dtype", "configs", "times", *_OPTIONAL_FIELDS)
+_OPTIONAL_FIELDS = ("kernel_hash", "compiler", "ranges", "outdated", "weights", "noise")
+_KNOWN_FIELDS = (*KIND_FIELDS, "configs", "times", *_OPTIONAL_FIELDS)
 
 
 @dataclass(frozen=True)
@@ -30,7 +29,7 @@ class Rule:
     The sizes in `outdated` have had a new winner since. Every size in `ranges` counts as tuned.
     """
 
-    key: RuleKey
+    key: Kind
     configs: tuple[dict[str, Knob], ...]
     times: dict[Shape, Times]
     weights: Weights
@@ -44,14 +43,14 @@ class Rule:
     def as_entry(self, column: int, shape: Shape) -> Entry:
         """An entry with one of the configs, for whatever judges entries."""
         provenance: dict[str, Any] = {"kernel_hash": self.kernel_hash, "compiler": self.compiler, "line": self.line}
-        return Entry(Problem(*self.key, shape), self.configs[column], **provenance)
+        return Entry(self.key.at(shape), self.configs[column], **provenance)
 
     def gaps(self, tuned: Iterable[Shape]) -> list[Shape]:
         """Those of the `tuned` sizes at which some config has yet to be timed."""
         return [shape for shape in tuned if shape in self.outdated or None in self.times.get(shape, [None])]
 
     def __str__(self) -> str:
-        return f"the rule for {' '.join(self.key)}"
+        return f"the rule for {self.key}"
 
 
 @dataclass(frozen=True)
@@ -59,7 +58,7 @@ class RuleFault:
     """A rule that is not in force, as a `Fault` is an entry. `ranges` are what it has under that name."""
 
     message: str
-    key: RuleKey | None
+    key: Kind | None
     text: str
     duplicate: Rule | None = None
     ranges: tuple[str, ...] = ()
@@ -68,15 +67,15 @@ class RuleFault:
         return self.message
 
 
-def parse_rules(path: Path, items: Iterable[Item]) -> tuple[dict[RuleKey, Rule], tuple[RuleFault, ...]]:
-    rules: dict[RuleKey, Rule] = {}
+def parse_rules(path: Path, items: Iterable[Item]) -> tuple[dict[Kind, Rule], tuple[RuleFault, ...]]:
+    rules: dict[Kind, Rule] = {}
     faults = []
     for item in items:
         key, duplicate = None, None
         try:
             if not isinstance(item.value, dict):
                 raise UsageError(f"it must be an object, not {shown(item.value)}")
-            key = parse_problem(item.value | {"shape": []})[:2]
+            key = parse_kind(item.value)
             if item.flaw:
                 raise UsageError(item.flaw)
             rule = _parse_rule(key, item.value, item.line)
@@ -84,14 +83,14 @@ def parse_rules(path: Path, items: Iterable[Item]) -> tuple[dict[RuleKey, Rule],
                 duplicate = rule
                 raise UsageError(f"it is a duplicate, and the one on line {rules[key].line} is used")
         except UsageError as error:
-            name = f"the rule for {quote(' '.join(key))}" if key else "a rule"
+            name = f"the rule for {quote(str(key))}" if key else "a rule"
             message, ranges = located(path, item.line, f"{name}: {error}"), item.value.get("ranges") if key else None
             listed = ranges if isinstance(ranges, list) else filter(None, [ranges])
             faults.append(RuleFault(message, key, one_line(item.text), duplicate, tuple(map(str, listed))))
     return rules, tuple(faults)
 
 
-def _parse_rule(key: RuleKey, fields: dict[str, Any], line: int) -> Rule:
+def _parse_rule(key: Kind, fields: dict[str, Any], line: int) -> Rule:
     configs = take(fields, "configs", "a list of configs", lambda value: _is_list(value, is_config) and bool(value))
     rows = take(
         fields, "times", "an object with a list for each size", lambda value: isinstance(value, dict) and bool(value)
@@ -101,9 +100,6 @@ def _parse_rule(key: RuleKey, fields: dict[str, Any], line: int) -> Rule:
         take(fields, name, "a list of strings", lambda value: _is_list(value, _is_text), [])
         for name in ("ranges", "outdated")
     )
-    # They are read as rejections.
-    for size in take(fields, "unsafe", "an object with a list of configs for each size", _is_configs_by_size, {}):
-        read_shape(size)
     rule = Rule(
         key,
         tuple(configs),
@@ -116,7 +112,7 @@ def _parse_rule(key: RuleKey, fields: dict[str, Any], line: int) -> Rule:
         {name: value for name, value in fields.items() if name not in _KNOWN_FIELDS},
         line,
     )
-    if len({len(shape) for shape in (*times, *(sizes.lows for sizes in rule.ranges))}) > 1:
+    if len({len(shape) for shape in (*times, *(sizes.lows for sizes in rule.ranges), *filter(None, [key.axes]))}) > 1:
         raise UsageError("its sizes differ in their number of axes")
     return rule
 
@@ -142,10 +138,6 @@ def _is_list(value: Any, fits: Any) -> bool:
     return isinstance(value, list) and all(map(fits, value))
 
 
-def _is_configs_by_size(value: object) -> bool:
-    return isinstance(value, dict) and all(_is_list(configs, is_config) for configs in value.values())
-
-
 def _is_text(value: object) -> bool:
     return isinstance(value, str)
 
@@ -163,7 +155,7 @@ def rule_fields(rule: Rule) -> dict[str, Any]:
         "outdated": list(map(spell, sorted(rule.outdated))),
     }
     return {
-        **dict(zip(("op", "dtype"), rule.key, strict=True)),
+        **kind_fields(rule.key),
         **{name: value for name, value in optional.items() if value},
         "weights": list(rule.weights.features),
         "noise": rule.weights.noise,

@@ -11,8 +11,9 @@ from foretune.kernels.config import Shape
 from foretune.kernels.configs.config_file import ConfigFile
 from foretune.kernels.configs.entry import Entry
 from foretune.kernels.configs.predictor import Predictor, Times
-from foretune.kernels.configs.rule import Rule, RuleKey
+from foretune.kernels.configs.rule import Rule
 from foretune.kernels.configs.size_range import SizeRange
+from foretune.kernels.problem import Kind
 
 TIE = 1.01
 """Torch must be this many times faster to take a call, as in tuning."""
@@ -95,10 +96,10 @@ class RuleInForce:
         return Predictor(self.table(), self.rule.weights)
 
 
-def rules_in_force(file: ConfigFile) -> dict[RuleKey, RuleInForce]:
+def rules_in_force(file: ConfigFile) -> dict[Kind, RuleInForce]:
     """The file's rules that still have entries at two sizes or more."""
-    entries: dict[RuleKey, dict[Shape, Entry]] = {key: {} for key in file.rules}
+    entries: dict[Kind, dict[Shape, Entry]] = {key: {} for key in file.rules}
     for problem, entry in file.entries.items():
-        entries.get(problem[:2], {})[problem.shape] = entry
+        entries.get(problem.kind, {})[problem.shape] = entry
     rules = {key: RuleInForce(rule, file.path, entries[key]) for key, rule in file.rules.items()}
     return {key: rule for key, rule in rules.items() if len(rule.sizes) > 1}

@@ -7,7 +7,8 @@ import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 
-from foretune.kernels.config import Problem, Shape
+from foretune.kernels.config import Shape
+from foretune.kernels.problem import Kind, Problem
 
 NEAR_RATIO = 4
 LARGE_ELEMENTS = 4 * 2**20
@@ -160,11 +161,11 @@ class ShapeIndex:
         return best[1] if best[0] else None
 
 
-def index_by_op_and_dtype(problems: Iterable[Problem]) -> defaultdict[tuple[str, str], ShapeIndex]:
+def index_by_op_and_dtype(problems: Iterable[Problem]) -> defaultdict[Kind, ShapeIndex]:
     """The shapes of distinct `problems`. Any other op and dtype has an empty index."""
     shapes = defaultdict(list)
     for problem in problems:
-        shapes[problem[:2]].append(problem.shape)
+        shapes[problem.kind].append(problem.shape)
     return defaultdict(ShapeIndex, {key: ShapeIndex(alike) for key, alike in shapes.items()})
 
 

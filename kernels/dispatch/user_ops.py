@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable
 from typing import Any, overload
 
+from foretune.kernels.configs.migrate import users_name
 from foretune.kernels.errors import DefinitionError
 from foretune.kernels.expression import Program, Step
 from foretune.kernels.factory import site_of
@@ -14,7 +15,6 @@ from foretune.kernels.ops import Op, find_op
 from foretune.kernels.ops.base import Reference
 from foretune.kernels.ops.elementwise_gradients import elementwise_op
 from foretune.kernels.ops.expression_op import Definition, Expression, ExpressionOp, read_definition
-from foretune.kernels.ops.old_names import users_name
 from foretune.kernels.ops.registry import register, unregister
 from foretune.kernels.ops.rowwise_gradients import rowwise_op
 from foretune.kernels.torch_internals import never_compiled_alone

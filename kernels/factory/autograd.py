@@ -7,7 +7,6 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from foretune.kernels import backends
-from foretune.kernels.config import Problem
 from foretune.kernels.configs.lookup import choose
 from foretune.kernels.factory import node
 from foretune.kernels.factory.plan import Plan, gain_us
@@ -15,6 +14,7 @@ from foretune.kernels.observe import hook
 from foretune.kernels.ops import Op, Scalars
 from foretune.kernels.ops.base import NodeAdjustments, Rule, Run
 from foretune.kernels.ops.geometry import Tensors, as_tuple
+from foretune.kernels.problem import Problem
 from foretune.kernels.torch_internals import is_saving_hooked, viewed_tensor
 
 _NODE_US = 50

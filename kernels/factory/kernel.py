@@ -11,12 +11,12 @@ import torch
 from foretune.kernels import backends
 from foretune.kernels.config import Config, DeviceModel, Shape
 from foretune.kernels.configs.lookup import Choice, Source, choose
+from foretune.kernels.configs.migrate import op_in_pickle
 from foretune.kernels.dtypes import DTYPES, parse_dtype
 from foretune.kernels.errors import UsageError
 from foretune.kernels.factory.call_site import CallSite
 from foretune.kernels.modes import current_mode
 from foretune.kernels.ops import Op, get_op
-from foretune.kernels.ops.old_names import built_ins_name, users_name
 from foretune.kernels.torch_internals import never_compiled_alone
 
 Device = str | int | torch.device | None
@@ -70,14 +70,14 @@ class Kernel:
         return self.call(*self._op.bind(*args, **kwargs))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _restore, (built_ins_name(self._op.name), self._choice, self._backend)
+        return _restore, (f"foretune.{self._op.name}", self._choice, self._backend)
 
     def __repr__(self) -> str:
         return f"Kernel({self._op.name}, {self.config}, source={self.source!r}, uses_torch={self.uses_torch})"
 
 
 def _restore(name: str, choice: Choice, backend: str) -> Kernel:
-    return Kernel(get_op(users_name(name)), choice, backend)
+    return Kernel(get_op(op_in_pickle(name)), choice, backend)
 
 
 def get_kernel(

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from foretune.kernels import backends, torch_internals
 from foretune.kernels.backends.base import Backend, Launch
-from foretune.kernels.config import DeviceModel, Problem, Shape
+from foretune.kernels.config import DeviceModel, Shape
 from foretune.kernels.configs.lookup import Choice
 from foretune.kernels.dtypes import DTYPES, dtype_name
 from foretune.kernels.errors import CompileError, ForetuneWarning, UnknownTritonError, warn_once
@@ -23,6 +23,7 @@ from foretune.kernels.modes import chosen_mode
 from foretune.kernels.observe import hook
 from foretune.kernels.ops import Op, Options
 from foretune.kernels.ops.geometry import Output, Tensors
+from foretune.kernels.problem import Problem
 
 Chooser = Callable[[Op, torch.dtype, Shape, DeviceModel], Choice | None]
 """Gives a problem's config, or None to leave the call to torch."""

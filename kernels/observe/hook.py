@@ -10,9 +10,9 @@ from typing import Any, NamedTuple, Protocol, TypeVar, runtime_checkable
 
 from torch import Tensor
 
-from foretune.kernels.config import Problem
 from foretune.kernels.ops import Op, Options
 from foretune.kernels.ops.geometry import Tensors
+from foretune.kernels.problem import Problem
 
 T = TypeVar("T")
 

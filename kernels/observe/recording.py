@@ -10,10 +10,10 @@ from collections.abc import Callable, Iterator
 from multiprocessing import util as process_exit
 from typing import TypeVar
 
-from foretune.kernels.config import Problem
 from foretune.kernels.configs.workload import add_to_workload
 from foretune.kernels.errors import FileError, ForetuneWarning, UsageError
 from foretune.kernels.observe import hook
+from foretune.kernels.problem import Problem
 
 T = TypeVar("T")
 

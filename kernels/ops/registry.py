@@ -1,54 +1,19 @@
 """Everything that can be tuned, by name: the ops, and the kernels that others wrote."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Mapping
-from typing import ClassVar, TypeVar
+from typing import TypeVar
 
-from foretune.kernels.config import DeviceModel, Knob, Problem
 from foretune.kernels.errors import UsageError, unknown
 from foretune.kernels.ops.base import Op
-from foretune.kernels.ops.old_names import PREFIX
+from foretune.kernels.spec import KernelSpec
 
+Named = TypeVar("Named", bound=Op | KernelSpec)
 
-class UserKernel(ABC):
-    """A kernel whose code and configs are its author's. This is what judging its entries takes."""
-
-    name: str
-
-    is_adopted: ClassVar[bool] = False
-    """Whether its author knows nothing of Foretune. Its code and configs may then depend on the device at import."""
-
-    @property
-    @abstractmethod
-    def kernel_hash(self) -> str:
-        """A digest that changes when the kernel's code does."""
-
-    @abstractmethod
-    def validate_device(self, model: DeviceModel) -> None:
-        """Raise a `UsageError` if it can't be tuned for `model`."""
-
-    @abstractmethod
-    def validate_problem(self, problem: Problem) -> None:
-        """Raise a `UsageError` if no launch could have this problem."""
-
-    @abstractmethod
-    def validate_config(self, knobs: Mapping[str, Knob]) -> None:
-        """Raise a `UsageError` if no launch could have this config."""
-
-    @property
-    def clash(self) -> str | None:
-        """The message for the user, if several kernels have this one's name."""
-        return None
-
-
-Named = TypeVar("Named", bound=Op | UserKernel)
-
-_OPS: dict[str, Op | UserKernel] = {}
+_OPS: dict[str, Op | KernelSpec] = {}
 
 
 def register(op: Named) -> Named:
     """Make `op` and any backward ops of it known by their names, in place of whatever had them."""
-    named: list[Op | UserKernel] = [op, *(op.rule.ops if isinstance(op, Op) and op.rule else ())]
+    named: list[Op | KernelSpec] = [op, *(op.rule.ops if isinstance(op, Op) and op.rule else ())]
     _OPS.update({each.name: each for each in named})
     return op
 
@@ -58,24 +23,14 @@ def unregister(name: str) -> None:
     _OPS.pop(name, None)
 
 
-def find(name: str) -> Op | UserKernel | None:
+def find(name: str) -> Op | KernelSpec | None:
     """Whatever is called `name`. Of kernels that share it, the latest."""
-    return _OPS.get(name) or _OPS.get(str(name).removeprefix(PREFIX))
+    return _OPS.get(name)
 
 
 def all_names() -> tuple[str, ...]:
     """Every name, in the order of definition."""
     return tuple(_OPS)
-
-
-def find_user_kernel(name: str) -> UserKernel | None:
-    """The user's kernel called `name`, if there is one. If there are several, a `UsageError`."""
-    found = find(name)
-    if not isinstance(found, UserKernel):
-        return None
-    if found.clash:
-        raise UsageError(found.clash)
-    return found
 
 
 def find_op(name: str) -> Op | None:

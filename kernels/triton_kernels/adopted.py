@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from foretune.kernels import triton_internals
-from foretune.kernels.config import Problem
+from foretune.kernels import catalog, triton_internals
 from foretune.kernels.errors import UsageError
 from foretune.kernels.ops import registry
+from foretune.kernels.problem import Problem
 from foretune.kernels.triton_kernels.candidates import Candidates, ConfigList, Finder, Knobs, describe
 from foretune.kernels.triton_kernels.definition import Tunable, fields_of, layers_of, layout_of
 from foretune.kernels.triton_kernels.keys import Arguments, KeyLayout
@@ -25,9 +25,9 @@ _USUAL_WARPS = 4
 
 @dataclass(frozen=True, eq=False)
 class Adopted(Tunable):
-    is_adopted = True
+    is_adopted = depends_on_device = True
 
-    def validate_problem(self, problem: Problem) -> None:
+    def check_problem(self, problem: Problem) -> None:
         """Any will do, since a library's next release may change its parameters, and no user typed them."""
 
 
@@ -59,15 +59,17 @@ def name_of(kernel: Any) -> str:
     return f"{module}.{function.__qualname__.replace('.<locals>', '')}-{digest}"
 
 
-def register_if_imported(name: str) -> None:
-    """Make the kernel that `name_of` calls `name` known, so that its entries can be judged. Nothing is imported."""
+@catalog.finders.append
+def _find_if_imported(name: str) -> Adopted | None:
+    """The kernel that `name_of` calls `name`, so that its entries can be judged. Nothing is imported."""
     module, _, variable = name.rpartition(".")
-    if registry.find(name) is None and module in sys.modules and "triton" in sys.modules:
+    if module in sys.modules and "triton" in sys.modules:
         kernel = _under_heuristics(vars(sys.modules[module]).get(variable))
         if isinstance(kernel, triton_internals.JITFunction):
-            registry.register(define_plain(kernel, name))
-        elif isinstance(kernel, triton_internals.Autotuner) and not hasattr(kernel, "launcher"):
-            registry.register(define_autotuned(kernel, name))
+            return registry.register(define_plain(kernel, name))
+        if isinstance(kernel, triton_internals.Autotuner) and not hasattr(kernel, "launcher"):
+            return registry.register(define_autotuned(kernel, name))
+    return None
 
 
 def _under_heuristics(kernel: Any) -> Any:

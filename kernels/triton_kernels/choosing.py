@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from foretune.kernels import backends
-from foretune.kernels.config import DeviceModel, Problem
+from foretune.kernels.config import DeviceModel
 from foretune.kernels.configs import lookup
 from foretune.kernels.configs.entry import Entry
 from foretune.kernels.configs.in_force import Group, in_force
@@ -14,6 +14,7 @@ from foretune.kernels.configs.lookup import Choice, ConfigChooser
 from foretune.kernels.configs.rejection import REJECTED
 from foretune.kernels.configs.text import located
 from foretune.kernels.errors import NotTunedError, UsageError, warn_once
+from foretune.kernels.problem import Kind, Problem
 from foretune.kernels.triton_kernels.candidates import Finder, describe
 from foretune.kernels.triton_kernels.definition import Tunable
 from foretune.kernels.triton_kernels.keys import Arguments, device_of
@@ -51,8 +52,9 @@ class LaunchChooser(ConfigChooser[TritonConfig]):
         self._by_key = tunable.layout.problems_of(concrete or arguments)
         self.sized_problem = tunable.layout.with_extra_sizes(self._by_key[0], concrete or arguments, tunable.bounds)
         super().__init__(self.sized_problem if tunable.is_adopted else self._by_key[0], model)
+        self.spec = tunable
         self.ruled_out: list[TritonConfig] = []
-        self._hidden: set[str] = set()
+        self._hidden: set[Kind] = set()
         self._has_warned = False
 
     def problems(self) -> list[Problem]:
@@ -63,7 +65,7 @@ class LaunchChooser(ConfigChooser[TritonConfig]):
         return [*sorted([self.sized_problem, first], key=lambda problem: not self._is_on_file(problem)), *older]
 
     def _group(self, problem: Problem) -> Group:
-        return in_force(self.model, not self.is_real).groups.get(problem[:2], Group()) if self.model else Group()
+        return in_force(self.model, not self.is_real).groups.get(problem.kind, Group()) if self.model else Group()
 
     def _is_on_file(self, problem: Problem) -> bool:
         return problem.shape in self._group(problem).by_shape
@@ -94,7 +96,7 @@ class LaunchChooser(ConfigChooser[TritonConfig]):
 
     def from_entry(self, entry: Entry, path: Path, problem: Problem) -> Choice[TritonConfig] | None:
         tunable, is_exact = self.tunable, entry.problem == problem
-        if problem.dtype in self._hidden:
+        if problem.kind in self._hidden:
             return None
         config = self._find(entry.config)
         if config is not None and self._obeys(config):
@@ -111,7 +113,7 @@ class LaunchChooser(ConfigChooser[TritonConfig]):
             warn_once(message, (path, tunable.name, str(error)))
             self._has_warned = True
             if is_exact:  # As for any bad entry, nothing stands in, so that `strict` notices.
-                self._hidden.add(problem.dtype)
+                self._hidden.add(problem.kind)
             return None
         if is_exact:
             cause = f"{describe(entry.config)} is not valid for this launch of {problem}"

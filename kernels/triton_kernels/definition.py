@@ -1,21 +1,24 @@
 """All that is known of a Triton kernel that has configs to choose from."""
 
 import functools
+import importlib
 import inspect
 import os
 import shlex
 import warnings
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 from torch import Tensor
 
 from foretune.kernels import triton_internals
-from foretune.kernels.config import DeviceModel, Problem, Shape
+from foretune.kernels.config import DeviceModel, Shape
 from foretune.kernels.configs.lookup import selecting_words
 from foretune.kernels.errors import DefinitionError, ForetuneWarning, UsageError, quote, unknown
 from foretune.kernels.ops import Op, registry
+from foretune.kernels.problem import Problem
+from foretune.kernels.spec import KernelSpec, Space
 from foretune.kernels.triton_kernels.candidates import Candidates, Knobs
 from foretune.kernels.triton_kernels.keys import Arguments, KeyLayout, flattened, tensors_in
 from foretune.kernels.triton_kernels.pruning import LaunchArguments, TritonConfig
@@ -33,8 +36,10 @@ Output = tuple[str, int]
 
 
 @dataclass(frozen=True, eq=False)
-class Tunable(registry.UserKernel):
+class Tunable(KernelSpec):
     """`kernel` is what the decorator was put on: a jit function, perhaps under `triton.heuristics`."""
+
+    is_adopted: ClassVar[bool] = False
 
     name: str
     kernel: Any
@@ -110,12 +115,37 @@ class Tunable(registry.UserKernel):
         launch.args, launch.kwargs = args, kwargs
         return launch
 
-    def validate_device(self, model: DeviceModel) -> None:
+    def check_device(self, model: DeviceModel) -> None:
         if model.backend == "cpu":
             raise UsageError("a Triton kernel can't be tuned for a CPU")
 
-    def validate_problem(self, problem: Problem) -> None:
-        self.layout.parse(problem.dtype, problem.shape)
+    def check_problem(self, problem: Problem) -> None:
+        if not self.clash:  # Otherwise the line may be either kernel's.
+            self.layout.parse(problem)
+
+    def fingerprint(self, problem: Problem, model: DeviceModel) -> str:
+        if self.clash:
+            raise UsageError(self.clash)
+        return self.kernel_hash
+
+    def problems(self, dtypes: Sequence[str], shapes: Sequence[Shape]) -> list[Problem]:
+        return importlib.import_module("foretune.autotune.targets.triton_kernel").problems(self, dtypes, shapes)
+
+    def space(self, problem: Problem, model: DeviceModel) -> Space:
+        return (
+            importlib.import_module("foretune.autotune.targets.registry").on_device(problem, model, None).candidates()
+        )
+
+    def default(self, problem: Problem, model: DeviceModel) -> Knobs:
+        sketch = importlib.import_module("foretune.autotune.targets.triton_kernel")._sketch(self, problem)
+        return self.candidates.knobs_of(next(self.candidates.defaults(sketch)))
+
+    def allows(self, problem: Problem, config: Knobs, model: DeviceModel) -> bool:
+        """Only a launch can tell what pruning leaves."""
+        return True
+
+    def check_config(self, problem: Problem, config: Knobs, model: DeviceModel) -> None:
+        self.validate_config(config)
 
     def validate_config(self, knobs: Knobs) -> None:
         self.candidates.validate(knobs, self.kernel.arg_names)

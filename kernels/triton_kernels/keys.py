@@ -1,13 +1,8 @@
 """A launch's key as a `Problem`, and back.
 
-The shape holds the key's sizes, which are its whole numbers of 1 or more. The dtype field holds all that must match
-exactly: the first floating-point tensor's dtype, then `name=value` for each tensor of another dtype, each pointer
-that is None, and each key value that is no size, as in `float16:bias=None:CAUSAL=True`. A tuple of tensors is
-always named, with its one dtype or with all of them: `float16:xs=float16:pair=float16+int32`.
-
-A problem that was tuned inside a program has extra sizes after the key's, each rounded up to a power of two. The
-dtype field ends with their names, as in `float16:+T+numel+grid`: the kernel's bounds that the key leaves out, the
-elements of its largest tensor, and the programs in its grid.
+The sizes are the key's whole numbers of 1 or more. The main dtype is that of the first floating-point tensor. The
+settings are each tensor of another dtype, each tuple of tensors, each pointer that is None, and each key value that
+is no size. The unkeyed sizes are the kernel's bounds, the elements of its largest tensor, and the programs in its grid.
 """
 
 import math
@@ -18,10 +13,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from foretune.kernels.config import Problem, Shape, extra_axes
-from foretune.kernels.dtypes import _SPELLINGS
-from foretune.kernels.errors import UsageError, quote, unknown
-from foretune.kernels.triton_kernels.spelling import plain_value, read, spell
+from foretune.kernels.errors import UsageError, unknown
+from foretune.kernels.problem import Kind, Problem
+from foretune.kernels.triton_kernels.spelling import plain_value, read, spell, text_of
 
 Arguments = Mapping[str, Any]
 """A launch's arguments by name."""
@@ -45,8 +39,8 @@ class KeyLayout:
         sizes = [(name, arguments[name]) for name in bounds if type(arguments.get(name)) is int]
         tensors = (value for name, value in arguments.items() if name != "grid")
         sizes += [("numel", largest(tensors)), ("grid", programs_in(arguments.get("grid")))]
-        rounded = (1 << (max(size, 1) - 1).bit_length() for _, size in sizes)
-        return Problem(self.op, f"{problem.dtype}:+{'+'.join(name for name, _ in sizes)}", (*problem.shape, *rounded))
+        rounded = {name: 1 << (max(size, 1) - 1).bit_length() for name, size in sizes}
+        return problem.with_sizes(dict(zip(problem.key, problem.shape, strict=True)), rounded)
 
     def problems_of(self, arguments: Arguments) -> list[Problem]:
         """A launch's problem, and then what version 0.1.0 called it if that differs, whose entries still apply.
@@ -76,33 +70,28 @@ class KeyLayout:
         present = [*dtypes.values(), *(dtype for inner in tuples.values() for dtype in inner if dtype is not None)]
         floats = [dtype for dtype in present if getattr(dtype, "is_floating_point", True)]
         first = next(map(spell, floats or present), _NO_TENSORS)
-        settings = []
+        settings = {}
         for name in self.parameters:
             value = arguments.get(name)
             if name in dtypes:
                 if spell(dtypes[name]) != first or name in self.key:
-                    settings.append(f"{name}={spell(dtypes[name])}")
+                    settings[name] = text_of(dtypes[name])
             elif name in tuples:
                 words = list(map(spell, tuples[name]))
-                settings.append(f"{name}={'+'.join(words) if len(set(words)) > 1 else words[0]}")
+                settings[name] = "+".join(words) if len(set(words)) > 1 else words[0]
             elif name in self.key and self.has_sizes and _is_size(plain_value(value)):
                 sizes[name] = plain_value(value)
             elif name in self.key or (value is None and name not in self.constexprs):
-                settings.append(f"{name}={spell(value)}")
-        shape = tuple(sizes[name] for name in self.key if name in sizes)
-        return Problem(self.op, ":".join([first, *settings]), shape)
+                settings[name] = text_of(plain_value(value))
+        return Kind.of(self.op, first, settings).with_sizes({name: sizes[name] for name in self.key if name in sizes})
 
-    def axes_of(self, dtype: str) -> list[str]:
-        """The names of the key's sizes, in a problem with this dtype field."""
-        settled = {pair.partition("=")[0] for pair in dtype.split(":")[1:]}
-        return [name for name in self.key if name not in settled]
+    def axes_of(self, kind: Kind) -> list[str]:
+        """The names of the key's sizes, in a problem of this kind."""
+        return [name for name in self.key if name not in kind.settings]
 
-    def parse(self, dtype: str, shape: Shape) -> tuple[dict[str, Any], Any]:
-        """The key's values with any further settings, and the leading dtype. Else a `UsageError`."""
-        if extra := extra_axes(dtype):
-            dtype, shape = dtype.rpartition(":")[0], shape[:-extra]
-        first, settings = self.parse_dtype(dtype)
-        axes = self.axes_of(dtype)
+    def parse(self, problem: Problem) -> tuple[dict[str, Any], Any]:
+        """The key's values with any further settings, and the main dtype. Else a `UsageError`."""
+        (first, settings), axes, shape = self.parse_kind(problem), self.axes_of(problem), problem.keyed.shape
         if len(axes) != len(shape) or not all(map(_is_size, shape)):
             raise UsageError(
                 f"a shape of {self.op} is [{', '.join(axes)}], each 1 or more, not {list(shape)}; "
@@ -110,20 +99,16 @@ class KeyLayout:
             )
         return dict(zip(axes, shape, strict=True)) | settings, first
 
-    def parse_dtype(self, dtype: str) -> tuple[Any, dict[str, Any]]:
-        """The leading dtype, and the settings that follow it."""
-        word, *pairs = dtype.strip().split(":")
-        first = _SPELLINGS.get(word.lower().removeprefix("torch.")) or read(word.removeprefix("torch."))
-        if word == _NO_TENSORS:
+    def parse_kind(self, kind: Kind) -> tuple[Any, dict[str, Any]]:
+        """The main dtype, and the values of the settings."""
+        first = read(kind.dtype)
+        if kind.dtype == _NO_TENSORS:
             first = None
         elif type(first).__name__ != "dtype":
             known = {spell(value) for value in vars(torch).values() if isinstance(value, torch.dtype)}
-            raise UsageError(unknown("dtype", word, known))
+            raise UsageError(unknown("dtype", kind.dtype, known))
         settings = {}
-        for pair in pairs:
-            name, equals, value = pair.partition("=")
-            if not equals:
-                raise UsageError(f"malformed dtype {quote(dtype)}; write it like float16:NAME=VALUE")
+        for name, value in kind.settings.items():
             if name not in self.parameters:
                 raise UsageError(unknown(f"argument of {self.op}", name, self.parameters))
             # Outside the key, a value with a plus can only be a tuple's dtypes.

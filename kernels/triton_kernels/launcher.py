@@ -12,13 +12,13 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from foretune.kernels import triton_internals
-from foretune.kernels.config import Problem
 from foretune.kernels.configs.lookup import Choice
 from foretune.kernels.configs.text import located
 from foretune.kernels.errors import UsageError, warn_once
 from foretune.kernels.factory.call_site import register_plan_holder
 from foretune.kernels.modes import chosen_mode, current_mode
 from foretune.kernels.observe import hook
+from foretune.kernels.problem import Problem
 from foretune.kernels.triton_kernels.autotuner_state import Args, AutotunerState, Kwargs, PassedOverError, as_key
 from foretune.kernels.triton_kernels.choosing import LaunchChooser, model_of
 from foretune.kernels.triton_kernels.definition import Tunable

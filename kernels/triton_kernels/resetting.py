@@ -32,7 +32,7 @@ def trace_reset(tunable: Tunable, examples: LaunchArguments, traced: Mapping[str
     """Add the op to the graph for each tensor that needs it. `traced` has Dynamo's variables if there is a `frame`."""
     is_size = {name: type(examples.get(name)) in (int, SymInt) for name in tunable.layout.key if name in traced}
     sizes = [traced[name] for name in is_size if is_size[name]]
-    dtype = tunable.layout.problem_of({**examples, **{name: 1 for name in is_size if is_size[name]}}).dtype
+    dtype = tunable.layout.problem_of({**examples, **{name: 1 for name in is_size if is_size[name]}}).typed
     for name in tunable.reset_to_zero:
         if not isinstance(examples.get(name), Tensor):
             continue

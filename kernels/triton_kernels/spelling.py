@@ -6,7 +6,7 @@ import math
 import numbers
 import re
 from typing import Any
-from urllib.parse import quote, unquote
+from urllib.parse import quote
 
 import torch
 
@@ -27,12 +27,11 @@ def plain_value(value: Any) -> Any:
 
 def spell(value: Any) -> str:
     """A word that is the same in every process, and has no space, comma or colon."""
-    return quote(_text(plain_value(value)), safe="@+")
+    return quote(text_of(plain_value(value)), safe="@+")
 
 
-def read(word: str) -> Any:
-    """The inverse of `spell`. What no text can rebuild, such as a function, comes back as its name."""
-    text = unquote(word)
+def read(text: str) -> Any:
+    """The inverse of `text_of`. What no text can rebuild, such as a function, comes back as its name."""
     if text.startswith("@"):
         return text[1:]
     if text.startswith("tl."):
@@ -54,10 +53,10 @@ def as_knob(value: Any) -> Knob:
     value = plain_value(value)
     if value is None or type(value) in (bool, int) or (type(value) is float and math.isfinite(value)):
         return value  # type: ignore[no-any-return]
-    return _text(value)
+    return text_of(value)
 
 
-def _text(value: Any) -> str:
+def text_of(value: Any) -> str:
     if isinstance(value, enum.Enum):
         return f"@{value.name}"
     if isinstance(value, str):
@@ -70,7 +69,7 @@ def _text(value: Any) -> str:
     if _is_tritons(value, "dtype"):
         return f"tl.{value}"
     if isinstance(value, tuple):
-        items = [repr(item) if type(item) is str else _text(item) for item in value]
+        items = [repr(item) if type(item) is str else text_of(item) for item in value]
         return f"({','.join(items)}{',' if len(items) == 1 else ''})"
     if isinstance(value, torch.Tensor):
         return dtype_name(value.dtype)

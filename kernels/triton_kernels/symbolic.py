@@ -15,7 +15,6 @@ from torch import SymBool, SymFloat, SymInt
 
 from foretune.kernels.config import DeviceModel
 from foretune.kernels.configs.entry import Entry
-from foretune.kernels.configs.evidence import key_of
 from foretune.kernels.triton_kernels.choosing import LaunchChooser
 from foretune.kernels.triton_kernels.definition import Tunable
 from foretune.kernels.triton_kernels.keys import dtype_of, flattened, tensor_of
@@ -49,8 +48,8 @@ def chooser_for_symbols(
 
         # An exported program may get no guard, so it takes an entry only if its declared range lies in the span.
         holds = statically_known_true if torch.compiler.is_exporting() else guard_or_false
-        key = key_of(entry.problem)
-        sizes = [arguments[name] for name in layout.axes_of(key.dtype)]
+        key = entry.problem.keyed
+        sizes = [arguments[name] for name in layout.axes_of(key)]
         bounds = zip(sizes, *(entry.checked or (key.shape, key.shape)), strict=True)
         return all(holds(size >= low) and holds(size <= high) for size, low, high in bounds if isinstance(size, SymInt))
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from foretune.kernels import triton_internals
 from foretune.kernels.errors import DefinitionError, UsageError
+from foretune.kernels.problem import Kind
 from foretune.kernels.triton_kernels.candidates import Candidates, ConfigList, ConfigSpace
 from foretune.kernels.triton_kernels.compiling import hook_into_torch
 from foretune.kernels.triton_kernels.definition import Tunable, argument_names, fields_of, register
@@ -74,7 +75,7 @@ class TunableKernel(triton_internals.Autotuner):  # type: ignore[misc]
         self._tunable = Tunable(**fields_of(self, self._name, candidates), **self._metadata)
         try:
             for dtype in self._tunable.dtypes:
-                self._tunable.layout.parse_dtype(dtype)
+                self._tunable.layout.parse_kind(Kind.parse(self._name, dtype))
         except UsageError as error:
             raise DefinitionError(f"dtypes: {error}") from None
         register(self._tunable)

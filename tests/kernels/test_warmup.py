@@ -7,12 +7,13 @@ import torch
 
 from foretune.autotune.cli import main
 from foretune.kernels.backends import backend_named
-from foretune.kernels.config import Config, Problem
+from foretune.kernels.catalog import get_spec
+from foretune.kernels.config import Config
 from foretune.kernels.configs.config_file import save_entries
 from foretune.kernels.configs.entry import Entry
 from foretune.kernels.configs.workload import add_to_workload
 from foretune.kernels.errors import CompileError, FileError, ForetuneWarning
-from foretune.kernels.ops import get_op
+from foretune.kernels.problem import Problem
 from foretune.kernels.warmup import warmup
 
 TUNED = Config("explicit_parallel", 2, 4)
@@ -87,7 +88,7 @@ def test_only_entries_that_would_run_are_compiled_and_others_are_warned_of(templ
     unused, invalid = Config("direct", 1).as_dict(), {**TUNED.as_dict(), "threads": 0}
     entries = entry(), entry(size=8, config=unused, use="torch"), entry(size=9, config=invalid), entry("mine")
     put_on_file(config_dir, *entries)
-    monkeypatch.setattr("foretune.kernels.warmup.all_ops", lambda: [get_op("gelu")])
+    monkeypatch.setattr("foretune.kernels.warmup.all_specs", lambda: [get_spec("gelu")])
     with pytest.warns(ForetuneWarning) as caught:
         warmup("cpu", dtypes="bfloat16")
     assert [config for config in template.warmed if config.strategy != "register_copy"] == [TUNED]

@@ -21,7 +21,7 @@ import foretune
 from foretune import math as fm
 from foretune.autotune import cli
 from foretune.kernels import backends
-from foretune.kernels.config import Problem
+from foretune.kernels.problem import Problem
 from foretune.kernels.store import Entry, save_entries
 
 PUBLIC_MODULES = ("foretune", "foretune.autotune", "foretune.math", "foretune.nn", "foretune.profile")

@@ -5,8 +5,9 @@ from pathlib import Path
 from hypothesis import settings
 from hypothesis import strategies as st
 
-from foretune.kernels.config import DeviceModel, Problem
+from foretune.kernels.config import DeviceModel
 from foretune.kernels.configs.entry import Entry
+from foretune.kernels.problem import Problem
 
 DEVICE = DeviceModel("cuda", "Fictional GPU (sample data)", "sm_90", 100)
 CONFIG_SAMPLE = Path(__file__).parents[1] / "samples" / DEVICE.file_name

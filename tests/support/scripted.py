@@ -14,10 +14,12 @@ from pathlib import Path
 
 from foretune.autotune.failures import WrongResultError
 from foretune.autotune.run import device_tuner
-from foretune.autotune.targets.base import DeviceProblem, KnobSpace, Timed, TuningTarget
+from foretune.autotune.targets.base import DeviceProblem, Timed
+from foretune.autotune.targets.registry import RUNNERS
 from foretune.kernels.backends.base import Timer
-from foretune.kernels.config import Problem
-from foretune.kernels.ops.registry import UserKernel, register
+from foretune.kernels.ops.registry import register
+from foretune.kernels.problem import Kind
+from foretune.kernels.spec import KernelSpec, KnobSpace
 
 VARIABLE = "SCRIPTED_KERNEL"
 
@@ -73,7 +75,6 @@ class ScriptedProblem(DeviceProblem, Timer):
         super().__init__(*arguments)
         self._script = Script(os.environ[VARIABLE])
         self._fields = self._script.read()
-        self._blocks = [int(block) for block in self._fields["times"] if block.isdigit()]
         self.time_limit_s = self._fields.get("time_limit_s", 60)
         self._readings, self._noise, self._samples = {}, random.Random(0), itertools.count()
 
@@ -83,17 +84,6 @@ class ScriptedProblem(DeviceProblem, Timer):
         faults = self._fields.get("faults", {})
         if fault := faults.get(f"{step} {block}") or faults.get(f"{self.problem.shape[0]} {step} {block}"):
             _FAULTS[fault]()
-
-    def candidates(self):
-        if self._fields.get("as_space"):
-            return KnobSpace({"block": self._blocks}, lambda config: config["block"] % 3)
-        return [{"block": block} for block in self._blocks]
-
-    def default(self):
-        return {"block": self._blocks[0]}
-
-    def kernel_hash(self):
-        return self._fields.get("hash", "first")
 
     def remark(self):
         return self._fields.get("remark", "")
@@ -142,24 +132,33 @@ class ScriptedProblem(DeviceProblem, Timer):
         return (lambda: self._fields["host"][call()]) if "host" in self._fields else None
 
 
-class ScriptedTarget(TuningTarget, UserKernel):
-    name = "scripted"
+class ScriptedSpec(KernelSpec):
+    name, needs_evidence = "scripted", False
 
     @property
-    def kernel_hash(self):
-        return Script(os.environ[VARIABLE]).read().get("hash", "first")
+    def _fields(self):
+        return Script(os.environ[VARIABLE]).read()
 
-    def validate_device(self, anything):
-        pass
-
-    validate_problem = validate_config = validate_device
+    def _blocks(self):
+        return [int(block) for block in self._fields["times"] if block.isdigit()]
 
     def problems(self, dtypes, shapes):
-        return [Problem(self.name, dtype, shape) for dtype in dtypes or ["float32"] for shape in shapes or [(100,)]]
+        return [
+            Kind.parse(self.name, dtype).at(shape) for dtype in dtypes or ["float32"] for shape in shapes or [(100,)]
+        ]
 
-    def on_device(self, problem, model, device):
-        return ScriptedProblem(problem, model, device)
+    def space(self, problem, model):
+        if self._fields.get("as_space"):
+            return KnobSpace({"block": self._blocks()}, lambda config: config["block"] % 3)
+        return [{"block": block} for block in self._blocks()]
+
+    def default(self, problem, model):
+        return {"block": self._blocks()[0]}
+
+    def fingerprint(self, problem, model):
+        return self._fields.get("hash", "first")
 
 
+RUNNERS[ScriptedSpec] = ScriptedProblem
 if VARIABLE in os.environ:
-    register(ScriptedTarget())
+    register(ScriptedSpec())

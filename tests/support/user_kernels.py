@@ -13,15 +13,15 @@ import foretune
 from foretune.autotune.targets.base import DeviceProblem
 from foretune.kernels import errors
 from foretune.kernels.backends.base import Timer
-from foretune.kernels.config import Problem
 from foretune.kernels.configs.config_file import save_entries
 from foretune.kernels.configs.entry import Entry
 from foretune.kernels.configs.size_range import SizeRange
 from foretune.kernels.factory import forget_plans
 from foretune.kernels.ops import registry
 from foretune.kernels.triton_kernels.adopted import name_of
-from foretune.kernels.triton_kernels.definition import layers_of
+from foretune.kernels.triton_kernels.definition import Tunable, layers_of
 from foretune.kernels.triton_kernels.source import source_hash
+from support.problems import problem_of
 from support.recording_driver import H100, interpreting
 
 HONEST, IDLE, OFF_BY_ONE, OVERRUNS, EDITS_INPUT, SKIPS_TAIL = range(6)
@@ -85,7 +85,7 @@ def autotuned(configs=None, kernel=double, **options):
 def sized(kernel, n):
     """The problem that tuning inside a program gives a launch on `n` elements. `kernel` may be its name."""
     name = kernel if isinstance(kernel, str) else name_of(kernel)
-    return Problem(name, "float32:+numel+grid", (n, triton.next_power_of_2(n), 1))
+    return problem_of(name, "float32:+numel+grid", (n, triton.next_power_of_2(n), 1))
 
 
 @contextlib.contextmanager
@@ -118,14 +118,14 @@ def launch(kernel, n, dtype=torch.float32):
 
 def as_tuned(problem):
     """What tuning a well-written kernel records: its code's hash, and with `inputs` a span to 4 times its sizes."""
-    if isinstance(kernel := registry.find(problem.op), registry.UserKernel):
+    if isinstance(kernel := registry.find(problem.op), Tunable):
         code = kernel.kernel_hash
     else:
         module, _, variable = problem.op.partition("-")[0].rpartition(".")
         kernel = getattr(sys.modules.get(module), variable, double)
         code = source_hash(layers_of(kernel)[-1])
     span = SizeRange((1,) * len(problem.shape), tuple(4 * size for size in problem.shape))
-    return {"kernel_hash": code, "checked": span if problem.shape and ":+" not in problem.dtype else None}
+    return {"kernel_hash": code, "checked": span if problem.shape and not problem.unkeyed else None}
 
 
 def save(folder, configs, model=H100, **fields):

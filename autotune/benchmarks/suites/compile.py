@@ -14,9 +14,9 @@ from foretune.autotune.benchmarks.first_calls import Compiler, FirstCall, first_
 from foretune.autotune.benchmarks.harness import Bench
 from foretune.autotune.benchmarks.results import Chart, Row, SummaryFigure, average
 from foretune.autotune.processes.supervisor import SETUP_LIMIT_S, RequestError, Supervisor
-from foretune.kernels.config import Problem
 from foretune.kernels.dtypes import dtype_name
 from foretune.kernels.errors import ForetuneError
+from foretune.kernels.problem import Problem
 
 # Inductor keeps its precompiled headers in the temporary folder, whatever its cache is set to.
 _CACHES = ("FORETUNE_CACHE_DIR", "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "CUDA_CACHE_PATH", "TMPDIR")

@@ -153,8 +153,8 @@ def _shares_of_calls(bench: Bench, step: Step) -> dict[str, float]:
             step()
         workload = read_workload(path)
     tuned = in_torch = 0
-    for (op, dtype, shape), calls in workload.items():
-        choice = choose(get_op(op), parse_dtype(dtype), shape, bench.model, current_mode())
+    for problem, calls in workload.items():
+        choice = choose(get_op(problem.op), parse_dtype(problem.dtype), problem.shape, bench.model, current_mode())
         tuned, in_torch = tuned + calls * bool(choice.entry), in_torch + calls * choice.uses_torch
     total = sum(workload.values())
     return {"of_calls_tuned": tuned / total, "of_calls_in_torch": in_torch / total} if total else {}

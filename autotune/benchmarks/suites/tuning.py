@@ -14,9 +14,10 @@ from foretune.autotune.benchmarks.results import Chart, Row, SummaryFigure, aver
 from foretune.autotune.benchmarks.sweep import rank_configs
 from foretune.autotune.run.device_tuner import LocalTuner
 from foretune.autotune.run.task import TuningTask
-from foretune.kernels.config import Config, Problem, parse_config
+from foretune.kernels.config import Config, parse_config
 from foretune.kernels.dtypes import dtype_name
 from foretune.kernels.errors import ForetuneError
+from foretune.kernels.problem import Problem
 
 _PLAN = dict.fromkeys(("relu", "gelu", "mish"), (TOKEN, (128, 4096), PROMPT))
 _FINALISTS = 5

@@ -12,9 +12,10 @@ from foretune.autotune.benchmarks.rival import compiled
 from foretune.autotune.benchmarks.suites import get_suite, suite_names, tuning
 from foretune.autotune.cli import main
 from foretune.kernels.backends import backend_named
-from foretune.kernels.config import Config, Problem
+from foretune.kernels.config import Config
 from foretune.kernels.configs.config_file import save_entries
 from foretune.kernels.configs.entry import Entry
+from foretune.kernels.problem import Problem
 
 CPU = torch.device("cpu")
 SMALL = ("--op", "relu", "--dtype", "float16", "--shape", "4096")

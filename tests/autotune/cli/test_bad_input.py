@@ -2,20 +2,22 @@
 
 import os
 import sys
+from dataclasses import replace
 
 import pytest
 
 from foretune.autotune.cli import main
 from foretune.kernels.backends.cpu.host import host_model
-from foretune.kernels.config import Config, Problem
+from foretune.kernels.config import Config
 from foretune.kernels.configs.config_file import save_entries
 from foretune.kernels.configs.entry import Entry
 from foretune.kernels.configs.workload import add_to_workload
+from foretune.kernels.problem import Problem
 from support.tuning import spawn
 
 RELU = Problem("relu", "float32", (4096,))
-TYPOS = {RELU._replace(op="ReLU"): '"relu"', RELU._replace(dtype="flaot32"): '"float32"'}
-TYPOS[RELU._replace(shape=(64, 64))] = "[4096]"
+TYPOS = {replace(RELU, op="ReLU"): '"relu"', replace(RELU, dtype="flaot32"): '"float32"'}
+TYPOS[replace(RELU, shape=(64, 64))] = "[4096]"
 
 needs_full = pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs /dev/full")
 
@@ -46,7 +48,7 @@ def test_each_typo_in_a_file_gets_its_correction(command, config_dir, tmp_path, 
 
 
 def test_op_that_is_merely_unknown_only_warns(config_dir, capsys):
-    save_entries(config_dir, host_model(), [Entry(RELU._replace(op="relu6"), {})])
+    save_entries(config_dir, host_model(), [Entry(replace(RELU, op="relu6"), {})])
     assert main(["check"]) == 0
     assert "--import" in capsys.readouterr().err
 

@@ -19,11 +19,11 @@ from foretune.autotune.qualify.plan import item_of
 from foretune.autotune.qualify.report import ITEMS
 from foretune.autotune.sampler.recording import read_recording
 from foretune.autotune.selftest.checks import Outcome
-from foretune.kernels.config import Problem
 from foretune.kernels.configs.config_file import read_config_file, save_entries
 from foretune.kernels.configs.entry import Entry
 from foretune.kernels.ops import all_ops
 from foretune.kernels.ops.activations import ACTIVATIONS
+from foretune.kernels.problem import Problem
 
 SCRIPT = Path(__file__).parents[3] / "scripts" / "qualify_device.py"
 SMALL = ("--op", "relu", "--dtype", "bfloat16")

@@ -7,10 +7,10 @@ from dataclasses import replace
 
 import pytest
 
-from foretune.kernels.config import Problem
 from foretune.kernels.configs.config_file import save_entries
 from foretune.kernels.configs.workload import add_to_workload
 from foretune.kernels.ops import registry
+from foretune.kernels.problem import Problem
 from support.sample_files import CONFIG_SAMPLE, CURRENT, DEVICE, WORKLOAD_SAMPLE, edited_copy, made_up_entry
 
 RETUNE = "foretune tune --missing --device cuda --out "

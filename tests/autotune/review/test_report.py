@@ -5,10 +5,10 @@ from dataclasses import replace
 
 import pytest
 
-from foretune.kernels.config import Problem
 from foretune.kernels.configs.config_file import save_entries
 from foretune.kernels.configs.entry import Entry
 from foretune.kernels.ops import get_op
+from foretune.kernels.problem import Problem
 from support.sample_files import CONFIG_SAMPLE, DEVICE, made_up_entry
 
 

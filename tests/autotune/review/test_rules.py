@@ -6,10 +6,11 @@ import json
 import pytest
 
 from foretune.kernels.configs.config_file import read_config_file
+from foretune.kernels.problem import Kind
 from support.rules import save_tuned
 from support.sample_files import CURRENT, DEVICE
 
-KEY = ("relu", "float16")
+KEY = Kind("relu", "float16")
 A, B, C = ({"strategy": "direct", "threads": threads, "elements_per_thread": 1} for threads in (64, 128, 256))
 TIMES = {(16,): [1.0, 2.0], (4096,): [6.0, 4.0]}
 

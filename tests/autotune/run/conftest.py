@@ -28,7 +28,7 @@ def in_process(monkeypatch):
 @pytest.fixture
 def script(tmp_path, monkeypatch):
     monkeypatch.setenv(scripted.VARIABLE, str(tmp_path))
-    monkeypatch.setitem(registry._OPS, "scripted", scripted.ScriptedTarget())
+    monkeypatch.setitem(registry._OPS, "scripted", scripted.ScriptedSpec())
     return scripted.Script(tmp_path)
 
 

@@ -7,10 +7,10 @@ import pytest
 from foretune.autotune.review.check import Checker
 from foretune.autotune.run.output_file import OutputFile, TuningRequest
 from foretune.autotune.run.plan import Selection, group_workload
-from foretune.kernels.config import Problem
 from foretune.kernels.configs.config_file import save_entries
 from foretune.kernels.configs.entry import Entry
 from foretune.kernels.configs.workload import add_to_workload
+from foretune.kernels.problem import Problem
 from support.sample_files import DEVICE
 from support.work import calls_made
 

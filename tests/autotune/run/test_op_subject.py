@@ -11,11 +11,11 @@ import foretune
 from foretune.autotune.run.plan import Selection
 from foretune.kernels.backends import backend_named
 from foretune.kernels.backends.base import Timer
-from foretune.kernels.config import Problem
 from foretune.kernels.configs.config_file import save_entries
 from foretune.kernels.configs.workload import add_to_workload
 from foretune.kernels.factory import forget_plans
 from foretune.kernels.ops import all_ops
+from foretune.kernels.problem import Problem
 from support.tuning import saved
 
 CPU = backend_named("cpu")
@@ -143,10 +143,10 @@ def test_shape_that_does_not_fit_in_memory_is_refused_in_one_line(cli):
 def test_workload_skips_what_cannot_be_tuned_with_one_warning(cli, config_dir, tmp_path):
     good = Problem("relu", "float32", (64,))
     bad = [
-        good._replace(op="theirs"),
-        good._replace(dtype="int8"),
-        good._replace(shape=(0,)),
-        good._replace(op="sum"),
+        replace(good, op="theirs"),
+        replace(good, dtype="int8"),
+        replace(good, shape=(0,)),
+        replace(good, op="sum"),
     ]
     add_to_workload(tmp_path / "w.json", dict.fromkeys([good, *bad], 1))
     ran = cli("tune", "--workload", tmp_path / "w.json", "--trials", 1, "--device", "cpu")

@@ -8,11 +8,11 @@ import pytest
 import torch
 
 from foretune.kernels.backends import backend_named
-from foretune.kernels.config import Problem
 from foretune.kernels.configs.config_file import read_config_file, save_entries
 from foretune.kernels.configs.entry import Entry
 from foretune.kernels.configs.workload import add_to_workload
 from foretune.kernels.folders import cache_folder
+from foretune.kernels.problem import Problem
 from support.tuning import saved
 
 pytestmark = pytest.mark.usefixtures("in_process")
@@ -92,11 +92,11 @@ def test_workload_is_grouped_and_tuned_costliest_first(script, tune, tmp_path):
 
 def test_kernel_that_is_no_op_may_have_any_dtype_and_filters_see_through_its_key(script, tune, tmp_path):
     script.write({1: 10})
-    assert tune("--dtype", "int8:CAUSAL=True").result["dtype"] == "int8:CAUSAL=True"
+    assert tune("--dtype", "int8:CAUSAL=True").result["flags"] == {"CAUSAL": True}
     recorded = [problem(5, dtype="int8:CAUSAL=False"), problem(5), problem(50, dtype="int8")]
     add_to_workload(tmp_path / "w.json", dict.fromkeys(recorded, 1))
     results = tune("--workload", tmp_path / "w.json", "--dtype", "int8", "--shape", 5).results
-    assert [result["dtype"] for result in results] == ["int8:CAUSAL=False"]
+    assert [(result["dtype"], result["flags"]) for result in results] == [("int8", {"CAUSAL": False})]
 
 
 def test_unreadable_file_is_refused_before_any_tuning(script, tune, config_dir):

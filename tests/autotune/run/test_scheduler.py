@@ -17,10 +17,11 @@ from foretune.autotune.run.output_file import TuningRequest
 from foretune.autotune.run.plan import Selection
 from foretune.autotune.run.scheduler import TuningRun
 from foretune.autotune.run.task import TuningOutcome
-from foretune.kernels.config import DeviceModel, Problem
+from foretune.kernels.config import DeviceModel
 from foretune.kernels.configs.config_file import read_config_file
 from foretune.kernels.configs.entry import Entry
 from foretune.kernels.errors import ForetuneWarning
+from foretune.kernels.problem import Problem
 from support.tuning import TUNE_SCRIPTED, is_running, loopback_only, saved, spawn, wait_until
 
 PROBLEMS = [Problem("relu", "float16", (size,)) for size in range(1, 7)]

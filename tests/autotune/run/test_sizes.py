@@ -12,16 +12,16 @@ from foretune.autotune.run import budget
 from foretune.autotune.run.plan import Selection
 from foretune.autotune.run.ranges import grid
 from foretune.autotune.run.scheduler import TuningRun
-from foretune.kernels.config import Problem
 from foretune.kernels.configs.config_file import read_config_file, render_config_file
 from foretune.kernels.configs.entry import Entry
 from foretune.kernels.configs.size_range import SizeRange
 from foretune.kernels.errors import ForetuneWarning
+from foretune.kernels.problem import Kind, Problem
 from support.tuning import TUNE_SCRIPTED, saved
 
 pytestmark = pytest.mark.usefixtures("in_process")
 
-KEY = ("scripted", "float32")
+KEY = Kind("scripted", "float32")
 # Block 1 wins up to a size of 100, and block 2 from there on.
 TIMES, SLOPES = {1: 10, 2: 100, 3: 200}, {1: 1.0, 2: 0.1, 3: 1.0}
 
@@ -144,7 +144,7 @@ class TestRange:
         assert parse_range("(1 .. 2K, 8, 3..4)") == SizeRange((1, 8, 3), (2048, 8, 4))
         assert grid(parse_range("1..20x3..4")) == [(m, n) for m in (1, 4, 20) for n in (3, 4)]
         selection = Selection.parse(["relu"], ["bf16"], ["1..512x576", "5..5"])
-        assert selection.stored_ranges() == [(("relu", "bfloat16"), SizeRange((576,), (294912,)))]
+        assert selection.stored_ranges() == [(Kind("relu", "bfloat16"), SizeRange((576,), (294912,)))]
         assert [selection.admits(Problem("relu", "bfloat16", (n,))) for n in (5, 6, 1000)] == [True, False, True]
 
     def test_end_that_looks_like_one_number_in_groups_gets_a_warning(self):
@@ -246,7 +246,7 @@ class TestBudget:
         problems = Selection.parse(["all"], None, None).problems()
         ordered, ops = budget.breadth_first(problems), {problem.op for problem in problems}
         assert {problem.op for problem in ordered[: len(ops)]} == ops
-        assert {problem[:2] for problem in ordered[: 3 * len(ops)]} == {problem[:2] for problem in problems}
+        assert {problem.kind for problem in ordered[: 3 * len(ops)]} == {problem.kind for problem in problems}
 
     def test_budget_needs_a_unit(self, cli):
         assert [duration(text) for text in ("90s", "10m", "1h30min", "1.5 m")] == [90, 600, 5400, 90]

@@ -10,8 +10,8 @@ from foretune.autotune.run.task import TuningTask
 from foretune.autotune.sampler.space import Space
 from foretune.autotune.sampler.study import Study
 from foretune.kernels.backends import backend_named
-from foretune.kernels.config import Problem
 from foretune.kernels.folders import cache_folder
+from foretune.kernels.problem import Problem
 from support.scripted import ScriptedProblem
 from support.tuning import InProcessWorker
 

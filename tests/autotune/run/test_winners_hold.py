@@ -8,9 +8,10 @@ import pytest
 
 from foretune.autotune.run.agenda import Agenda
 from foretune.kernels.backends.cpu.host import host_model
-from foretune.kernels.config import Problem
 from foretune.kernels.configs.config_file import save_entries
 from foretune.kernels.configs.entry import Entry
+from foretune.kernels.problem import Problem
+from support.problems import problem_of
 from support.tuning import saved
 
 pytestmark = pytest.mark.usefixtures("in_process")
@@ -150,7 +151,7 @@ def test_search_starts_from_every_file_at_hand_whatever_form_its_key_has(script,
     here, problem = host_model(), Problem("scripted", "float32", (100,))
     for block in range(11, 17):
         save_entries(config_dir, replace(here, name=f"Device {block}"), [Entry(problem, {"block": block})])
-    in_a_program = Problem("scripted", "float32:+numel+grid", (100, 128, 1))
+    in_a_program = problem_of("scripted", "float32:+numel+grid", (100, 128, 1))
     save_entries(tmp_path / "out", here, [Entry(in_a_program, {"block": 17})])
     tune("--trials", 8, "--out", tmp_path / "out")
     assert sorted(map(int, script.blocks("verify"))) == [1, *range(11, 18)]

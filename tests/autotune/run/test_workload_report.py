@@ -2,19 +2,19 @@ import json
 
 import pytest
 
-from foretune.autotune.targets.registry import get_target
+from foretune.autotune.targets.registry import on_device
 from foretune.kernels.backends.cpu.host import host_model
-from foretune.kernels.config import Problem
 from foretune.kernels.configs.config_file import read_config_file, save_entries
 from foretune.kernels.configs.entry import Entry
 from foretune.kernels.configs.workload import add_to_workload
+from foretune.kernels.problem import Problem
 
 PRODUCT, NEAR_PRODUCT = (Problem("linear_no_bias", "float32", (m, 1000, 1000)) for m in (100, 80))
 RELU = Problem("relu", "float32", (64,))
 
 
 def current_entry(problem, use, time_us, torch_us):
-    subject = get_target(problem.op).on_device(problem, host_model(), None)
+    subject = on_device(problem, host_model(), None)
     return Entry(problem, subject.default(), use, time_us, None, torch_us, subject.kernel_hash(), subject.compiler())
 
 

@@ -8,10 +8,11 @@ import torch
 from foretune.autotune.cli import main
 from foretune.autotune.selftest.checks import Outcome, _each_strategy, check_huge, check_op
 from foretune.kernels.backends import backend_named
-from foretune.kernels.config import STRATEGIES, Config, Problem
+from foretune.kernels.config import STRATEGIES, Config
 from foretune.kernels.configs.config_file import save_entries
 from foretune.kernels.configs.entry import Entry
 from foretune.kernels.ops import all_ops, get_op
+from foretune.kernels.problem import Problem
 
 CPU = torch.device("cpu")
 

@@ -13,10 +13,10 @@ import foretune  # noqa: E402
 from foretune.autotune.cli import main  # noqa: E402
 from foretune.autotune.targets.base import DeviceProblem  # noqa: E402
 from foretune.kernels import errors  # noqa: E402
-from foretune.kernels.config import Problem  # noqa: E402
 from foretune.kernels.configs.config_file import read_config_file, save_entries  # noqa: E402
 from foretune.kernels.configs.workload import add_to_workload  # noqa: E402
 from foretune.kernels.factory import forget_plans  # noqa: E402
+from foretune.kernels.problem import Problem  # noqa: E402
 from support import sums  # noqa: E402
 from support import user_kernels as user  # noqa: E402
 from support.recording_driver import H100, interpreting  # noqa: E402

@@ -13,7 +13,7 @@ from foretune.autotune.failures import failure_of  # noqa: E402
 from foretune.autotune.targets.triton_kernel import TritonProblem  # noqa: E402
 from foretune.autotune.targets.triton_launch import LaunchProblem  # noqa: E402
 from foretune.autotune.verify.guarded import Guarded  # noqa: E402
-from foretune.kernels.ops.registry import find_user_kernel  # noqa: E402
+from foretune.kernels.ops.registry import find  # noqa: E402
 from support import user_kernels as user  # noqa: E402
 from support.recording_driver import H100, interpreting  # noqa: E402
 from support.user_kernels import blocks  # noqa: E402
@@ -33,9 +33,9 @@ def opened(kernel, configs, arguments, in_program=True, exempt=(), **options):
     make = arguments if callable(arguments) else lambda: arguments
     options = {"reference": None, "inputs": lambda *_: {"grid": (1,), **make()}} | options
     user.define(kernel, name="judged", configs=configs, **options)
-    tunable = find_user_kernel("judged")
+    tunable = find("judged")
     given = tunable.named((), {"grid": (1,), "warmup": False, **make()})
-    place = (tunable.layout.problem_of(given), H100, CPU, tunable)
+    place = (tunable, tunable.layout.problem_of(given), H100, CPU)
     subject = LaunchProblem(*place, given, exempt, lambda step: None) if in_program else TritonProblem(*place)
     subject.open()
     return subject

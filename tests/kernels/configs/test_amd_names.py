@@ -10,9 +10,10 @@ pytest.importorskip("triton")
 
 import foretune
 from foretune.autotune.cli import main
-from foretune.kernels.config import DeviceModel, Problem
+from foretune.kernels.config import DeviceModel
 from foretune.kernels.configs.config_file import ConfigFile, read_config_file, render_config_file, save_entries
 from foretune.kernels.configs.entry import Entry
+from foretune.kernels.problem import Problem
 from support.recording_driver import recording
 
 NAMED, GENERIC = (DeviceModel("hip", name, "gfx950", 256) for name in ("AMD Instinct MI355X", "AMD Radeon Graphics"))

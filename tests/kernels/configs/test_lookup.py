@@ -10,13 +10,14 @@ import foretune
 from foretune import Config
 from foretune.kernels.backends import backend_named
 from foretune.kernels.backends.cpu.host import host_model
-from foretune.kernels.config import DeviceModel, Problem
+from foretune.kernels.config import DeviceModel
 from foretune.kernels.configs import lookup
 from foretune.kernels.configs.config_file import save_entries, update_config_file
 from foretune.kernels.configs.entry import Entry
 from foretune.kernels.configs.lookup import choose
 from foretune.kernels.configs.rejection import Rejection
 from foretune.kernels.ops import get_op
+from foretune.kernels.problem import Problem
 from support.programs import run_python
 
 CONFIG = Config("explicit_parallel", 1, 4)

@@ -7,11 +7,12 @@ import pytest
 import torch
 
 from foretune.kernels.backends.cpu.host import host_model
-from foretune.kernels.config import Config, Problem
+from foretune.kernels.config import Config
 from foretune.kernels.configs import lookup
 from foretune.kernels.configs.config_file import save_entries
 from foretune.kernels.configs.entry import Entry
 from foretune.kernels.ops import get_op
+from foretune.kernels.problem import Problem
 from support.work import calls_made
 
 

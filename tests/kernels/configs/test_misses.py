@@ -10,9 +10,9 @@ import torch
 import foretune
 from foretune.kernels import folders
 from foretune.kernels.backends.cpu import host
-from foretune.kernels.config import Problem
 from foretune.kernels.configs.config_file import save_entries
 from foretune.kernels.configs.entry import Entry
+from foretune.kernels.problem import Problem
 from support.programs import run_python
 
 HERE = host.host_model()
@@ -53,8 +53,8 @@ def test_nothing_is_said_of_files_that_lose_the_user_nothing(config_dir):
     save(folders.SHIPPED, model=replace(HERE, units=HERE.units + 1))
     (config_dir / "notes.json").write_text(f'["{HERE.name}"]')
     for op in ("relu6", "my_relu", "celu"):
-        save(config_dir, RELU._replace(op=op))
-    save(config_dir, RELU._replace(dtype="float64"))
+        save(config_dir, replace(RELU, op=op))
+    save(config_dir, replace(RELU, dtype="float64"))
     assert look_up() == ({"default"}, [])
     save(config_dir, model=replace(HERE, units=HERE.units + 1))
     save(config_dir)
@@ -72,7 +72,7 @@ def test_nothing_is_said_of_files_that_lose_the_user_nothing(config_dir):
     ],
 )
 def test_entry_with_a_typo_is_named_to_the_program_that_calls_its_op(config_dir, change, meant):
-    path = save(config_dir, RELU._replace(**change))
+    path = save(config_dir, replace(RELU, **change))
     assert look_up("tanh") == ({"default"}, [])
     _, [warning] = look_up()
     assert warning.startswith(f"{path}, line 5")

@@ -7,13 +7,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from foretune.kernels.config import Problem
 from foretune.kernels.configs.config_file import read_config_file, save_entries
 from foretune.kernels.configs.document import MAX_ITEMS
 from foretune.kernels.configs.entry import Entry
 from foretune.kernels.configs.text import MAX_BYTES
 from foretune.kernels.configs.workload import add_to_workload, read_workload
 from foretune.kernels.errors import FileError, ForetuneWarning
+from foretune.kernels.problem import Problem
 from support.sample_files import CONFIG_SAMPLE, DEVICE, WORKLOAD_SAMPLE, edited_copy, json_values, seeded
 
 GELU = Problem("gelu", "bfloat16", (65536,))
@@ -43,16 +43,16 @@ def test_frozen_config_sample_reads_as_it_always_has():
     config = {"strategy": "explicit_parallel", "threads": 128, "elements_per_thread": 4}
     assert (device, faults) == (DEVICE, ())
     assert entries[GELU] == Entry(GELU, config, "kernel", 2.5, 4.0, 5.0, "0123456789abcdef", "triton 0.0.0")
-    assert entries["relu", "float16", (4096,)].use == "torch"
-    assert entries["my_kernel", "int8", ()].config == {"BLOCK": 64, "EVEN": True, "num_warps": 4}
+    assert entries[Problem("relu", "float16", (4096,))].use == "torch"
+    assert entries[Problem("my_kernel", "int8", ())].config == {"BLOCK": 64, "EVEN": True, "num_warps": 4}
     assert [entry.line for entry in entries.values()] == [5, 6, 7, 8]
 
 
 def test_frozen_workload_sample_reads_as_it_always_has():
     assert read_workload(WORKLOAD_SAMPLE) == {
         GELU: 12,
-        ("linear", "float32", (128, 768, 3072)): 6,
-        ("relu", "float16", (4194304,)): 24,
+        Problem("linear", "float32", (128, 768, 3072)): 6,
+        Problem("relu", "float16", (4194304,)): 24,
     }
 
 
@@ -83,8 +83,8 @@ def test_file_saved_another_way_reads_the_same_and_is_left_alone(tmp_path, sampl
         ('  "format"', '<<<<<<< HEAD\n  "format"', "line 2: a merge conflict"),
         ("}\n  ]", "},\n  ]", r"line [68]: a trailing comma"),
         ('  "format"', '  // ours\n  "format"', "line 2: a comment"),
-        ('"format": 1', '"format": 2', "line 2: format 2 is newer .* upgrade Foretune"),
-        ('"format": 1', '"format": true', 'line 2: "format" must be the number 1, not true'),
+        ('"format": 1', '"format": 3', "line 2: format 3 is newer .* upgrade Foretune"),
+        ('"format": 1', '"format": true', 'line 2: "format" must be the number 2, not true'),
         ('"format": 1,', "", 'has no "format"'),
         ('"format": 1,', '"format": 1, "format": 1,', 'line 2: duplicate key "format"'),
         ('"format": 1,', '"format": 1,\n"x": NaN,', "line 3: NaN is not a finite number"),
@@ -122,7 +122,7 @@ def test_every_cut_is_reported_as_truncation(tmp_path, sample):
         (b"\0" * 4096, "is empty"),
         (b"[]", "must be a JSON object"),
         (b'{"format": 1}', "has no list of"),
-        (b'{"format": 2, "entries": {}}', "newer"),
+        (b'{"format": 3, "entries": {}}', "newer"),
         (b'{\n"caf\xe9": 1}', "line 2: this is not valid UTF-8"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

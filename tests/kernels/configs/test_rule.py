@@ -13,7 +13,6 @@ import foretune
 from foretune import Config
 from foretune.autotune.cli import main
 from foretune.kernels.backends.cpu.host import host_model
-from foretune.kernels.config import Problem
 from foretune.kernels.configs import lookup
 from foretune.kernels.configs.config_file import read_config_file, render_config_file, save_entries
 from foretune.kernels.configs.entry import Entry
@@ -21,13 +20,14 @@ from foretune.kernels.configs.in_force import in_force
 from foretune.kernels.configs.rule_in_force import RuleEntry
 from foretune.kernels.errors import NotTunedError
 from foretune.kernels.ops import get_op
+from foretune.kernels.problem import Kind, Problem
 from support.programs import run_python
 from support.rules import save_tuned
 from support.work import calls_made
 
 pytestmark = pytest.mark.filterwarnings("error::foretune.ForetuneWarning")
 
-KEY = ("relu", "float32")
+KEY = Kind("relu", "float32")
 SMALL, MIDDLING, LARGE = CONFIGS = [Config("explicit_parallel", 1, width) for width in (4, 8, 16)]
 # The winner at 16 is hopeless at 1024, and the reverse. Between them, neither is the one to use.
 TIMES = {(16,): [1.0, 1.05, 3.0], (32,): [1.2, 1.0, 3.0], (1024,): [9.0, 3.1, 3.0], (2048,): [18.0, 8.0, 5.0]}
@@ -107,14 +107,14 @@ def test_show_lists_no_range_that_has_lost_an_end(config_dir, capsys):
 def test_entry_that_the_rule_was_not_learned_with_serves_the_sizes_nearest_to_it(config_dir):
     save(config_dir)
     other = Config("direct", 1)
-    path = save_entries(config_dir, host_model(), [Entry(Problem(*KEY, (n,)), other.as_dict()) for n in (200, 2048)])
+    path = save_entries(config_dir, host_model(), [Entry(KEY.at((n,)), other.as_dict()) for n in (200, 2048)])
     assert read_config_file(path).rules[KEY].outdated == {(2048,)}
     assert [source_of(choice(size)) for size in (210, 2100, 40)] == ["nearest", "nearest", "rule"]
 
 
 def test_later_folders_entries_yield_to_the_rule_only_within_its_range(config_dir, tmp_path_factory, monkeypatch):
     other = tmp_path_factory.mktemp("other")
-    save_entries(other, host_model(), [Entry(Problem(*KEY, (n,)), Config("direct", 1).as_dict()) for n in (200, 3000)])
+    save_entries(other, host_model(), [Entry(KEY.at((n,)), Config("direct", 1).as_dict()) for n in (200, 3000)])
     save(config_dir, ranges=[((16,), (2048,))])
     for folders, inside in [((config_dir, other), "rule"), ((other, config_dir), "nearest")]:
         monkeypatch.setenv("FORETUNE_CONFIG_DIR", os.pathsep.join(map(str, folders)))

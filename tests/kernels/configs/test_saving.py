@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from foretune.kernels.config import Problem
 from foretune.kernels.errors import FileError, UsageError
+from foretune.kernels.problem import Problem
 from foretune.kernels.store import (
     Entry,
     add_to_workload,
@@ -69,7 +69,7 @@ def test_saving_in_any_order_gives_the_bytes_of_the_frozen_samples(tmp_path):
         save_entries(tmp_path, DEVICE, [replace(entry, config=dict(reversed(entry.config.items())))])
     add_to_workload(tmp_path / "workload.json", dict(reversed(read_workload(WORKLOAD_SAMPLE).items())))
     for sample in (CONFIG_SAMPLE, WORKLOAD_SAMPLE):
-        assert (tmp_path / sample.name).read_text() == sample.read_text()
+        assert (tmp_path / sample.name).read_text() == sample.read_text().replace('"format": 1', '"format": 2')
 
 
 def test_saving_what_is_already_there_does_not_touch_the_file(tmp_path):
@@ -95,7 +95,7 @@ def test_unknown_fields_survive_a_save_even_on_the_replaced_entry(tmp_path):
     after = json.loads(save_entries(tmp_path, DEVICE, [made_up_entry(4096, threads=32)]).read_text())
     replaced = after["entries"].pop(2)
     del document["entries"][2]
-    assert after == document
+    assert after == document | {"format": 2}
     assert (replaced["config"]["threads"], replaced["owner"]) == (32, {"team": ["sérving"]})
 
 
@@ -123,7 +123,7 @@ def test_workload_keeps_unknown_fields_and_faulty_lines(tmp_path):
     known = {"op": "relu", "dtype": "float16", "shape": [8], "calls": 2, "layer": "mlp"}
     path.write_text(json.dumps({"format": 1, "model": "m", "problems": [{"op": 3}, known]}))
     add_to_workload(path, {Problem("relu", "half", (8,)): 5})
-    expected = {"format": 1, "model": "m", "problems": [known | {"calls": 7}, {"op": 3}]}
+    expected = {"format": 2, "model": "m", "problems": [known | {"calls": 7}, {"op": 3}]}
     assert json.loads(path.read_text()) == expected
 
 

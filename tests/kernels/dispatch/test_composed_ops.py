@@ -11,7 +11,7 @@ import torch.nn.functional as F
 import foretune
 from foretune import math as fm
 from foretune.kernels import backends
-from foretune.kernels.config import Config, Problem
+from foretune.kernels.config import Config
 from foretune.kernels.configs.config_file import save_entries
 from foretune.kernels.configs.entry import Entry
 from foretune.kernels.dtypes import DTYPES
@@ -19,6 +19,7 @@ from foretune.kernels.errors import DefinitionError, UsageError
 from foretune.kernels.ops import get_op, registry
 from foretune.kernels.ops.activations import ACTIVATIONS
 from foretune.kernels.ops.geometry import as_tuple
+from foretune.kernels.problem import Problem
 from support.beside_torch import on_our_kernels
 from support.fenced import fenced, scrambled
 

@@ -14,11 +14,11 @@ import foretune
 from foretune import math as fm
 from foretune.autotune.verify.verifier import make_case
 from foretune.kernels import backends
-from foretune.kernels.config import Problem
 from foretune.kernels.configs.entry import Entry
-from foretune.kernels.configs.validity import staleness
+from foretune.kernels.configs.validity import state_of
 from foretune.kernels.errors import DefinitionError
 from foretune.kernels.ops import find_op, get_op, registry
+from foretune.kernels.problem import Problem
 
 CPU = torch.device("cpu")
 
@@ -200,9 +200,9 @@ def test_redefinition_takes_effect_and_makes_entries_stale():
         for name in ("scaled", "scaled_backward")
     ]
     define(2)
-    assert not any(staleness(entry, model) for entry in entries)
+    assert not any(state_of(entry, model, in_space=False).kind == "stale" for entry in entries)
     second = define(3)
-    assert all(staleness(entry, model) for entry in entries)
+    assert all(state_of(entry, model, in_space=False).kind == "stale" for entry in entries)
     for op, factor in ((first, 2), (second, 3), (foretune.get_kernel("scaled", x.dtype, 3, device="cpu"), 3)):
         assert op(x).tolist() == torch.autograd.grad(op(x).sum(), x)[0].tolist() == [factor] * 3
     define(None)

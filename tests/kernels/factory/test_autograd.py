@@ -10,13 +10,13 @@ from torch.utils.checkpoint import checkpoint
 
 import foretune
 from foretune.kernels import backends
-from foretune.kernels.config import Problem
 from foretune.kernels.configs.config_file import save_entries
 from foretune.kernels.configs.entry import Entry
 from foretune.kernels.factory import autograd
 from foretune.kernels.observe import hook
 from foretune.kernels.ops import get_op
 from foretune.kernels.ops.activations import ACTIVATIONS
+from foretune.kernels.problem import Problem
 
 CONFIG = foretune.Config("register_copy", 1, 16)
 CALLS = [

@@ -7,11 +7,11 @@ from foretune import Config
 from foretune.kernels.backends.cpu.elementwise import ElementwiseTemplate
 from foretune.kernels.backends.cpu.host import host_model
 from foretune.kernels.backends.cpu.matmul.template import MatmulTemplate
-from foretune.kernels.config import Problem
 from foretune.kernels.configs.config_file import save_entries
 from foretune.kernels.configs.entry import Entry
 from foretune.kernels.factory import graphs, site_of
 from foretune.kernels.ops import matmul
+from foretune.kernels.problem import Problem
 from support.beside_torch import on_our_kernels
 from support.rules import save_tuned
 

@@ -13,11 +13,11 @@ from torch.nn.utils import parametrize
 import foretune
 from foretune.kernels.backends.cpu.host import host_model
 from foretune.kernels.backends.cpu.matmul.template import MatmulTemplate
-from foretune.kernels.config import Problem
 from foretune.kernels.configs import lookup
 from foretune.kernels.configs.config_file import save_entries
 from foretune.kernels.configs.entry import Entry
 from foretune.kernels.configs.workload import read_workload
+from foretune.kernels.problem import Problem
 from support.rules import save_tuned
 
 # A module with arguments that aren't the defaults, and the op that it must reach.

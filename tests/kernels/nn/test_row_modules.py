@@ -7,8 +7,8 @@ from torch import nn
 
 import foretune
 from foretune.kernels import backends
-from foretune.kernels.config import Problem
 from foretune.kernels.factory import forget_plans
+from foretune.kernels.problem import Problem
 from foretune.kernels.store import Entry, save_entries
 from support.beside_torch import LOSS, MODULES, WIDTH, on_our_kernels, quarters
 

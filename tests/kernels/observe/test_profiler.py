@@ -1,5 +1,6 @@
 import json
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import pytest
 import torch
@@ -9,10 +10,10 @@ from torch.utils.checkpoint import checkpoint
 import foretune
 from foretune import profile
 from foretune.kernels import backends
-from foretune.kernels.config import Problem
 from foretune.kernels.configs.config_file import save_entries
 from foretune.kernels.configs.entry import Entry
 from foretune.kernels.observe import hook, profiler
+from foretune.kernels.problem import Problem
 from support.beside_torch import on_our_kernels
 
 X = torch.ones(4, 8)
@@ -53,7 +54,7 @@ def test_times_bytes_and_shares_follow_the_clock(monkeypatch):
         if compile_us:
             with hook.compiling():
                 spend(compile_us)
-        hook.report(PROBLEM._replace(op=op), "exact", [X, 3, X[0].expand(4, 8)], started, lambda: spend(4))
+        hook.report(replace(PROBLEM, op=op), "exact", [X, 3, X[0].expand(4, 8)], started, lambda: spend(4))
     figures = [(r["stage"], r["calls"], r["total_us"], r["mean_us"], r["bytes"], r["share"]) for r in profile.collect()]
     assert figures[:5] == [
         ("forward", 2, 20, 10, 320, 0.8),

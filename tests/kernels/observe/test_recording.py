@@ -4,15 +4,16 @@ import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import pytest
 import torch
 
 import foretune
-from foretune.kernels.config import Problem
 from foretune.kernels.configs.workload import read_workload
 from foretune.kernels.errors import FileError, UsageError
 from foretune.kernels.observe import hook, recording
+from foretune.kernels.problem import Problem
 
 X = torch.ones(4, 8)
 RELU = Problem("relu", "float32", (32,))
@@ -40,7 +41,7 @@ def test_calls_inside_the_block_are_counted_once_each_in_a_versioned_file(path):
     relus(1)
     assert not hook.active
     assert read_workload(path) == {RELU: 4, Problem("silu_and_mul", "bfloat16", (4, 4)): 1}
-    assert json.loads(path.read_text())["format"] == 1
+    assert json.loads(path.read_text())["format"] == 2
 
 
 def test_calls_that_go_to_torch_are_recorded_unless_no_entry_could_apply(path):
@@ -192,7 +193,7 @@ def test_interrupt_anywhere_in_a_save_loses_no_call_and_counts_none_twice(path, 
 
     with pytest.raises(KeyboardInterrupt), foretune.record(path):
         program()
-    assert read_workload(path) == {RELU: 100} | ({} if last_save else {RELU._replace(shape=(5,)): 1})
+    assert read_workload(path) == {RELU: 100} | ({} if last_save else {replace(RELU, shape=(5,)): 1})
     assert not hook.active
 
 

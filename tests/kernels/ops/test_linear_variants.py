@@ -3,16 +3,16 @@ import torch
 
 import foretune
 from foretune.autotune.run.plan import Selection
-from foretune.autotune.targets.registry import get_target
+from foretune.autotune.targets.registry import on_device
 from foretune.kernels.backends.cpu import timer
 from foretune.kernels.backends.cpu.host import host_model
 from foretune.kernels.backends.cpu.matmul.template import MatmulTemplate
-from foretune.kernels.config import Problem
 from foretune.kernels.configs.config_file import save_entries
 from foretune.kernels.configs.entry import Entry
 from foretune.kernels.configs.workload import read_workload
 from foretune.kernels.factory import site_of
 from foretune.kernels.ops import get_op, matmul
+from foretune.kernels.problem import Problem
 from support.rules import save_tuned
 
 SHAPE = M, K, N = 3, 8, 64
@@ -80,7 +80,7 @@ def test_variants_pass_a_filter_for_linear_but_are_not_among_all_ops():
 @each_form
 def test_ours_and_torchs_are_timed_on_weights_that_take_turns(name, has_bias, transposed, monkeypatch):
     monkeypatch.setattr(timer, "_COLD_BYTES", 3 * 4 * K * N)
-    subject = get_target(name).on_device(Problem(name, "float32", SHAPE), host_model(), torch.device("cpu"))
+    subject = on_device(Problem(name, "float32", SHAPE), host_model(), torch.device("cpu"))
     subject.open()
     subject.verify(CONFIG.as_dict())
     for number in range(3):

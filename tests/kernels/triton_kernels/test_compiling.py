@@ -11,12 +11,13 @@ from dataclasses import replace  # noqa: E402
 from torch._higher_order_ops.triton_kernel_wrap import kernel_side_table  # noqa: E402
 
 import foretune  # noqa: E402
-from foretune.kernels.config import Problem  # noqa: E402
 from foretune.kernels.configs.config_file import update_config_file  # noqa: E402
 from foretune.kernels.configs.rejection import Rejection  # noqa: E402
+from foretune.kernels.problem import Problem  # noqa: E402
 from foretune.kernels.triton_kernels import compiling  # noqa: E402
 from foretune.kernels.triton_kernels.source import source_hash  # noqa: E402
 from support import user_kernels as user  # noqa: E402
+from support.problems import problem_of  # noqa: E402
 from support.recording_driver import H100  # noqa: E402
 from support.user_kernels import autotuned, blocks, grid, save, sized, stored  # noqa: E402
 
@@ -115,7 +116,7 @@ def test_dynamic_graph_is_held_to_the_sizes_that_its_entry_was_checked_for(make,
 def test_dynamic_graph_does_not_reach_a_size_in_its_span_where_the_config_failed(config_dir, launches):
     kernel, problem = user.define(), Problem("double", "float32", (100,))
     save(config_dir, {problem: stored(64)})
-    failure = Rejection(problem._replace(shape=(200,)), stored(64), "wrong", source_hash(user.double))
+    failure = Rejection(problem.at((200,)), stored(64), "wrong", source_hash(user.double))
     update_config_file(config_dir, H100, lambda file: replace(file, rejections=(failure,)))
     function, _ = compiled(doubling(kernel), dynamic=True)
     assert blocks_run(function, [100, 200], launches) == [64, 32]
@@ -178,7 +179,7 @@ def test_function_that_reads_best_config_gets_that_of_its_own_launch(make):
 
 
 def test_plain_kernel_gets_its_entrys_options(config_dir):
-    problem = Problem("support.user_kernels.double", "float32:BLOCK=64:FAULT=0:+n+numel+grid", (64, 64, 1))
+    problem = problem_of("support.user_kernels.double", "float32:BLOCK=64:FAULT=0:+n+numel+grid", (64, 64, 1))
     save(config_dir, {problem: {"num_warps": 8, "num_stages": 2}})
 
     def double(x):

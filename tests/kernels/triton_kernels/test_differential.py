@@ -17,8 +17,8 @@ import triton.language as tl  # noqa: E402
 from triton.runtime.autotuner import Autotuner  # noqa: E402
 
 import foretune  # noqa: E402
-from foretune.kernels.config import Problem  # noqa: E402
 from foretune.kernels.configs.lookup import ConfigChooser  # noqa: E402
+from foretune.kernels.problem import Problem  # noqa: E402
 from foretune.kernels.triton_kernels.adopted import name_of  # noqa: E402
 from foretune.kernels.triton_kernels.source import source_hash  # noqa: E402
 from support import user_kernels as user  # noqa: E402

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from foretune.autotune.arguments import split_names
-from foretune.kernels.configs.entry import parse_problem
+from foretune.kernels.configs.fields import parse_problem
 from foretune.kernels.errors import UsageError
 from foretune.kernels.triton_kernels.keys import KeyLayout
 

@@ -9,9 +9,9 @@ triton = pytest.importorskip("triton")
 import triton.language as tl  # noqa: E402
 
 import foretune  # noqa: E402
-from foretune.kernels.config import Problem  # noqa: E402
 from foretune.kernels.configs.size_range import SizeRange  # noqa: E402
 from foretune.kernels.errors import DefinitionError, NotTunedError, UsageError  # noqa: E402
+from foretune.kernels.problem import Problem  # noqa: E402
 from foretune.kernels.store import read_workload  # noqa: E402
 from foretune.kernels.triton_kernels.choosing import LaunchChooser  # noqa: E402
 from foretune.kernels.triton_kernels.source import source_hash  # noqa: E402
@@ -100,7 +100,7 @@ class TestLookup:
         assert len(caught) == 1
 
     def test_warmup_does_not_ask_for_a_kernel_that_is_imported(self, config_dir, monkeypatch):
-        monkeypatch.setattr("foretune.kernels.warmup.all_ops", list)
+        monkeypatch.setattr("foretune.kernels.warmup.all_specs", list)
         save(config_dir, {at(100): stored(64), at(100, op="absent"): stored(64)})
         define()
         with pytest.warns(foretune.ForetuneWarning, match='entries of "absent" are not compiled'):

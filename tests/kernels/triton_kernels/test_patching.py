@@ -10,11 +10,12 @@ import triton.language as tl  # noqa: E402
 from triton.runtime.autotuner import Autotuner, Heuristics  # noqa: E402
 
 import foretune  # noqa: E402
-from foretune.kernels.config import Problem  # noqa: E402
+from foretune.kernels.problem import Problem  # noqa: E402
 from foretune.kernels.triton_kernels.adopted import name_of  # noqa: E402
 from foretune.kernels.triton_kernels.source import source_hash  # noqa: E402
 from foretune.kernels.triton_kernels.usage import usage_of  # noqa: E402
 from support import user_kernels as user  # noqa: E402
+from support.problems import problem_of  # noqa: E402
 from support.user_kernels import autotuned, blocks, grid, launch, save, sized, stored  # noqa: E402
 from support.work import calls_made  # noqa: E402
 
@@ -40,7 +41,7 @@ def test_entry_for_the_key_else_the_default_with_one_warning(config_dir):
 
 def test_length_that_the_key_leaves_out_tells_entries_apart_and_the_nearest_serves_any_other(config_dir):
     kernel = autotuned(key=[])
-    at = lambda n: Problem(name_of(kernel), "float32:+n+numel+grid", (n, n, 1))  # noqa: E731
+    at = lambda n: problem_of(name_of(kernel), "float32:+n+numel+grid", (n, n, 1))  # noqa: E731
     save(config_dir, {at(64): stored(64), at(1024): stored(128)})
     with foretune.mode("strict"):
         assert [launch(kernel, n) for n in (50, 1000, 2, 9000, 64)] == [64, 128, 64, 128, 64]
@@ -57,7 +58,7 @@ def test_near_entry_must_survive_pruning_which_gets_its_arguments_as_from_triton
         return [config for config in configs if named["n"] % config.kwargs["BLOCK"] == 0 or config is configs[0]]
 
     kernel = autotuned(blocks(16, 32, 64, 128), key=[], prune_configs_by={"early_config_prune": prune})
-    at = lambda n: Problem(name_of(kernel), "float32:+n+numel+grid", (n, n, 1))  # noqa: E731
+    at = lambda n: problem_of(name_of(kernel), "float32:+n+numel+grid", (n, n, 1))  # noqa: E731
     save(config_dir, {at(256): stored(128), at(512): stored(64)})
     with foretune.mode("strict"):
         assert [launch(kernel, n) for n in (256, 320, 7)] == [128, 64, 16]
@@ -175,7 +176,7 @@ def test_triton_that_we_do_not_understand_gets_one_warning_and_is_left_alone(mon
 
 @pytest.mark.parametrize("with_heuristics", [False, True])
 def test_plain_kernel_takes_an_entry_only_for_the_same_constexprs(config_dir, launches, with_heuristics):
-    problem = Problem("support.user_kernels.double", "float32:BLOCK=64:FAULT=0:+n+numel+grid", (64, 64, 1))
+    problem = problem_of("support.user_kernels.double", "float32:BLOCK=64:FAULT=0:+n+numel+grid", (64, 64, 1))
     save(config_dir, {problem: {"num_warps": 8, "num_stages": 2}})
 
     def options(block, n):

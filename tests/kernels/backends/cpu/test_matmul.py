@@ -14,7 +14,7 @@ from foretune.kernels.backends.cpu.backend import BACKEND
 from foretune.kernels.backends.cpu.host import host_model
 from foretune.kernels.backends.cpu.matmul.copies import packed_for
 from foretune.kernels.backends.cpu.storage import Storage
-from foretune.kernels.config import DeviceModel, Problem
+from foretune.kernels.config import DeviceModel
 from foretune.kernels.configs.config_file import save_entries
 from foretune.kernels.configs.entry import Entry
 from foretune.kernels.configs.lookup import choose
@@ -22,6 +22,7 @@ from foretune.kernels.errors import UsageError
 from foretune.kernels.factory.plan import make_plan
 from foretune.kernels.ops import get_op
 from foretune.kernels.ops.geometry import Product
+from foretune.kernels.problem import Problem
 from support.fenced import OTHER_TARGETS, assert_right_within_bounds, run_by_team, scrambled
 from support.values import DTYPES
 

@@ -12,17 +12,18 @@ pytest.importorskip("triton")
 
 import triton
 
-from foretune.autotune.targets.registry import get_target
+from foretune.autotune.targets.registry import on_device
 from foretune.autotune.verify.verifier import Verifier
 from foretune.kernels.backends import backend_named
 from foretune.kernels.backends.gpu import compiler
 from foretune.kernels.backends.gpu.backend import BACKEND
 from foretune.kernels.backends.gpu.targets import target_of
-from foretune.kernels.config import STRATEGIES, Config, DeviceModel, Problem
+from foretune.kernels.config import STRATEGIES, Config, DeviceModel
 from foretune.kernels.configs.lookup import choose
 from foretune.kernels.dtypes import DTYPES
 from foretune.kernels.errors import UsageError
 from foretune.kernels.ops import all_ops, get_op
+from foretune.kernels.problem import Problem
 from support.gpu_calls import users_op
 from support.recording_driver import A100, H100, MI300X, recording
 
@@ -193,7 +194,7 @@ def test_the_variants_that_the_checks_need_compile_in_the_parallel_step(recorded
 
     monkeypatch.setattr(compiler, "compile_variant", compile_and_note)
     monkeypatch.setattr(template, "space", lambda *_: [config])
-    subject = get_target("linear").on_device(Problem("linear", "float16", shape), H100, torch.device("cpu"))
+    subject = on_device(Problem("linear", "float16", shape), H100, torch.device("cpu"))
     subject.open()
     assert subject.screen() == []
     needed = {variant for each in (shape, *probes) for variant in template.variants_for(op, HALF, config, each)}

@@ -11,12 +11,13 @@ import triton.language as tl
 import foretune
 from foretune.kernels.backends.gpu import compiler
 from foretune.kernels.backends.gpu.backend import BACKEND
-from foretune.kernels.config import Config, Problem
+from foretune.kernels.config import Config
 from foretune.kernels.configs.config_file import save_entries
 from foretune.kernels.configs.entry import Entry
 from foretune.kernels.errors import CompileError
 from foretune.kernels.ops import get_op
 from foretune.kernels.ops.geometry import Fold, Operand, Product, Walk
+from foretune.kernels.problem import Problem
 from support.gpu_calls import shifted
 from support.recording_driver import A100, H100, MI300X, interpreting, recording
 

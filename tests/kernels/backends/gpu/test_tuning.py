@@ -10,12 +10,13 @@ from foretune.autotune.measure.measurer import Measurer
 from foretune.autotune.run.problem import tune_problem
 from foretune.autotune.run.task import TuningTask
 from foretune.autotune.targets.base import DeviceProblem
-from foretune.autotune.targets.registry import get_target
+from foretune.autotune.targets.registry import on_device
 from foretune.kernels.backends.base import Timer
 from foretune.kernels.backends.gpu.backend import BACKEND
-from foretune.kernels.config import Config, DeviceModel, Problem
+from foretune.kernels.config import Config, DeviceModel
 from foretune.kernels.configs.config_file import save_entries
 from foretune.kernels.factory import forget_plans
+from foretune.kernels.problem import Problem
 from support.recording_driver import recording
 from support.tuning import InProcessWorker
 
@@ -54,7 +55,7 @@ def test_the_tuners_winner_is_launched_unless_the_host_is_too_slow(config_dir, m
     monkeypatch.setattr("foretune.autotune.verify.verifier._TRAFFIC_PER_UNIT", 2**14)
     with recording(MODEL, run=True) as gpu:
         monkeypatch.setattr(DeviceProblem, "timer", lambda subject: ScriptedTimer(gpu, our_host_us))
-        subject = get_target("relu").on_device(PROBLEM, MODEL, torch.device("cpu"))
+        subject = on_device(PROBLEM, MODEL, torch.device("cpu"))
         outcome = tune_problem(TuningTask(PROBLEM, run=tmp_path.name), subject, InProcessWorker())
         assert outcome.entry, outcome.cause
         assert (outcome.entry.config, outcome.entry.use) == (CANDIDATES[1].as_dict(), use)

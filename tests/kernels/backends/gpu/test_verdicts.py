@@ -6,11 +6,12 @@ import torch
 pytest.importorskip("triton")
 
 from foretune.kernels.backends import backend_named
-from foretune.kernels.config import Config, Problem
+from foretune.kernels.config import Config
 from foretune.kernels.configs.config_file import save_entries
 from foretune.kernels.configs.entry import Entry
 from foretune.kernels.configs.lookup import choose
 from foretune.kernels.ops import get_op
+from foretune.kernels.problem import Problem
 from support.recording_driver import H100
 
 TUNED = 2**22

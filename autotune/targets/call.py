@@ -1,0 +1,52 @@
+"""Any `KernelSpec`, run and checked through its own `run` and `run_reference`."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from foretune.autotune.failures import WrongResultError
+from foretune.autotune.targets.base import DeviceProblem, Timed
+from foretune.autotune.verify.guarded import Effects, Guarded, Slot
+from foretune.autotune.verify.tolerance import WithinTolerance
+from foretune.kernels.spec import Arguments, Knobs
+from foretune.kernels.triton_kernels.keys import tensors_in
+
+
+@dataclass(eq=False)
+class CallProblem(DeviceProblem):
+    """Each call gets guarded copies of `arguments`, which are a running program's, or else the spec's own."""
+
+    arguments: Arguments | None = None
+
+    def open(self) -> None:
+        self._memory = Guarded(self.arguments or self.spec.arguments(self.problem, self.device))
+        ran = self._run(lambda arguments: self.spec.run_reference(self.problem, self.model, arguments))
+        self._forms = _forms(ran)
+        self._expected = {slot: WithinTolerance(ran.after[slot], ran.after[slot].dtype, None) for slot in ran.changed}
+
+    def _run(self, call: Callable[[Arguments], Any]) -> Effects:
+        """The tensors that the call returns count among those that it changed."""
+        with torch.no_grad():
+            results = tensors_in(call(self._memory.bind(arenas := self._memory.copy())))
+        ran = self._memory.effects(arenas)
+        returned = {("its result", index): tensor for index, tensor in enumerate(results)}
+        return Effects(ran.after | returned, ran.before, [*ran.changed, *returned])
+
+    def verify(self, config: Knobs) -> None:
+        ran = self._run(lambda arguments: self.spec.run(config, arguments))
+        if _forms(ran) != self._forms:
+            raise WrongResultError("its results differ from the reference's in number, shape or dtype")
+        ran.check(self._expected, ran.after.keys() - self._expected.keys())
+
+    def timed(self, config: Knobs) -> Timed:
+        def call(*arenas: Tensor) -> None:
+            self.spec.run(config, self._memory.bind(arenas))
+
+        return Timed(call, tuple(self._memory.copy()))
+
+
+def _forms(ran: Effects) -> dict[Slot, object]:
+    return {slot: (tensor.shape, tensor.dtype) for slot, tensor in ran.after.items()}
