@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
@@ -31,7 +31,7 @@ class LaunchProblem(TritonProblem):
     """`exempt` are the arguments that go unchecked. `mark` is as in `Program`."""
 
     arguments: Arguments
-    exempt: Sequence[str]
+    exempt: Collection[str]
     mark: Callable[[str], None]
 
     @property

@@ -51,8 +51,8 @@ class LaunchChooser(ConfigChooser[TritonConfig]):
         self.knows_alignment = concrete is None
         self._by_key = tunable.layout.problems_of(concrete or arguments)
         self.sized_problem = tunable.layout.with_extra_sizes(self._by_key[0], concrete or arguments, tunable.bounds)
-        super().__init__(self.sized_problem if tunable.is_adopted else self._by_key[0], model)
-        self.spec = tunable
+        super().__init__(self.sized_problem, model)
+        self.spec, self.device = tunable, device_of(arguments.values())
         self.ruled_out: list[TritonConfig] = []
         self._hidden: set[Kind] = set()
         self._has_warned = False
@@ -147,7 +147,7 @@ class LaunchChooser(ConfigChooser[TritonConfig]):
         yield from (Choice(config, "default", reason=reason) for config in doubtful)
 
     def tune_command(self) -> str:
-        return self.tunable.tune_command(self.problem)
+        return self.tunable.tune_command(self.problem.keyed)
 
     @functools.cached_property
     def _find(self) -> Finder:

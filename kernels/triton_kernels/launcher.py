@@ -210,7 +210,8 @@ class Launcher:
             settings, fields = choice.config.all_kwargs(), dict(vars(copy_config(choice.config)))
             if not self.is_plain and (clashes := ", ".join(name for name in settings if name in given)):
                 raise SetTwiceError(f"{self.tunable.name} was launched with {clashes}, which its configs set")
-            yield LaunchPlan(chooser.problem, choice, tuple(chooser.ruled_out), settings, fields, cache_key, pinned)
+            problem = chooser.problem if self.tunable.is_adopted else chooser.problem.keyed
+            yield LaunchPlan(problem, choice, tuple(chooser.ruled_out), settings, fields, cache_key, pinned)
 
 
 def _first_accepted(plans: Iterable[LaunchPlan], attempt: Callable[[LaunchPlan], Any]) -> tuple[LaunchPlan, Any]:
