@@ -1,8 +1,8 @@
 """Reading the fields of a line, and those that name its problem."""
 
-import ast
+import contextlib
 import functools
-import re
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
@@ -15,8 +15,7 @@ from foretune.kernels.problem import Kind, Problem
 
 KIND_FIELDS = ("op", "dtype", "dtypes", "flags", "key", "unkeyed")
 PROBLEM_FIELDS = (*KIND_FIELDS, "shape")
-
-_LITERAL = re.compile(r"None|True|False|0|-?[1-9][0-9]{0,30}|-?[0-9]+(\.[0-9]+)?e[-+][0-9]{2}|-?[0-9]+\.[0-9]+")
+_CONSTANTS = {"None": None, "True": True, "False": False}
 
 
 def take(fields: Mapping[str, Any], name: str, wanted: str, fits: Callable[[Any], bool], *default: Any) -> Any:
@@ -87,7 +86,7 @@ def parse_problem(fields: Any) -> Problem:
 
 def kind_fields(kind: Kind) -> dict[str, Any]:
     """The inverse of `parse_kind`."""
-    flags = {name: ast.literal_eval(text) if _LITERAL.fullmatch(text) else text for name, text in kind.flags}
+    flags = {name: _as_json(text) for name, text in kind.flags}
     optional = {"dtypes": dict(kind.dtypes), "flags": flags, "key": list(kind.key), "unkeyed": list(kind.unkeyed)}
     return {"op": kind.op, "dtype": kind.dtype} | {name: value for name, value in optional.items() if value}
 
@@ -98,6 +97,15 @@ def problem_fields(problem: Problem) -> dict[str, Any]:
     if not problem.axes:
         return fields | {"shape": list(problem.shape)}
     return fields | {"shape": dict(zip(problem.axes, problem.shape, strict=True)), "key": list(problem.key)}
+
+
+def _as_json(text: str) -> Knob:
+    """The plain value whose text this is, or else the text."""
+    with contextlib.suppress(ValueError):
+        value = _CONSTANTS[text] if text in _CONSTANTS else int(text) if text.lstrip("-").isdigit() else float(text)
+        if str(value) == text and len(text) < 50 and math.isfinite(value or 0):
+            return value
+    return text
 
 
 @functools.lru_cache(maxsize=256)

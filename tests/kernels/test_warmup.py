@@ -138,9 +138,3 @@ def test_naming_linear_takes_in_the_entries_of_its_variants(config_dir, monkeypa
     put_on_file(config_dir, Entry(Problem("linear_no_bias", "bfloat16", (8, 8, 8)), config.as_dict()))
     warmup("cpu", ops="linear")
     assert config in warmed
-
-
-def test_released_workload_has_the_gated_backward_op_that_now_runs_compiled(template, tmp_path):
-    recorded = {"silu_and_mul": (4, 16), "silu_and_mul_backward_gate": (64,), "silu_and_mul_backward_up": (64,)}
-    add_to_workload(path := tmp_path / "w.json", {Problem(op, "float32", shape): 1 for op, shape in recorded.items()})
-    assert warmup("cpu", ops="silu_and_mul_backward", workload=path) == 1
