@@ -10,4 +10,4 @@ if __name__ == "__main__":
     sys.path.insert(0, str(checkout / "src"))
     from foretune.autotune.qualify.run import main
 
-    raise SystemExit(main(checkout / "examples" / "triton_mlp.py", started=started))
+    raise SystemExit(main(checkout / "examples" / "triton_mlp.py", started))

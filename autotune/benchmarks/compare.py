@@ -2,142 +2,142 @@
 
 import itertools
 import math
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+import types
+from collections.abc import Hashable, Sequence
 
 import torch
 from torch import Tensor
 
-from foretune.autotune.benchmarks.cases import Case, Plan
-from foretune.autotune.benchmarks.harness import Bench, Timed
-from foretune.autotune.benchmarks.results import Row
-from foretune.autotune.benchmarks.rival import compiled
-from foretune.autotune.measure.timing import Timing
+from foretune.autotune.benchmarks.harness import Bench, Case, Function, Timed
+from foretune.autotune.benchmarks.results import Row, versus
 from foretune.autotune.verify.verifier import random_call
 from foretune.kernels.config import Config, Shape
+from foretune.kernels.errors import ForetuneError
 from foretune.kernels.factory import Kernel
-from foretune.kernels.ops.activations import relu
+from foretune.kernels.ops import get_op
 from foretune.kernels.ops.geometry import Tensors
 
 
-@dataclass(frozen=True)
-class Contender:
-    """One of our kernels on one case. With no config, it has the one in force."""
+class SharedMemory:
+    """Random inputs, and outputs, for cases of one op and dtype. They overlap, so none has luckier addresses."""
 
-    case: Case
-    config: Config | None = None
-    labels: Mapping[str, str] = field(default_factory=dict)
-
-
-class SharedInputs:
-    """Random inputs for cases of one op and dtype. They share memory, so none has luckier addresses."""
-
-    def __init__(self, cases: Sequence[Case], device: torch.device) -> None:
-        dtype = cases[0].dtype
-        by_input = zip(*(case.example.shapes for case in cases), strict=True)
+    def __init__(self, device: torch.device, *cases: Case) -> None:
+        by_input = zip(*(case.op.example(case.stored).shapes for case in cases), strict=True)
         lengths = [max(map(math.prod, shapes)) for shapes in by_input]
         lengths[0] = max(lengths[0], *map(_copied_elements, cases))
-        self._inputs = [
-            random_call(relu, dtype, (length,), device, seed).tensors[0] for seed, length in enumerate(lengths)
-        ]
-        self._target = torch.empty(0, dtype=dtype, device=device)
-        self._target_length = max(max(_copied_elements(case), _starts(self.out_shapes(case))[-1]) for case in cases)
+        relu, dtype = get_op("relu"), cases[0].dtype
+        self._inputs = [random_call(relu, dtype, (size,), device, seed).tensors[0] for seed, size in enumerate(lengths)]
+        self._target = self._inputs[0].new_empty(0)
+        self._target_length = max(max(_copied_elements(case), _starts(self._out_shapes(case))[-1]) for case in cases)
 
     def inputs(self, case: Case) -> Tensors:
-        example = case.example
-        dtypes = case.op.input_dtypes(case.dtype, len(example.shapes))
-        tensors = tuple(map(_front, self._inputs, example.shapes))
+        tensors = tuple(map(front, self._inputs, case.op.example(case.stored).shapes))
+        dtypes = case.op.input_dtypes(case.dtype, len(tensors))
         if set(dtypes) == {case.dtype}:
             return tensors
         # The others are small, such as a target for each row.
         own = random_call(case.op, case.dtype, case.stored, tensors[0].device).tensors
         return tuple(x if dtype == case.dtype else other for x, dtype, other in zip(tensors, dtypes, own, strict=True))
 
-    def out_shapes(self, case: Case) -> list[Shape]:
-        arrangement = case.op.arrange(self.inputs(case), case.example.options)
-        assert arrangement is not None, "an op covers its own examples"
-        return [output.shape for output in arrangement.outputs]
-
-    def outs(self, shapes: Sequence[Shape]) -> Tensors:
-        """Existing outputs, whose pages have been touched."""
-        if not len(self._target):
-            self._target = self._target.new_zeros(self._target_length)
-        return tuple(_front(self._target[start:], shape) for start, shape in zip(_starts(shapes), shapes, strict=False))
+    def into_output(self, case: Case, kernel: Kernel) -> Timed:
+        """The outputs are among the call's tensors, so that a timer which rotates buffers rotates them too."""
+        (_, scalars, options), outs = case.op.example(case.stored), self._outs(self._out_shapes(case))
+        count, tensors = len(outs), (*outs, *self.inputs(case))
+        if count > 1:
+            return (lambda *tensors: kernel.call(tensors[count:], scalars, options, tensors[:count])), tensors
+        return (lambda out, *inputs: kernel.call(inputs, scalars, options, out)), tensors
 
     def copy(self, case: Case) -> Timed:
         """`dst.copy_(src)`, moving as many bytes as the case does."""
         shape = (_copied_elements(case),)
-        return Tensor.copy_, (*self.outs([shape]), _front(self._inputs[0], shape))
+        return Tensor.copy_, (*self._outs([shape]), front(self._inputs[0], shape))
+
+    def fill(self, case: Case) -> Timed:
+        """Allocating the case's output and filling it with a constant."""
+        shape = self._out_shapes(case)[0]
+        return (lambda like: like.new_full(shape, 1.0)), self.inputs(case)[:1]
+
+    def _out_shapes(self, case: Case) -> list[Shape]:
+        arrangement = case.op.arrange(self.inputs(case), case.op.example(case.stored).options)
+        assert arrangement is not None, "an op covers its own examples"
+        return [output.shape for output in arrangement.outputs]
+
+    def _outs(self, shapes: Sequence[Shape]) -> Tensors:
+        if not len(self._target):  # Zeros, so that its pages have been touched.
+            self._target = self._target.new_zeros(self._target_length)
+        return tuple(front(self._target[start:], shape) for start, shape in zip(_starts(shapes), shapes, strict=False))
 
 
 def compare(
-    bench: Bench, contenders: Sequence[Contender], rivals: bool = False, floor: bool = False, allocating: bool = True
+    bench: Bench,
+    contenders: Sequence[tuple[Case, Config | None]],
+    compiles: bool = False,
+    fills: bool = False,
+    relative: str = "",
 ) -> list[Row]:
-    """A row for each contender. All have one op and dtype, and `relative` is the time over the first's.
+    """A row for each of our kernels, all of one op and dtype. One with no config has the config in force.
 
-    `rivals` adds `torch.compile`, unless the run leaves it out, and `floor` a fill of a fresh output.
-    Without `allocating`, `relative` compares the calls into an existing output.
+    `compiles` adds `torch.compile`, and `fills` a fill. `relative` adds each one's `time` or `out` over the first's.
     """
-    cases = list(dict.fromkeys(contender.case for contender in contenders))
-    shared = SharedInputs(cases, bench.device)
-    kernels = [bench.kernel(contender.case, contender.config) for contender in contenders]
+    cases = dict.fromkeys(case for case, _ in contenders)
+    memory = SharedMemory(bench.device, *cases)
     calls: dict[tuple[str, Hashable], Timed] = {}
-    for number, (contender, kernel) in enumerate(zip(contenders, kernels, strict=True)):
-        case = contender.case
-        calls["time", number] = bench.call(case, contender.config), shared.inputs(case)
-        calls["out", number] = _into_output(case, kernel, shared)
+    for number, (case, config) in enumerate(contenders):
+        calls["time", number] = bench.call(case, config), memory.inputs(case)
+        calls["out", number] = memory.into_output(case, bench.kernel(case, config))
     for case in cases:
-        calls["torch", case] = case.on_tensors(case.op.reference), shared.inputs(case)
-        calls["copy", case] = shared.copy(case)
-        if rivals and bench.rivals:
-            rival = compiled(case.on_tensors(case.op.reference))
-            rival(*shared.inputs(case))  # A timer would take the compile for a slow call.
-            calls["compiled", case] = rival, shared.inputs(case)
-        if floor:
-            calls["fill", case] = _fill(shared.out_shapes(case)[0]), shared.inputs(case)[:1]
+        calls["torch", case] = case.reference, memory.inputs(case)
+        calls["copy", case] = memory.copy(case)
+        if compiles:
+            calls["compiled", case] = compiled(case.reference, *memory.inputs(case)), memory.inputs(case)
+        if fills:
+            calls["fill", case] = memory.fill(case)
     timings = bench.time(calls, alone=[name for name in calls if name[0] in ("out", "copy")])
     rows = []
-    for number, (contender, kernel) in enumerate(zip(contenders, kernels, strict=True)):
-        case = contender.case
+    for number, (case, config) in enumerate(contenders):
         own = {role: timing for (role, owner), timing in timings.items() if owner in (number, case)}
-        figures = _figures(case, own)
-        if len(contenders) > 1:
-            role = "time" if allocating else "out"
-            figures["relative"] = own[role].over(timings[role, 0]).median
-        source = "explicit" if contender.config else bench.choice(case).source
-        details = {"config": kernel.config.as_dict(), "source": source}
-        rows.append(Row({**case.labels, **contender.labels}, figures, details))
+        row = case.labels | versus(own["time"], own["torch"]) | rates(case, own["out"].median)
+        row["of_copy"] = own["copy"].over(own["out"]).median
+        row |= {f"{role}_us": timing.median for role, timing in own.items()}
+        if compiles:
+            row["vs_compiled"] = own["compiled"].over(own["time"]).median
+            row["vs_best"] = min(row["vs_torch"], row["vs_compiled"])
+        if relative:
+            row["relative"] = own[relative].over(timings[relative, 0]).median
+        rows.append(row | ({"config": config.as_dict(), "source": "explicit"} if config else in_force(bench, case)))
     return rows
 
 
-def beside_torch(bench: Bench, plan: Plan, floor: bool = False) -> Iterator[Row]:
-    """The config in force for each case of `plan`, beside eager torch and `torch.compile`."""
-    for case in bench.cases(bench.filling(plan)):
-        yield from compare(bench, [Contender(case)], rivals=True, floor=floor)
+def rates(case: Case, microseconds: float) -> Row:
+    nanoseconds = microseconds * 1e3
+    return {"gb_per_s": case.traffic / nanoseconds, "gflop_per_s": case.op.flops(case.stored) / nanoseconds}
 
 
-def _figures(case: Case, timings: Mapping[str, Timing]) -> dict[str, float]:
-    ours = timings["time"]
-    figures = {f"{role}_us": timing.median for role, timing in timings.items()}
-    figures["spread"] = ours.spread
-    figures["gb_per_s"] = case.traffic / timings["out"].median / 1e3
-    figures["gflop_per_s"] = case.op.flops(case.stored) / timings["out"].median / 1e3
-    figures["of_copy"] = timings["copy"].over(timings["out"]).median
-    figures["vs_torch"] = timings["torch"].over(ours).median
-    if "compiled" in timings:
-        figures["vs_compiled"] = timings["compiled"].over(ours).median
-        figures["vs_best"] = min(figures["vs_torch"], figures["vs_compiled"])
-    return figures
+def in_force(bench: Bench, case: Case, mode: str = "tuned") -> Row:
+    choice = bench.choice(case, mode)
+    return {"config": choice.config.as_dict(), "source": choice.source}
 
 
-def _into_output(case: Case, kernel: Kernel, shared: SharedInputs) -> Timed:
-    # The output is among the tensors, so that a timer which rotates buffers rotates it too.
-    _, scalars, options = case.example
-    outs = shared.outs(shared.out_shapes(case))
-    count, tensors = len(outs), (*outs, *shared.inputs(case))
-    if count > 1:
-        return (lambda *tensors: kernel.call(tensors[count:], scalars, options, tensors[:count])), tensors
-    return (lambda out, *inputs: kernel.call(inputs, scalars, options, out)), tensors
+def compiled(function: Function, *arguments: object) -> Function:
+    """`torch.compile` at its best: compiled whole for these arguments, and never quietly eager."""
+
+    def call(*tensors: Tensor) -> Tensor:
+        # Tracing removes this branch. It is only ever taken if Dynamo gave up or is switched off.
+        if not torch.compiler.is_compiling():
+            raise ForetuneError("torch.compile ran the function eagerly; is TORCHDYNAMO_DISABLE set?")
+        return function(*tensors)
+
+    # Dynamo keeps guards and counts recompiles by code object. With a shared one, each case would pay for
+    # checking the earlier cases' guards, and the ninth would pass the recompile limit.
+    alone = types.FunctionType(call.__code__.replace(), call.__globals__, closure=call.__closure__)
+    ready = torch.compile(alone, fullgraph=True, dynamic=False)
+    ready(*arguments)  # A timer would take the compile for a slow call.
+    return ready
+
+
+def front(buffer: Tensor, shape: Shape) -> Tensor:
+    # Detached, or torch.compile would guard on the buffer behind the view.
+    return buffer[: math.prod(shape)].view(shape).detach()
 
 
 def _starts(shapes: Sequence[Shape]) -> list[int]:
@@ -145,14 +145,5 @@ def _starts(shapes: Sequence[Shape]) -> list[int]:
     return [0, *itertools.accumulate(-(-math.prod(shape) // 64) * 64 for shape in shapes)]
 
 
-def _fill(shape: Shape) -> Callable[[Tensor], Tensor]:
-    return lambda like: like.new_full(shape, 1.0)
-
-
 def _copied_elements(case: Case) -> int:
     return max(case.op.traffic(case.stored) // 2, 1)
-
-
-def _front(buffer: Tensor, shape: Shape) -> Tensor:
-    # Detached, or torch.compile would guard on the buffer behind the view.
-    return buffer[: math.prod(shape)].view(shape).detach()

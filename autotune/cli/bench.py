@@ -4,74 +4,82 @@ import argparse
 import importlib.util
 import json
 import os
-import sys
 from collections.abc import Sequence
+from dataclasses import asdict
 from pathlib import Path
 
+import torch
+
 from foretune.autotune import arguments
-from foretune.autotune.benchmarks.cases import CaseFilter
-from foretune.autotune.benchmarks.harness import ROUNDS, WARMUP_ROUNDS, Bench
-from foretune.autotune.benchmarks.printing import heading, row_table, suite_json, summary_table
-from foretune.autotune.benchmarks.results import Row
-from foretune.autotune.benchmarks.suites import get_suite, linear, models, suite_names
+from foretune.autotune.benchmarks.harness import Bench
+from foretune.autotune.benchmarks.results import SUITES, Row, formatted, note, row_table, title
+from foretune.autotune.benchmarks.suites import models, ops
 from foretune.autotune.tables import print_line, print_table
-from foretune.kernels.backends import parse_device, require_backend
+from foretune.kernels.backends import parse_device
 from foretune.kernels.config import Shape
-from foretune.kernels.errors import FileError, ForetuneError, UsageError
+from foretune.kernels.errors import ForetuneError, UsageError, unknown
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.formatter_class = argparse.RawDescriptionHelpFormatter
-    parser.epilog = "suites:\n" + "\n".join(f"  {name:<13}{get_suite(name).__doc__}" for name in suite_names())
-    parser.add_argument("suite", metavar="SUITE", help="one of the suites below")
+    parser.epilog = "suites:\n" + "\n".join(f"  {name:<13}{SUITES[name].measure.__doc__}" for name in sorted(SUITES))
+    add, count = parser.add_argument, arguments.whole_number
+    add("suite", metavar="SUITE", help="one of the suites below")
     arguments.add_options(parser, "op", "dtype", "shape", "device", "import", "json")
-    parser.add_argument("--plot", metavar="FILE", nargs="?", const="", help="draw a PNG (default: SUITE.png)")
-    parser.add_argument("--no-compile", action="store_true", help="leave torch.compile out")
-    parser.add_argument("--model", action="append", help=f"for the models suite: {', '.join(models.NAMES)}")
-    for flag, least, default, meaning in (
-        ("--iters", 1, ROUNDS, "timed rounds"),
-        ("--warmup", 0, WARMUP_ROUNDS, "rounds thrown away first"),
-    ):
-        count = arguments.whole_number(least)
-        parser.add_argument(flag, metavar="N", type=count, default=default, help=f"{meaning} ({default})")
-    for axis, size in zip("mkn", linear.SHAPE, strict=True):
-        parser.add_argument(f"--{axis}", type=arguments.whole_number(1), help=f"for the linear suite ({size})")
+    add("--plot", metavar="FILE", nargs="?", const="", help="draw a PNG (default: SUITE.png)")
+    add("--no-compile", action="store_true", help="leave torch.compile out")
+    add("--model", action="append", help=f"for the models suite: {', '.join(models.NAMES)}")
+    add("--iters", metavar="N", type=count(1), default=Bench.rounds, help="timed rounds (%(default)s)")
+    add("--warmup", metavar="N", type=count(0), default=Bench.warmup, help="rounds thrown away first (%(default)s)")
+    for axis, size in zip("mkn", ops.LINEAR_SHAPE, strict=True):
+        add(f"--{axis}", type=count(1), help=f"for the linear suite ({size})")
 
 
 def run(args: argparse.Namespace) -> int:
-    suite = get_suite(args.suite)
+    if not (suite := SUITES.get(args.suite.replace("_", "-"))):
+        raise UsageError(unknown("suite", args.suite, SUITES))
+    if args.model and args.suite != "models":
+        raise UsageError("--model is an option of the models suite")
     picture = None if args.plot is None else _picture_path(args.plot or f"{args.suite}.png")
     arguments.import_modules(args.imports)
-    dtypes = arguments.parse_dtypes(args.dtype) if args.dtype else ()
-    selection = CaseFilter(arguments.parse_ops(args.op), dtypes, _shapes(args))
-    device = parse_device(args.device)
-    timer = require_backend(device).timer(device)
-    if (named := arguments.split_names(args.model, "model")) and args.suite != "models":
-        raise UsageError("--model is an option of the models suite")
-    bench = Bench(device, timer, selection, not args.no_compile, args.iters, args.warmup, args.imports or (), named)
+    bench = Bench(
+        parse_device(args.device),
+        arguments.parse_ops(args.op),
+        arguments.parse_dtypes(args.dtype) if args.dtype else (),
+        _shapes(args),
+        arguments.split_names(args.model, "model"),
+        args.imports or (),
+        not args.no_compile,
+        args.iters,
+        args.warmup,
+    )
+    heading = f"{args.suite} on {bench.model}, torch {torch.__version__}, {bench.backend.compiler()}"
     rows: list[Row] = []
     try:
         for row in suite.measure(bench):
             rows.append(row)
-            print(f"measured {row}", file=sys.stderr, flush=True)
+            note(f"measured {title(row)}")
     except BaseException:
         if rows and not args.json:
-            print_table(*row_table(rows), f"{heading(args.suite, bench)} (unfinished)")
+            print_table(*row_table(rows), f"{heading} (unfinished)")
         raise
     if not rows:
         raise ForetuneError(f"the {args.suite} suite measured nothing: every case was left out")
-    summary = list(suite.summarise(rows))
+    summary = suite.summarise(rows)
     if args.json:
-        print(json.dumps(suite_json(args.suite, bench, rows, summary), indent=2))
+        versions = {"device": asdict(bench.model), "compiler": bench.backend.compiler(), "torch": torch.__version__}
+        settings = {"torch_threads": torch.get_num_threads(), "rounds": bench.rounds}
+        found = {"rows": rows, "summary": [finding._asdict() for finding in summary]}
+        print(json.dumps({"suite": args.suite, **versions, **settings, **found}, indent=2))
     else:
-        print_table(*row_table(rows), heading(args.suite, bench))
-        if summary:
-            print_line("")
-            print_table(*summary_table(summary))
+        print_table(*row_table(rows), heading)
+        print_line("")
+        print_table(("summary", "figure", "from"), [(f.name, formatted(f.value, f.unit), f.basis) for f in summary])
     if picture:
         from foretune.autotune.benchmarks.plot import draw
 
-        _save(picture, draw(suite.chart(rows), rows, heading(args.suite, bench)))
+        draw(suite.chart, rows, heading, picture)
+        note(f"wrote {picture}")
     return 0
 
 
@@ -81,7 +89,7 @@ def _shapes(args: argparse.Namespace) -> Sequence[Shape]:
         return arguments.parse_shapes(args.shape)
     if args.suite != "linear" or args.shape:
         raise UsageError("--m, --k and --n are the linear suite's way to give a shape; use them or --shape")
-    return [tuple(given or usual for given, usual in zip(sizes, linear.SHAPE, strict=True))]
+    return [tuple(given or usual for given, usual in zip(sizes, ops.LINEAR_SHAPE, strict=True))]
 
 
 def _picture_path(name: str) -> Path:
@@ -94,11 +102,3 @@ def _picture_path(name: str) -> Path:
     if not (path.parent.is_dir() and os.access(path.parent, os.W_OK)):
         raise UsageError(f"can't write {name}: {path.parent} is not a folder that can be written to")
     return path
-
-
-def _save(path: Path, image: bytes) -> None:
-    try:
-        path.write_bytes(image)
-    except OSError as error:
-        raise FileError(f"can't write {path}: {error.strerror}") from error
-    print(f"wrote {path}", file=sys.stderr)

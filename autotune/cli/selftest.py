@@ -3,13 +3,15 @@
 import argparse
 import json
 import sys
+from collections import Counter
 from dataclasses import asdict
 
 from foretune.autotune import arguments
-from foretune.autotune.selftest.run import HEADERS, Tally, selftest
+from foretune.autotune.processes.jobs import Ended, run_jobs
+from foretune.autotune.selftest.checks import Outcome
+from foretune.autotune.selftest.run import ops_to_check, processes_for, selftest_jobs, tally
 from foretune.autotune.tables import print_line, print_table
 from foretune.kernels.backends import parse_device, require_backend
-from foretune.kernels.ops import all_ops
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -18,15 +20,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     arguments.import_modules(args.imports)
-    ops, dtypes = arguments.parse_ops(args.op) or all_ops(), arguments.parse_dtypes(args.dtype)
-    device = parse_device(args.device)
-    model, tally = require_backend(device).identify(device), Tally()
-    for line in selftest(tally, ops, dtypes, device, args.imports or ()):
-        print(line, file=sys.stderr, flush=True)
+    device, outcomes = parse_device(args.device), []
+    jobs = selftest_jobs(ops_to_check(args.op, device), arguments.parse_dtypes(args.dtype), device)
+    for job, finding in run_jobs(jobs, args.imports or (), processes_for(device)):
+        if isinstance(finding, Outcome):
+            outcomes.append(finding)
+        elif isinstance(finding, Ended):
+            op, dtype = job.name.split()[:2]
+            if finding.status == "failed":
+                outcomes.append(Outcome(op, dtype, "", "the rest", "failed", finding.cause))
+            has_failed = any((o.op, o.dtype, o.status) == (op, dtype, "failed") for o in outcomes)
+            print(f"{job.name}: {'FAILED' if has_failed else 'ok'}", file=sys.stderr, flush=True)
+    model, counts = require_backend(device).identify(device), Counter(outcome.status for outcome in outcomes)
     if args.json:
-        print(json.dumps({"device": asdict(model), **tally.as_json()}, indent=2))
+        print(json.dumps({"device": asdict(model), **tally(outcomes)}, indent=2))
     else:
-        if tally.failed or tally.skipped:
-            print_table(HEADERS, tally.failed + tally.skipped)
-        print_line(f"{model}: {tally}")
-    return 0 if tally.passed and not tally.failed else 1
+        if notable := [outcome for outcome in outcomes if outcome.status != "passed"]:
+            print_table(Outcome._fields, notable)
+        print_line(f"{model}: {counts['passed']} checks passed, {counts['failed']} failed, {counts['skipped']} skipped")
+    return 0 if counts["passed"] and not counts["failed"] else 1

@@ -4,10 +4,10 @@ import argparse
 import contextlib
 import os
 import signal
-import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -16,18 +16,18 @@ import torch
 
 import foretune
 from foretune.autotune import arguments
-from foretune.autotune.processes.jobs import ChildJob, Ended, run_jobs
+from foretune.autotune.benchmarks.harness import Bench
+from foretune.autotune.benchmarks.results import note, row_table
+from foretune.autotune.processes.jobs import Ended, run_jobs
 from foretune.autotune.qualify import report
-from foretune.autotune.qualify.findings import Findings
-from foretune.autotune.qualify.place import Place
-from foretune.autotune.qualify.plan import Plan, Step, item_of
-from foretune.autotune.selftest.run import processes_for
-from foretune.autotune.tables import plain, print_line
+from foretune.autotune.qualify.plan import Step, plan
+from foretune.autotune.qualify.progress import Found, Progress, item_of
+from foretune.autotune.selftest.run import ops_to_check, processes_for
+from foretune.autotune.tables import plain, print_line, print_table
 from foretune.kernels.backends import parse_device
 from foretune.kernels.configs.atomic import update_file
 from foretune.kernels.configs.config_file import ConfigFile, check_can_save, render_config_file
 from foretune.kernels.errors import ForetuneError, UsageError
-from foretune.kernels.ops import all_ops
 
 _DTYPES = (torch.bfloat16, torch.float32, torch.float16)
 # For stopping the last process, writing the report and leaving Python, on a busy machine too.
@@ -37,7 +37,7 @@ _SAVING_SECONDS = 2.0
 _MOST_ESTIMATES, _MOST_SHARE = 2.5, 0.25
 
 
-def main(program: Path, argv: Sequence[str] | None = None, started: float | None = None) -> int:
+def main(program: Path, started: float, argv: Sequence[str] | None = None) -> int:
     """The script. `program` is the default for that option, and `started` is on `time.monotonic`'s clock."""
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     add = parser.add_argument
@@ -49,100 +49,81 @@ def main(program: Path, argv: Sequence[str] | None = None, started: float | None
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         with tempfile.TemporaryDirectory(prefix="foretune-qualify-", ignore_cleanup_errors=True) as scratch:
-            findings = qualify(args, Path(scratch), time.monotonic() if started is None else started)
-    except ForetuneError as error:
-        print(f"error: {plain(error)}", file=sys.stderr)
+            found = _qualify(args, Path(scratch), started)
+    except (ForetuneError, OSError) as error:
+        note(f"error: {plain(error)}")
         return 2 if isinstance(error, UsageError) else 1
     except KeyboardInterrupt:
-        print(f"interrupted; what was finished is in {args.out}", file=sys.stderr)
+        note(f"interrupted; what was finished is in {args.out}")
         return 130
-    if findings.place.is_rehearsal:
+    for table in ("goals", "items", "families"):
+        print_table(*row_table(found[table]))
+        print_line("")
+    if found["conditions"]["rehearsal"]:
         print_line(report.REHEARSAL)
-    print_line(f"{findings.place.model}: {findings.verdict}; {findings.selftest}; see {args.out / 'report.md'}")
-    print_line("; ".join(f"{family}: {verdict}" for family, verdict, *_ in findings.families))
-    print_line("; ".join(f"{item}: {findings.status_of(item)}" for item in report.ITEMS))
-    for goal, figure, verdict in report.goals(findings):
-        print_line(f"{goal}: {verdict}" + f" ({figure})" * (figure != "-"))
-    return 1 if findings.verdict == "failed" or not findings.selftest.passed else 0
+    print_line(f"verdict: {found['verdict']}; checks passed: {found['checks_passed']}; see {args.out / 'report.md'}")
+    return 1 if found["verdict"] == "failed" or not found["checks_passed"] else 0
 
 
-def qualify(args: argparse.Namespace, scratch: Path, started: float) -> Findings:
-    """Run the rounds in child processes, and save the report as there is more to say."""
-    imports = args.imports or ()
-    arguments.import_modules(imports)
-    modules = (sys.modules[arguments.locate_module(name)[1]] for name in imports)
-    imported = sorted(Path(module.__file__) for module in modules if module.__file__)
-    ops = arguments.parse_ops(args.op) or all_ops()
-    dtypes = arguments.parse_dtypes(args.dtype) if args.dtype else _DTYPES
+def _qualify(args: argparse.Namespace, scratch: Path, started: float) -> Found:
     if args.program.suffix != ".py" or not args.program.is_file():
         raise UsageError(f"--program {args.program} is no Python file; give one that defines make_step()")
-    place = Place(parse_device(args.device), args.out.absolute(), imported)
-    path = check_can_save(place.data_folder, place.model)
-    _prepare_environment(place)
-    rounds = Plan(place, ops, dtypes, args.program.absolute(), scratch, imports).rounds()
-    findings, end = Findings(place, ops, rounds), started + args.budget - _RESERVE_SECONDS
-    update_file(path, lambda: None if path.exists() else render_config_file(ConfigFile(path, place.model)))
-    findings.outdate()
-
-    def save() -> float:
-        report.save(findings, args.budget, time.monotonic() - started)
-        return time.monotonic()
-
-    try:
-        saved = save()
-        for steps in rounds:
-            # What a round's steps left undone gets a second try, before the next round has the rest of the time.
-            for share in (1, 0.5):
-                now = time.monotonic()
-                for name in _run_round(steps, findings, imports, now + share * (end - now)):
-                    job = findings.jobs[name]
-                    line = f"[{time.monotonic() - started:4.0f} s] {name}: {job.status} {job.cause}"
-                    if item_of(name) not in ("compiling", "space") or job.cause:  # Those are hundreds.
-                        print(plain(line.strip()), file=sys.stderr)
-                    saved = save() if time.monotonic() > saved + _SAVING_SECONDS else saved
-    finally:
-        save()
-    return findings
-
-
-def _prepare_environment(place: Place) -> None:
-    os.environ["FORETUNE_CONFIG_DIR"] = str(place.data_folder)
+    arguments.import_modules(args.imports)
+    device, dtypes = parse_device(args.device), arguments.parse_dtypes(args.dtype) if args.dtype else _DTYPES
+    bench = Bench(device, ops_to_check(args.op, device), dtypes, imports=args.imports or ())
+    progress, end = Progress(bench, args.out.absolute()), started + args.budget - _RESERVE_SECONDS
+    path = check_can_save(progress.data_folder, bench.model)
+    update_file(path, lambda: None if path.exists() else render_config_file(ConfigFile(path, bench.model)))
+    os.environ["FORETUNE_CONFIG_DIR"] = str(progress.data_folder)
     # `foretune run` and the program must find a Foretune that isn't installed.
     folders = [str(Path(foretune.__file__).parent.parent), os.environ.get("PYTHONPATH")]
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
     # Each rival is a kernel or two, and a pool of compilers would still be starting during the timings.
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
+    rounds = plan(progress, args.program.absolute(), scratch)
+
+    def save() -> Found:
+        return report.save(progress, rounds, budget_s=args.budget, elapsed_s=round(time.monotonic() - started, 1))
+
+    try:
+        found = save()
+        # What a round left undone gets a second try, before the next round has the rest of the time.
+        for steps, share in ((steps, share) for steps in rounds for share in (1, 0.5)):
+            for name in _run_round(steps, progress, time.monotonic() + share * (end - time.monotonic())):
+                job, elapsed = progress.jobs[name], time.monotonic() - started
+                if item_of(name) not in ("compiling", "space") or job["cause"]:  # Those are hundreds.
+                    note(plain(f"[{elapsed:4.0f} s] {name}: {job['status']} {job['cause']}".strip()))
+                if elapsed > found["elapsed_s"] + _SAVING_SECONDS:
+                    found = save()
+    finally:
+        found = save()
+    return found
 
 
-def _run_round(steps: Sequence[Step], findings: Findings, imports: Sequence[str], end: float) -> Iterator[str]:
+def _run_round(steps: Sequence[Step], progress: Progress, end: float) -> Iterator[str]:
     """Run what is due, a step at a time, so that nothing disturbs a timing. Yields the name of each job that ends."""
-    place, names = findings.place, [job.name for step in steps for job in step.jobs]
-    needs_compiling = any(findings.is_due(name) for name in names if item_of(name) in ("tuning", "space"))
+    names, bench = [job.name for step in steps for job in step.jobs], progress.bench
+    needs_compiling = any(progress.is_due(name) for name in names if item_of(name) in ("tuning", "space"))
 
-    def due(step: Step) -> list[ChildJob]:
-        jobs = (job for job in step.jobs if needs_compiling or item_of(job.name) != "compiling")
-        return [job for job in jobs if findings.is_due(job.name)]
+    def is_due(name: str) -> bool:
+        return progress.is_due(name) and (needs_compiling or item_of(name) != "compiling")
 
     for number, step in enumerate(steps):
-        now = time.monotonic()
-        if not due(step) or (left := end - now) <= 0:
+        jobs, left = [job for job in step.jobs if is_due(job.name)], end - time.monotonic()
+        if not jobs or left <= 0:
             continue
-        # Tuning may make the bandwidths due again.
-        reopened = ("bandwidth",) * any(item_of(job.name) == "tuning" for job in step.jobs)
-        coming = [each for each in steps[number:] if due(each) or any(item_of(j.name) in reopened for j in each.jobs)]
-        share = step.seconds / sum(each.seconds for each in coming)
-        deadline = now + min(share * left, max(_MOST_ESTIMATES * step.seconds, _MOST_SHARE * left))
-        jobs = [_told(job, deadline) for job in due(step)]
-        processes = processes_for(place.device) if step.parallel else 1
-        with contextlib.closing(run_jobs(jobs, imports, processes, deadline)) as arrivals:
+        if is_tuning := item_of(jobs[0].name) == "tuning":
+            progress.outdate(name for name in names if item_of(name) == "bandwidth")
+        share = step.seconds / sum(each.seconds for each in steps[number:] if any(is_due(j.name) for j in each.jobs))
+        deadline = time.monotonic() + min(share * left, max(_MOST_ESTIMATES * step.seconds, _MOST_SHARE * left))
+        if is_tuning:  # The tuner plans its work by the deadline. Other jobs are only stopped at it.
+            jobs = [replace(job, run=partial(job.run, deadline)) for job in jobs]  # type: ignore[call-arg]
+        found: dict[str, Found] = defaultdict(dict)
+        processes = processes_for(bench.device) if step.parallel else 1
+        with contextlib.closing(run_jobs(jobs, bench.imports, processes, deadline)) as arrivals:
             for job, finding in arrivals:
-                findings.add(job.name, finding)
-                if isinstance(finding, Ended) and findings.jobs[job.name].status != "not started":
+                if isinstance(finding, dict):
+                    found[job.name] |= finding
+                elif isinstance(finding, Ended):
+                    progress.record(job.name, found[job.name], finding)
                     yield job.name
-        findings.outdate()
-
-
-def _told(job: ChildJob, deadline: float) -> ChildJob:
-    """The tuner plans its work by the deadline. Other jobs are only stopped at it."""
-    run: Callable[..., Iterable[object]] = job.run
-    return replace(job, run=partial(run, deadline)) if item_of(job.name) == "tuning" else job

@@ -1,10 +1,11 @@
 """Runs a program's steps on request. It is started as a script, and imports nothing of Foretune.
 
-Its argument is a Python file whose `make_step()` returns a function that takes one step and returns a tensor. It
-reports the first step, and then a round of as many steps as each line of its input says.
+Its argument is a Python file whose `make_step()` returns a function that takes one step and returns a tensor. Each
+line of its input says how many steps to take and report on. With no input, as while it is tuned, it takes one.
 """
 
 import importlib
+import itertools
 import json
 import sys
 import time
@@ -18,24 +19,15 @@ MARK = "stepper found "
 def main(path: Path) -> None:
     sys.path[0] = str(path.parent)
     step = importlib.import_module(path.stem).make_step()
-
-    def take(steps: int) -> None:
-        _wait_for_the_device()
+    synchronize = torch.cuda.synchronize if torch.cuda.is_available() else torch.cpu.synchronize
+    for steps in map(int, itertools.chain([sys.stdin.readline() or "1"], sys.stdin)):
+        synchronize()
         start = time.perf_counter()
         for _ in range(steps):
             result = step()
-        _wait_for_the_device()
+        synchronize()
         found = {"seconds": (time.perf_counter() - start) / steps, "norm": result.double().norm().item()}
         print(f"\n{MARK}{json.dumps(found)}", flush=True)
-
-    take(1)
-    for line in sys.stdin:
-        take(int(line))
-
-
-def _wait_for_the_device() -> None:
-    if torch.cuda.is_available():
-        torch.cuda.synchronize()
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 
 import torch
 
-from foretune.autotune.benchmarks.sweep import nearest_first
+from foretune.autotune.benchmarks.harness import nearest_first
 from foretune.autotune.failures import CandidateError, failure_of
 from foretune.autotune.processes.jobs import Doing
 from foretune.autotune.selftest import layouts
@@ -145,4 +145,4 @@ def _made(case: OpCase, way: Way, offset: int = 0) -> Check:
 
 
 def _small_shape(op: Op) -> Shape:
-    return _SMALL_SHAPES[len(op.axes)]
+    return _SMALL_SHAPES.get(len(op.axes)) or (3,) * (len(op.axes) - 3) + _SMALL_SHAPES[3]

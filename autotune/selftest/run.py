@@ -1,88 +1,40 @@
 """The selftest as a whole: its jobs, and the tally of what they find."""
 
-import functools
 import os
 from collections import Counter
-from collections.abc import Generator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
 
-from foretune.autotune.processes.jobs import ChildJob, Ended, run_jobs
+from foretune.autotune.arguments import parse_ops
+from foretune.autotune.processes.jobs import ChildJob
 from foretune.autotune.selftest.checks import HUGE, Outcome, check_huge, check_op
 from foretune.kernels.backends import require_backend
 from foretune.kernels.dtypes import dtype_name
-from foretune.kernels.ops import Op
-
-HEADERS = ("op", "dtype", "config", "check", "status", "cause")
+from foretune.kernels.ops import Op, all_ops
 
 # Each holds a context on the GPU, and a reference in float64.
 _MOST_PROCESSES = 12
 _MEMORY_PER_PROCESS = 4 * 2**30
 
 
-@dataclass
-class Tally:
-    """What a selftest has found so far. `unfinished` names the jobs that haven't run to their end."""
-
-    passed: Counter[str] = field(default_factory=Counter)
-    """By op."""
-    failed: list[Outcome] = field(default_factory=list)
-    skipped: list[Outcome] = field(default_factory=list)
-    unfinished: list[str] = field(default_factory=list)
-
-    def add(self, outcome: Outcome) -> None:
-        if outcome.status == "passed":
-            self.passed[outcome.op] += 1
-        else:
-            (self.failed if outcome.status == "failed" else self.skipped).append(outcome)
-
-    def as_json(self) -> dict[str, Any]:
-        return {
-            "passed": dict(self.passed),
-            "failed": [outcome._asdict() for outcome in self.failed],
-            "skipped": [outcome._asdict() for outcome in self.skipped],
-            "unfinished": self.unfinished,
-        }
-
-    def __str__(self) -> str:
-        return f"{self.passed.total()} checks passed, {len(self.failed)} failed, {len(self.skipped)} skipped"
-
-
-def selftest(
-    tally: Tally,
-    ops: Sequence[Op],
-    dtypes: Sequence[torch.dtype],
-    device: torch.device,
-    imports: Sequence[str] = (),
-) -> Generator[str, None, None]:
-    """Check `ops` in order, adding to `tally`. Yields a line of progress as each op and dtype ends."""
-    jobs = selftest_jobs(ops, dtypes, device)
-    tally.unfinished = [job.name for job in jobs]
-    for job, finding in run_jobs(jobs, imports, processes_for(device)):
-        if isinstance(finding, Outcome):
-            tally.add(finding)
-        elif isinstance(finding, Ended):
-            op_name, dtype = job.name.split()[:2]
-            if finding.status == "failed":
-                tally.add(Outcome(op_name, dtype, "", "the rest", "failed", finding.cause))
-            tally.unfinished.remove(job.name)
-            yield f"{job.name}: {'FAILED' if any(o[:2] == (op_name, dtype) for o in tally.failed) else 'ok'}"
+def ops_to_check(names: Sequence[str] | None, device: torch.device) -> list[Op]:
+    """Those that `--op` names, or else all, but for any that always go to torch on this device."""
+    return [op for op in parse_ops(names) or all_ops() if op.family in require_backend(device).templates]
 
 
 def selftest_jobs(ops: Sequence[Op], dtypes: Sequence[torch.dtype], device: torch.device) -> list[ChildJob]:
+    """Each one's name starts with its op and dtype."""
     jobs, kinds = [], set()
     for op in ops:
-        names = [f"{op.name} {dtype_name(dtype)}" for dtype in dtypes]
-        jobs += [
-            ChildJob(n, functools.partial(check_op, op.name, d, device)) for n, d in zip(names, dtypes, strict=True)
-        ]
+        jobs += (ChildJob(f"{op.name} {dtype_name(d)}", partial(check_op, op.name, d, device)) for d in dtypes)
         # Indexing belongs to the template, so one op of each kind stands for the rest.
         if device.type == "cuda" and type(op) not in kinds:
             kinds.add(type(op))
-            huge = functools.partial(check_huge, op.name, dtypes[0], device)
-            jobs.append(ChildJob(f"{names[0]} over {HUGE} elements", huge, exclusive=True))
+            name = f"{op.name} {dtype_name(dtypes[0])} over {HUGE} elements"
+            jobs.append(ChildJob(name, partial(check_huge, op.name, dtypes[0], device), exclusive=True))
     return jobs
 
 
@@ -92,3 +44,9 @@ def processes_for(device: torch.device) -> int:
         return 1
     room = require_backend(device).free_memory(device) // _MEMORY_PER_PROCESS
     return max(1, min(len(os.sched_getaffinity(0)) * 3 // 4, room, _MOST_PROCESSES))
+
+
+def tally(outcomes: Sequence[Outcome]) -> dict[str, Any]:
+    """How many checks of each op have `passed`, and which have `failed` or were `skipped`."""
+    others = {status: [o._asdict() for o in outcomes if o.status == status] for status in ("failed", "skipped")}
+    return {"passed": Counter(outcome.op for outcome in outcomes if outcome.status == "passed"), **others}

@@ -6,10 +6,9 @@ import torch
 
 import foretune
 from foretune.autotune.benchmarks import compare
-from foretune.autotune.benchmarks.memory import peak_bytes
-from foretune.autotune.benchmarks.results import Row
-from foretune.autotune.benchmarks.rival import compiled
-from foretune.autotune.benchmarks.suites import get_suite, suite_names, tuning
+from foretune.autotune.benchmarks.memory import peak_tensor_bytes
+from foretune.autotune.benchmarks.results import SUITES
+from foretune.autotune.benchmarks.suites import configs
 from foretune.autotune.cli import main
 from foretune.kernels.backends import backend_named
 from foretune.kernels.config import Config
@@ -36,11 +35,11 @@ def figure(summary, words):
 
 
 def summary_of(suite, *rows):
-    return [vars(finding) for finding in get_suite(suite).summarise(rows)]
+    return [finding._asdict() for finding in SUITES[suite].summarise(rows)]
 
 
 def row(op, dtype, shape, **figures):
-    return Row({"op": op, "dtype": dtype, "shape": shape}, figures)
+    return {"op": op, "dtype": dtype, "shape": shape, **figures}
 
 
 def test_row_holds_the_rates_and_ratios_of_its_times(bench):
@@ -55,7 +54,7 @@ def test_best_rival_is_the_faster_of_the_two(bench, timer, monkeypatch):
     def rival(x):
         timer.launches.append(("rival", 0))
 
-    monkeypatch.setattr(compare, "compiled", lambda function: rival)
+    monkeypatch.setattr(compare, "compiled", lambda function, *inputs: rival)
     for rival_us, best in ((20, 2), (50, 3)):
         timer.price = lambda config, elements, us=rival_us: us if config == "rival" else 10
         (found,) = bench("activations", *SMALL, rivals=True)["rows"]
@@ -111,20 +110,20 @@ def test_memory_bound_makes_ordinary_calls_and_credits_us_with_none_that_went_to
 
 
 def test_a_device_that_the_usual_shapes_leave_idle_gets_larger_ones_too(bench, monkeypatch):
-    monkeypatch.setattr("foretune.autotune.benchmarks.suites.linear.SHAPE", (2, 3, 4))
+    monkeypatch.setattr("foretune.autotune.benchmarks.suites.ops.LINEAR_SHAPE", (2, 3, 4))
     monkeypatch.setattr(backend_named("cpu"), "filling_shapes", lambda op: ((9, 9, 9),))
     assert [r["shape"] for r in bench("linear", "--dtype", "float32")["rows"]] == ["2x3x4", "9x9x9"]
     assert [r["shape"] for r in bench("linear", "--dtype", "float32", "--m", "5")["rows"]] == ["5x3x4"]
 
 
-def test_each_op_and_each_kind_of_linear_has_a_mean_of_its_own():
+def test_each_op_and_each_dtype_of_linear_has_a_mean_of_its_own():
     rows = [
         row("sum", "float32", "1x8x8", vs_torch=1),
         row("sum", "float16", "1x8x8", vs_torch=9),
         row("amax", "bfloat16", "1x8x8", vs_torch=4),
     ]
     assert [finding["value"] for finding in summary_of("flat-ops", *rows)] == pytest.approx([3, 4])
-    assert [finding["value"] for finding in summary_of("linear", *rows)] == pytest.approx([1, 6])
+    assert [finding["value"] for finding in summary_of("linear", *rows)] == pytest.approx([1, 9, 4])
 
 
 def test_strategies_says_how_far_the_default_is_from_the_best(bench, timer):
@@ -132,7 +131,7 @@ def test_strategies_says_how_far_the_default_is_from_the_best(bench, timer):
     timer.price = lambda config, elements: prices[config.strategy]
     result = bench("strategies", *SMALL)
     assert {r["strategy"]: r["time_us"] for r in result["rows"]} == prices
-    assert figure(result["summary"], "default's strategy: share of the best, worst") == 0.5
+    assert figure(result["summary"], "default's strategy, share of the best: worst") == 0.5
 
 
 @pytest.mark.parametrize(("suite", "knob"), [("threads", "threads"), ("elements", "elements_per_thread")])
@@ -156,13 +155,11 @@ def test_scaling_finds_a_time_that_grows_faster_than_the_size(bench, timer):
     assert [r["shape"] for r in result["rows"]] == ["4096", "12288"]
     assert figure(result["summary"], "time per element") == pytest.approx(3)
     assert figure(result["summary"], "existing output") == pytest.approx(3)
+    assert [r["peak_bytes_per_element"] for r in result["rows"]] == [2, 2]
 
 
 def test_peak_memory_counts_a_temporary_that_is_gone_by_the_end():
-    peak = peak_bytes(lambda: torch.ones(2**24).sum(), CPU)
-    if peak is None:
-        pytest.skip("this system doesn't report peak memory")
-    assert 0.9 * 2**26 < peak < 1.5 * 2**26
+    assert 2**22 <= peak_tensor_bytes(lambda: torch.ones(2**20).sum(), CPU) < 1.1 * 2**22
 
 
 def test_dispatch_puts_the_real_kernel_back_after_the_empty_one(bench):
@@ -176,7 +173,8 @@ def test_dispatch_puts_the_real_kernel_back_after_the_empty_one(bench):
 def test_tuning_measures_winner_and_default_against_the_sweep(bench, timer, monkeypatch):
     prices = {"direct": 10.0, "explicit_parallel": 20.0, "register_copy": 40.0}
     timer.price = lambda config, elements: prices[config.strategy]
-    monkeypatch.setattr(tuning, "_tune", lambda *args, **kwargs: (Config("explicit_parallel", 1, 16), 7))
+    tuned = {"config": Config("explicit_parallel", 1, 16).as_dict(), "trials": 7, "seconds": 2.0}
+    monkeypatch.setattr(configs, "_tune", lambda bench, case: tuned)
     summary = bench("tuning", *SMALL)["summary"]
     assert figure(summary, "winner, share of the exhaustive best: mean") == 0.5
     assert figure(summary, "default, share of the exhaustive best: mean") == 0.25
@@ -198,12 +196,12 @@ def test_compile_counts_a_cold_compile_and_none_for_a_new_size_or_a_full_cache(b
 
 def test_compile_sets_first_calls_and_later_compiles_beside_the_rivals():
     rows = [
-        Row({"compiler": compiler}, {"cold_s": s, "compiles": compiles, "new_config": new})
+        {"compiler": compiler, "cold_s": s, "compiles": compiles, "new_config": new, "is_first": not number}
         for compiler, calls in (
             ("foretune", [(0.2, 1, 1), (0.001, 0, 0), (0.02, 1, 0)]),
-            ("torch.compile", [(10, 1, 0), (2, 1, 0)]),
+            ("torch.compile", [(10, 1, None), (2, 1, None)]),
         )
-        for s, compiles, new in calls
+        for number, (s, compiles, new) in enumerate(calls)
     ]
     summary = summary_of("compile", *rows)
     assert figure(summary, "empty caches: times quicker") == pytest.approx(50)
@@ -220,14 +218,14 @@ def test_rival_compiles_each_case_apart_and_never_runs_eagerly(monkeypatch):
 
     monkeypatch.setattr(torch, "compile", lambda function, **options: real(function, backend=record, **options))
     for size in range(2, 14):  # More than Dynamo's recompile limit.
-        compiled(torch.relu)(torch.ones(size))
+        compare.compiled(torch.relu, torch.ones(size))
     assert graphs == [(size,) for size in range(2, 14)]
     monkeypatch.setattr(torch, "compile", lambda function, **options: function)
     with pytest.raises(foretune.ForetuneError, match="eagerly"):
-        compiled(torch.relu)(torch.ones(2))
+        compare.compiled(torch.relu, torch.ones(2))
 
 
-@pytest.mark.parametrize("name", suite_names())
+@pytest.mark.parametrize("name", SUITES)
 def test_summary_of_no_rows_claims_nothing(name):
     assert summary_of(name) == []
 
@@ -238,6 +236,7 @@ def test_summary_of_no_rows_claims_nothing(name):
         *([suite, *SMALL] for suite in ("activations", "strategies", "threads", "elements", "boundary")),
         *([suite, *SMALL] for suite in ("scaling", "dispatch", "memory-bound")),
         ["flat-ops", "--dtype", "float32", "--shape", "5x7x3"],
+        ["rows", "--op", "softmax,cross_entropy", "--dtype", "float32", "--shape", "5x7"],
         ["fused", "--dtype", "float32", "--shape", "5x7"],
     ],
     ids=lambda argv: argv[0],

@@ -12,7 +12,8 @@ import torch.nn.functional as F
 
 pytest.importorskip("triton")
 
-from foretune.autotune.sampler.recording import read_recording
+from recording import read_recording
+
 from foretune.kernels.configs.config_file import read_config_file
 from support import pretend_gpu
 from support.recording_driver import interpreting
@@ -32,32 +33,38 @@ def run_jobs(jobs, *rest):
         yield from ((job, finding) for finding in found if not isinstance(finding, Doing))
         yield job, Ended("done")
 
-run.run_jobs, compare.compiled, program._ROUNDS = run_jobs, lambda function: function, 3
+run.run_jobs, compare.compiled, program._ROUNDS = run_jobs, lambda function, *inputs: function, 3
 del sys.argv[0]
 runpy.run_path(sys.argv[0], run_name="__main__")
 """
+SHORT_EXAMPLE = (
+    (CHECKOUT / "examples" / "triton_mlp.py").read_text()
+    + """
+for kernel in (rms_norm, linear, silu_and_mul):
+    del kernel.configs[2:]
+"""
+)
 
 
-def test_rehearsal_leaves_every_item_in_at_most_eight_files(tmp_path):
-    script = [CHECKOUT / "scripts" / "qualify_device.py", "--out", tmp_path, "--budget", "5000"]
+def test_rehearsal_leaves_every_item_in_at_most_eight_files(tmp_path, tmp_path_factory):
+    (example := tmp_path_factory.mktemp("program") / "short_mlp.py").write_text(SHORT_EXAMPLE)
+    script = [CHECKOUT / "scripts" / "qualify_device.py", "--out", tmp_path, "--budget=5000", "--program", example]
     command = [sys.executable, pretend_gpu.__file__, sys.executable, "-c", QUICKLY, *script]
     child = subprocess.run([*command, "--op", "relu", "--dtype", "bfloat16"], input="", capture_output=True, text=True)
     assert child.returncode == 0, child.stderr
     assert "No figure here is a measurement" in child.stdout
     assert sum(path.is_file() for path in tmp_path.rglob("*")) <= 8
     report = json.loads((tmp_path / "report.json").read_text())
-    found = {name: job["found"] for name, job in report["jobs"].items()}
+    found = report["jobs"]
     assert (report["verdict"], report["families"][0]["verdict"]) == ("passed", "passed")
     (entry,) = read_config_file(tmp_path / report["config_file"]).entries.values()
-    row = found["bandwidth relu bfloat16 4096 beside torch.compile"]
-    assert (row["details"]["config"], row["details"]["source"]) == (entry.config, "exact")
-    assert row["figures"].keys() >= {"of_copy", "vs_torch", "vs_compiled"}
+    row = found["bandwidth relu bfloat16 4096 beside torch.compile"]["row"]
+    assert (row["config"], row["source"]) == (entry.config, "exact")
+    assert row.keys() >= {"of_copy", "vs_torch", "vs_compiled"}
     space = read_recording(tmp_path / report["space_file"])
-    assert space.time(entry.config) == pytest.approx(entry.time_us / 1e3, rel=1e-3)
+    assert space.timings[space.row(entry.config)][0] == pytest.approx(entry.time_us / 1e3, rel=1e-3)
     assert len(space.timings) == sum(name.startswith("space ") for name in found)
-    (program,) = (each for name, each in found.items() if name.startswith("program triton_mlp.py"))
-    assert (program["foretune"]["configs_timed"], program["triton"]["configs_timed"]) == (0, 4 + 2 * 8 + 6)
-    assert program["step_ms"].keys() == {"foretune", "triton"}
+    assert [(row["configs_timed"], row["step_ms"] > 0) for row in report["program"]] == [(0, True), (8, True)]
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the sizes are then too large to interpret")

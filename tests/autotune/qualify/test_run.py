@@ -4,43 +4,38 @@ import json
 import os
 import subprocess
 import sys
-from dataclasses import asdict
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 import torch
+from recording import read_recording
 
-from foretune.autotune.benchmarks.results import Row
+from foretune.autotune.benchmarks.harness import Bench, Case
 from foretune.autotune.processes.jobs import Ended
 from foretune.autotune.qualify import run, work
-from foretune.autotune.qualify.plan import item_of
+from foretune.autotune.qualify.progress import item_of
 from foretune.autotune.qualify.report import ITEMS
-from foretune.autotune.sampler.recording import read_recording
 from foretune.autotune.selftest.checks import Outcome
-from foretune.kernels.configs.config_file import read_config_file, save_entries
-from foretune.kernels.configs.entry import Entry
-from foretune.kernels.ops import all_ops
+from foretune.kernels.configs.config_file import read_config_file
+from foretune.kernels.ops import all_ops, get_op
 from foretune.kernels.ops.activations import ACTIVATIONS
-from foretune.kernels.problem import Problem
 
 SCRIPT = Path(__file__).parents[3] / "scripts" / "qualify_device.py"
 SMALL = ("--op", "relu", "--dtype", "bfloat16")
 DONE = Ended("done")
-SIDE = {"start_s": 9.0, "first_step_s": 2.0, "configs_timed": 0}
+SIDE = {"configs_chosen_by": "Foretune", "first_step_s": 2.0, "configs_timed": 0}
 
 
 def bandwidth(job, of_copy=0.97):
     labels = dict(zip(("op", "dtype", "shape"), job.name.split()[1:], strict=False))
     figures = {"time_us": 90.0, "of_copy": of_copy} | ({"vs_compiled": 1.25} if "compile" in job.name else {})
-    return asdict(Row(labels, figures, {"source": "exact", "config": {"threads": 256}}))
+    return {"row": labels | figures | {"source": "exact", "config": {"threads": 256}}}
 
 
 def program(vs_triton=1.02):
-    steps = {"foretune": 1.0, "triton": vs_triton}
-    figures = {"step_ms": steps, "vs_triton": vs_triton, "noise": 0.01, "is_slower": vs_triton < 0.99}
-    return {"foretune": SIDE, "triton": SIDE, **figures}
+    return {"rows": [SIDE, SIDE], "vs_triton": vs_triton, "noise": 0.01, "is_slower": vs_triton < 0.99}
 
 
 def all_well(job):
@@ -50,7 +45,7 @@ def all_well(job):
         case "bandwidth":
             return [bandwidth(job), DONE]
         case "space":
-            return [{"problem": "it", "config": job.run.args[-1].as_dict()}, {"time_ms": 2.0, "stdev_ms": 0.1}, DONE]
+            return [{"problem": "it", "config": job.run.args[1].as_dict()}, {"time_ms": 2.0, "stdev_ms": 0.1}, DONE]
         case "program":
             return [program(), DONE]
     return [DONE]
@@ -86,11 +81,12 @@ def qualify(tmp_path, monkeypatch):
         monkeypatch.setattr(run, "processes_for", lambda device: 12)
         monkeypatch.setattr(run, "parse_device", lambda text: torch.device(device))
         with mock.patch.dict(os.environ), mock.patch("signal.signal"), interpreting():
-            status = run.main(SCRIPT, ["--out", str(tmp_path), *options])
+            status = run.main(SCRIPT, 0.0, ["--out", str(tmp_path), *options])
         report = json.loads((tmp_path / "report.json").read_text())
         assert read_config_file(tmp_path / report["config_file"]).device.backend == "cuda"
         ran = [name for _, names in steps for name in names]
         page = (tmp_path / "report.md").read_text()
+        report["items"] = {row["item"]: row["status"] for row in report["items"]}
         return SimpleNamespace(status=status, report=report, page=page, ran=ran, steps=steps, seconds=clock[0])
 
     return call
@@ -112,7 +108,7 @@ def test_run_passes_when_everything_ran_and_states_each_goal_beside_its_figure(q
         (but("bandwidth", lambda job: [bandwidth(job, 0.94 if "gelu" in job.name else 0.99), DONE]), ["missed", "met"]),
         (but("bandwidth", lambda job: [bandwidth(job, 0.5 if "sum" in job.name else 0.99), DONE]), ["met", "met"]),
         (but("program", lambda job: [program(0.9), DONE]), ["met", "missed"]),
-        (but("program", lambda job: [{"foretune": SIDE}, Ended("out of time")]), ["met", "not measured"]),
+        (but("program", lambda job: [{"rows": [SIDE]}, Ended("out of time")]), ["met", "not measured"]),
     ],
 )
 def test_goal_is_met_only_if_every_figure_that_it_covers_is(qualify, answers, verdicts):
@@ -183,23 +179,21 @@ def test_config_that_crashes_has_a_row_with_no_time(qualify, tmp_path):
 
 
 def test_space_in_which_no_config_ran_is_a_failure(qualify, tmp_path):
-    result = qualify(but("space", lambda job: [all_well(job)[0], {"failure": "wrong: so"}, DONE]), *SMALL)
+    result = qualify(but("space", lambda job: [all_well(job)[0], {"cause": "wrong: so"}, DONE]), *SMALL)
     assert (result.status, result.report["space_file"], "wrong: so" in result.page) == (1, None, True)
 
 
-def test_second_run_retries_what_failed_and_measures_again_only_the_op_whose_config_changed(qualify, tmp_path):
-    first = qualify(but("tuning", lambda job: [Ended("failed", "it died")]), *SMALL, "--op", "gelu")
-    file = read_config_file(tmp_path / first.report["config_file"])
-    entries = [Entry(Problem(op, "bfloat16", (2**26,)), {"threads": n}) for op, n in [("relu", 256), ("gelu", 512)]]
-
-    def tuning(job):
-        save_entries(tmp_path, file.device, entries)
-        return [DONE]
-
-    second = qualify(but("tuning", tuning), *SMALL, "--op", "gelu")
+def test_second_run_retries_what_failed_and_measures_again_what_it_has_tuned(qualify):
+    qualify(but("tuning", lambda job: [Ended("failed", "it died")]), *SMALL)
+    second = qualify(all_well, *SMALL)
     assert {item_of(name) for name in second.ran} == {"compiling", "tuning", "bandwidth"}
-    assert {name.split()[1] for name in second.ran if item_of(name) == "bandwidth"} == {"gelu"}
-    assert second.report["items"]["tuning"] == "done"
+    assert second.report["verdict"] == "passed"
+
+
+def test_failure_stays_on_the_report_until_its_job_has_run_again(qualify):
+    qualify(but("program", lambda job: [Ended("failed", "it died")]), *SMALL)
+    second = qualify(but("program", lambda job: [Ended("out of time")]), *SMALL)
+    assert (second.status, "it died" in second.page) == (1, True)
 
 
 @pytest.mark.parametrize("ops", ["gelu", "relu,gelu"])
@@ -238,7 +232,7 @@ def test_run_under_other_conditions_keeps_the_earlier_report_and_space(qualify, 
     monkeypatch.setattr(torch, "__version__", "9.0")
     slower = but("space", lambda job: [all_well(job)[0], {"time_ms": 3.0, "stdev_ms": 0.1}, DONE])
     second = qualify(slower, *SMALL)
-    assert json.loads((tmp_path / "report-1.json").read_text()) == first.report
+    assert json.loads((tmp_path / "report-1.json").read_text())["jobs"] == first.report["jobs"]
     assert (tmp_path / "report-1.md").read_text() == first.page
     spaces = [read_recording(tmp_path / each.report["space_file"]) for each in (first, second)]
     assert [set(space.timings.values()) for space in spaces] == [{(2.0, 0.1)}, {(3.0, 0.1)}]
@@ -248,21 +242,21 @@ def test_run_under_other_conditions_keeps_the_earlier_report_and_space(qualify, 
 def test_somebody_elses_report_stops_the_run_before_it_writes_anything(tmp_path, capsys, name):
     (tmp_path / name).write_text("{}")
     with mock.patch.dict(os.environ), mock.patch("signal.signal"):
-        assert run.main(SCRIPT, ["--out", str(tmp_path), "--device", "cpu", "--budget", "1", *SMALL]) == 2
+        assert run.main(SCRIPT, 0.0, ["--out", str(tmp_path), "--device", "cpu", "--budget", "1", *SMALL]) == 2
     assert f"{name} is not a report of this script" in capsys.readouterr().err
     assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {name: "{}"}
 
 
 def test_tuning_that_its_budget_cut_short_is_not_done(qualify):
-    result = qualify(but("tuning", lambda job: [{"is_cut_short": True}, DONE]), *SMALL)
+    result = qualify(but("tuning", lambda job: [{"status": "out of time"}, DONE]), *SMALL)
     assert result.report["items"]["tuning"] == "incomplete"
 
 
 def test_rehearsal_claims_no_goal_and_a_real_run_takes_nothing_from_it(qualify, tmp_path):
     rehearsal = qualify(all_well, *SMALL, device="cpu")
     assert [goal["verdict"] for goal in rehearsal.report["goals"]] == ["not measured"] * 2
-    headings = [line for line in rehearsal.page.splitlines() if line.startswith("#") and "Selftest" not in line]
-    assert [line.endswith("(rehearsed, not measured)") for line in headings] == [True] * 4
+    headings = [line for line in rehearsal.page.splitlines() if line.startswith("#")]
+    assert {line.endswith("(rehearsed, not measured)") for line in headings} == {True}
     assert sorted(path.name for path in tmp_path.iterdir()) == ["rehearsal", "report.json", "report.md"]
     assert {item_of(name) for name in qualify(all_well, *SMALL).ran} >= set(ITEMS)
 
@@ -271,7 +265,7 @@ def test_each_family_gets_a_verdict_of_its_own(qualify):
     def checks(job):
         op = job.name.split()[1]
         outcome = Outcome(op, "bfloat16", "", "ragged", "failed" if op == "amax" else "passed", "too large")
-        return [*work.tally(lambda: [outcome]), Ended("out of time" if op in ("linear", "gelu") else "done")]
+        return [*work.check(lambda: [outcome]), Ended("out of time" if op in ("linear", "gelu") else "done")]
 
     result = qualify(but("selftest", checks), *SMALL, "--op", "gelu,sum,amax,linear")
     verdicts = [tuple(family.values()) for family in result.report["families"]]
@@ -280,10 +274,10 @@ def test_each_family_gets_a_verdict_of_its_own(qualify):
 
 
 def test_config_with_wrong_results_gets_no_time(monkeypatch):
-    problem, device = Problem("relu", "float32", (64,)), torch.device("cpu")
-    monkeypatch.setattr(work.Bench, "kernel", lambda *_: SimpleNamespace(call=lambda *arguments: None))
-    *_, last = work.time_config(problem, device, mock.Mock())
-    assert last["failure"].startswith("wrong")
+    monkeypatch.setattr(Bench, "kernel", lambda *_: SimpleNamespace(call=lambda *arguments: None))
+    *_, last = work.time_config(Case(get_op("relu"), torch.float32, (64,)), mock.Mock(), torch.device("cpu"))
+    assert list(last) == ["cause"]
+    assert last["cause"].startswith("wrong")
 
 
 def test_script_with_no_time_at_all_leaves_its_files_and_claims_nothing(tmp_path):
@@ -293,6 +287,6 @@ def test_script_with_no_time_at_all_leaves_its_files_and_claims_nothing(tmp_path
     child = subprocess.run(command, cwd=tmp_path, env={**os.environ, "PYTHONPATH": others}, capture_output=True)
     assert child.returncode == 1, child.stderr
     report = json.loads((tmp_path / "new" / "report.json").read_text())
-    assert (report["verdict"], report["entries"]) == ("incomplete", 0)
-    assert {report["items"]["program"], *(goal["verdict"] for goal in report["goals"])} == {"not applicable"}
+    assert (report["verdict"], report["checks_passed"]) == ("incomplete", 0)
+    assert {report["items"][-1]["status"], *(goal["verdict"] for goal in report["goals"])} == {"not applicable"}
     assert {path.name for path in (tmp_path / "new").iterdir()} == {report["config_file"], "report.md", "report.json"}

@@ -6,10 +6,10 @@ from collections import Counter
 
 import numpy as np
 import pytest
+from replay_search import main
 
 from foretune.autotune import search_shapes
 from foretune.autotune.sampler.keeping import fit_weights, keep
-from foretune.autotune.sampler.replay import main
 from foretune.autotune.sampler.shapes import shortlist
 from foretune.kernels.configs import predictor
 from foretune.kernels.configs.predictor import GaussianProcess, Predictor, Weights, features

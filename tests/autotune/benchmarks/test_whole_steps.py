@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import foretune
-from foretune.autotune.benchmarks import end_to_end, model_recipes
+from foretune.autotune.benchmarks import networks, steps
 from foretune.autotune.benchmarks.suites import models, training
 from foretune.autotune.cli import main
 
@@ -19,11 +19,11 @@ def rows_of(timer, capsys, monkeypatch):
         result = step()
         return (10 if timer.launches else 30), result
 
-    monkeypatch.setattr(end_to_end, "_MOST_REPEATS", 1)
-    for module in (end_to_end, training):
+    monkeypatch.setattr(steps, "_MOST_REPEATS", 1)
+    for module in (steps, training):
         monkeypatch.setattr(module, "timed", timed)
-    monkeypatch.setattr(model_recipes, "DISTILGPT2", {"n_layer": 1, "n_embd": 24})
-    monkeypatch.setattr(model_recipes, "MLP_HIDDEN", 64)
+    monkeypatch.setattr(networks, "DISTILGPT2", {"n_layer": 1, "n_embd": 24})
+    monkeypatch.setattr(networks, "MLP_HIDDEN", 64)
 
     def run(*argv, status=0):
         assert main(["bench", *argv, "--iters", "1", "--json"]) == status
@@ -34,8 +34,8 @@ def rows_of(timer, capsys, monkeypatch):
 
 
 def test_each_round_runs_at_its_own_depth_of_the_stack_which_all_steps_share(monkeypatch):
-    monkeypatch.setattr(end_to_end, "timed", lambda step: (1e6 * len(traceback.extract_stack()), step()))
-    timings = end_to_end.time_steps({"ours": list, "torch": list}, 21)
+    monkeypatch.setattr(steps, "timed", lambda step: (1e6 * len(traceback.extract_stack()), step()))
+    timings = steps.time_steps({"ours": list, "torch": list}, 21)
     assert timings["ours"].samples == timings["torch"].samples
     assert len(set(timings["ours"].samples)) > 15
 
@@ -81,14 +81,14 @@ def small_pretrained(monkeypatch):
 
     def load(kind, name, **options):
         sizes = {"vocab_size": 64, "hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2}
-        family = "llama" if name == model_recipes.SMOLLM2 else "bert"
+        family = "llama" if name == networks.SMOLLM2 else "bert"
         config = transformers.AutoConfig.for_model(family, num_hidden_layers=1, initializer_range=0.2, **sizes)
         return tokenize if kind == "AutoTokenizer" else getattr(transformers, kind).from_config(config)
 
-    monkeypatch.setattr(model_recipes, "_load", load)
+    monkeypatch.setattr(networks, "_load", load)
     monkeypatch.setattr(models, "GREEDY_TOKENS", 4)
-    monkeypatch.setattr(models.model_rivals, "frozen", lambda model, arguments: model)
-    monkeypatch.setattr(models.model_rivals, "has_onnx_runtime", lambda: False)
+    monkeypatch.setattr(models, "_frozen", lambda model, arguments: model)
+    monkeypatch.setattr(models, "_in_onnx_runtime", lambda model, tensors: {})
 
 
 def test_pretrained_models_are_set_beside_every_alternative(rows_of, small_pretrained):
@@ -99,17 +99,16 @@ def test_pretrained_models_are_set_beside_every_alternative(rows_of, small_pretr
 
 
 def test_every_decode_step_starts_from_the_same_cache(small_pretrained):
-    recipe = model_recipes.RECIPES["smollm2-decode"]
-    model = recipe.build().eval()
+    model = networks.Decode().eval()
     with torch.no_grad():
-        arguments = recipe.arguments(model, 5)
+        arguments = model.feed(5)
         assert torch.equal(model(*arguments()), model(*arguments()))
     assert arguments()[1].get_seq_length() == 5
 
 
 def test_models_fails_if_the_greedy_tokens_differ(rows_of, small_pretrained, monkeypatch):
     tokens = iter([[1], [2]])
-    monkeypatch.setattr(model_recipes.LanguageModel, "greedy_tokens", lambda *_: next(tokens))
+    monkeypatch.setattr(networks.Prefill, "greedy_tokens", lambda *_: next(tokens))
     assert "greedy tokens are not torch's" in rows_of("models", "--model", "smollm2-decode", "--shape", "3", status=1)
 
 

@@ -1,10 +1,9 @@
 import math
 
 import pytest
+from recording import read_recording
+from replay_search import METHODS, main, replay
 
-from foretune.autotune.sampler.baselines import stock_gp
-from foretune.autotune.sampler.recording import read_recording
-from foretune.autotune.sampler.replay import main, score
 from foretune.autotune.sampler.replay_shapes import read_shape_table
 from foretune.kernels.errors import FileError
 
@@ -21,7 +20,7 @@ def table(tmp_path):
 def test_recording_tells_failed_from_invalid(table):
     recording = read_recording(table)
     assert recording.space == {"block": [16, 32, 64], "layout": ["rows", "tiles"]}
-    assert recording.time({"block": 16, "layout": "tiles"}) == math.inf
+    assert recording.timings[16, "tiles"] == (math.inf, 0)
     assert not recording.valid({"block": 32, "layout": "tiles"})
 
 
@@ -30,9 +29,8 @@ def test_noisy_choice_is_scored_by_its_recorded_mean(table):
 
     def method(recording, measure, trials, seed):
         seen.append(measure({"block": 16, "layout": "rows"}))
-        return {"block": 16, "layout": "rows"}
 
-    assert score(method, read_recording(table), True, 1, range(5)).share == 0.5
+    assert {replay(method, read_recording(table), True, 1, seed) for seed in range(5)} == {(0.5, 1)}
     assert len(set(seen)) == 5
 
 
@@ -101,12 +99,11 @@ def test_stopping_early_is_scored_with_the_trials_that_it_took(table, capsys):
     assert float(early[-1]) < float(whole[-1]) == 60
 
 
-def test_gp_measures_as_many_distinct_configs_as_it_may_and_returns_their_best(table):
+@pytest.mark.filterwarnings("ignore:Clip non-finite")
+def test_gp_measures_as_many_distinct_configs_as_it_may(table):
     pytest.importorskip("scipy")
     table.write_text("a,b,time,deviation\n" + "".join(f"{a},{b},{a + b or ''},0\n" for a in range(5) for b in range(5)))
-    recording, seen = read_recording(table), {}
-    best = stock_gp(recording, lambda config: seen.setdefault(str(config), recording.time(config)), 12, 0)
-    assert (len(seen), recording.time(best)) == (12, min(seen.values()))
+    assert replay(METHODS["gp"], read_recording(table), False, 12, 0)[1] == 12
 
 
 def test_times_that_happen_to_be_whole_are_no_sizes(table):

@@ -49,17 +49,3 @@ def time_steps(steps: Mapping[str, Step], rounds: int) -> dict[str, Timing]:
 
     repeats = int(_ROUND_US / sum(first.values()))
     return interleave({name: sampler(name) for name in steps}, rounds * min(max(repeats, 1), _MOST_REPEATS))
-
-
-def beside_torch(ours: Step, theirs: Step, rounds: int) -> dict[str, float]:
-    """A row's figures for two steps."""
-    return figures_of(time_steps({"ours": ours, "torch": theirs}, rounds))
-
-
-def figures_of(timings: Mapping[str, Timing]) -> dict[str, float]:
-    return {
-        "time_us": timings["ours"].median,
-        "spread": timings["ours"].spread,
-        "torch_us": timings["torch"].median,
-        "vs_torch": timings["torch"].over(timings["ours"]).median,
-    }
