@@ -54,12 +54,10 @@ def tanh(x: Value, precision: Precision) -> Value:
 
 def _saturating(x: Value, limit: float, above: Sequence[float], below: Sequence[float], precision: Precision) -> Value:
     """An odd function that is 1 from `limit` on."""
-    # Where rounding to a half type won't make it so, the far end is nudged past 1 and then cut back to it.
-    exact_ends = precision is not Precision.COARSE
     x = at_most(at_least(x, -limit), limit)
     square = x * x
     result = x * polynomial(square, above) / polynomial(square, below)
-    if not exact_ends:
+    if precision is Precision.COARSE:  # Rounding to a half type makes the far end 1.
         return result
     return at_most(at_least(fn.where(square >= limit * limit, x, result), -1), 1)
 

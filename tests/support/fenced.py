@@ -7,8 +7,9 @@ import torch
 
 import foretune
 from foretune.autotune.verify.verifier import expect
-from foretune.kernels.backends.cpu import runtime
+from foretune.kernels.backends.cpu import runtime, template
 from foretune.kernels.backends.cpu.compiler import LlvmTarget
+from foretune.kernels.config import DeviceModel
 from foretune.kernels.ops import Call, get_op
 
 OTHER_TARGETS = {
@@ -21,6 +22,11 @@ OTHER_TARGETS = {
 _protect = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)(
     ("mprotect", ctypes.CDLL(None))
 )
+
+
+def pretend_to_have(monkeypatch, arch):
+    """Calls get the code that is written for `arch`, compiled for this processor."""
+    monkeypatch.setattr(template, "host_model", lambda: DeviceModel("cpu", "other", arch, 2))
 
 
 def fenced(x, at_end):
@@ -62,7 +68,7 @@ def scrambled(x, draw):
 
 def run_by_team(monkeypatch, size, name, config, *arguments):
     """The result on a machine with many cores, of which torch may use `size`."""
-    for module in (runtime.__name__, "foretune.kernels.backends.cpu.matmul.template"):
+    for module in (runtime.__name__, "foretune.kernels.backends.cpu.families.matmul"):
         monkeypatch.setattr(f"{module}.usable_cores", lambda: 64)
     before = torch.get_num_threads()
     torch.set_num_threads(size)

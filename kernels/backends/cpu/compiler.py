@@ -1,7 +1,9 @@
 """From IR to machine code in this process, by way of the disk cache."""
 
+import contextlib
 import ctypes
 import functools
+import hashlib
 import os
 import threading
 from typing import Any, NamedTuple
@@ -9,8 +11,9 @@ from typing import Any, NamedTuple
 import llvmlite
 import llvmlite.binding as llvm
 
-from foretune.kernels.backends.cpu import code_cache
+from foretune.kernels.backends import trust
 from foretune.kernels.errors import CompileError
+from foretune.kernels.folders import cache_folder
 
 VERSION = f"llvmlite {llvmlite.__version__}"
 
@@ -32,7 +35,8 @@ class Source(NamedTuple):
 
 
 _lock = threading.RLock()
-_libraries: dict[str, Any] = {}  # Never dropped: other threads may be running their code.
+# A function's address, and its library. That is never dropped, since other threads may be running its code.
+_loaded: dict[Source, tuple[int, Any]] = {}
 
 
 def _renew_lock() -> None:
@@ -56,28 +60,37 @@ def host_target() -> LlvmTarget:
     return LlvmTarget(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
 
 
-def load(source: Source, name: str, imports: dict[str, Any] | None = None) -> int:
-    """The address of the function `name`. `imports` are the C functions that the IR calls, beside libc's."""
+def load(source: Source, name: str = "task", imports: dict[str, Any] | None = None) -> int:
+    """The address of the module's one public function. `imports` are the C functions that it calls, beside libc's."""
+    if found := _loaded.get(source):
+        return found[0]
     with _lock:
-        key = _key(source, host_target())
-        if key + name not in _libraries:
+        if source not in _loaded:
             builder = llvm.JITLibraryBuilder().add_object_img(object_code(source)).add_current_process()
             for symbol, function in (imports or {}).items():
                 builder.import_symbol(symbol, ctypes.cast(function, ctypes.c_void_p).value)
             try:
-                _libraries[key + name] = builder.export_symbol(name).link(_linker(), key + name)
+                library = builder.export_symbol(name).link(_linker(), _key(source))
             except RuntimeError as error:
                 raise CompileError(f"LLVM can't load the generated code: {error}") from None
-        return int(_libraries[key + name][name])
+            _loaded[source] = int(library[name]), library
+    return _loaded[source][0]
 
 
 def object_code(source: Source) -> bytes:
-    """The host's object file for `source`, compiled only if the disk cache lacks it."""
-    key = _key(source, host_target())
-    code = code_cache.read(key)
-    if code is None:
-        code = compile_for(source, host_target())
-        code_cache.write(key, code)
+    """The host's object file for `source`. Whatever is wrong with the disk cache costs a compile and nothing else."""
+    key, cache = _key(source), cache_folder()
+    path = cache / "cpu" / f"{key}.o"
+
+    def signed(code: bytes) -> bytes:
+        # With the key in the checksum, another processor's code is refused even under this one's file name.
+        return hashlib.sha256(key.encode() + code).digest() + code
+
+    with contextlib.suppress(OSError):
+        if trust.may_load(path, cache) and (content := path.read_bytes()) == signed(content[32:]):
+            return content[32:]
+    code = compile_for(source, host_target())
+    trust.store(path, signed(code), cache)
     return code
 
 
@@ -91,9 +104,12 @@ def assembly(source: Source, target: LlvmTarget) -> str:
         return str(_machine(target).emit_assembly(_optimised(source, target)))
 
 
-@functools.lru_cache(maxsize=1024)
-def _key(source: Source, target: LlvmTarget) -> str:
-    return code_cache.key_of(VERSION, str(llvm.llvm_version_info), *target, str(source.optimise), source.ir)
+def digest(*parts: str) -> str:
+    return hashlib.sha256("\0".join(parts).encode()).hexdigest()[:40]
+
+
+def _key(source: Source) -> str:
+    return digest(VERSION, str(llvm.llvm_version_info), *host_target(), str(source.optimise), source.ir)
 
 
 def _optimised(source: Source, target: LlvmTarget) -> Any:

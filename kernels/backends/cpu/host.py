@@ -22,23 +22,16 @@ _BIND_FALSE, _BIND_PRIMARY = 0, 2
 
 @functools.cache
 def host_model() -> DeviceModel:
-    return DeviceModel("cpu", _model_name(), _arch(), usable_cores())
+    # Not at the top: tuning a GPU uses this module too, and needs no llvmlite.
+    from foretune.kernels.backends.cpu.compiler import host_target
+
+    triple, cpu, features = host_target()
+    return DeviceModel("cpu", _model_name() or cpu, _arch(triple, features), usable_cores())
 
 
 def lanes_of(arch: str) -> int:
     """How many float32 values a vector register holds."""
     return 16 if "avx512" in arch else 8 if "avx2" in arch else 4
-
-
-def has_half_conversions(arch: str) -> bool:
-    """Whether float16 converts in one instruction. Elsewhere LLVM would call a library for each element."""
-    return "avx" in arch or arch.startswith("aarch64")
-
-
-def has_bfloat16_dot_products(arch: str) -> bool:
-    """Whether one instruction multiplies pairs of bfloat16 values and adds them to float32 sums."""
-    # Not with AMX, whose name doesn't say: a virtual machine may hide the one feature and show the other.
-    return arch == "x86_64-avx512-bf16"
 
 
 def is_like_zen_4(model: DeviceModel) -> bool:
@@ -147,13 +140,9 @@ def _control_groups(root: Path, controller: str) -> Iterator[Path]:
             yield from (root / "sys/fs/cgroup" / controllers / part for part in (group, *group.parents))
 
 
-def _arch() -> str:
-    # Not at the top: tuning a GPU uses this module too, and needs no llvmlite.
-    from foretune.kernels.backends.cpu.compiler import host_target
-
-    target = host_target()
-    machine = target.triple.partition("-")[0].replace("arm64", "aarch64")
-    features = {feature[1:] for feature in target.features.split(",") if feature.startswith("+")}
+def _arch(triple: str, llvm_features: str) -> str:
+    machine = triple.partition("-")[0].replace("arm64", "aarch64")
+    features = {feature[1:] for feature in llvm_features.split(",") if feature.startswith("+")}
     if machine != "x86_64":
         return f"{machine}-{'sve' if 'sve' in features else 'neon'}" if machine == "aarch64" else machine
     if {"avx512f", "avx512bw", "avx512vl"} <= features:
@@ -162,20 +151,17 @@ def _arch() -> str:
 
 
 def _model_name() -> str:
-    from foretune.kernels.backends.cpu.compiler import host_target
-
     info = _fields(Path("/proc/cpuinfo"), ":")
     if "cpu family" in info:
         # Clouds give many generations one name, such as "AMD EPYC".
-        return " ".join(
-            f"{info.get('model name', 'x86')} family {info['cpu family']} model {info.get('model')}".split()
-        )
+        name = f"{info.get('model name', 'x86')} family {info['cpu family']} model {info.get('model')}"
+        return " ".join(name.split())
     if "CPU part" in info:
         return f"Arm implementer {info.get('CPU implementer')} part {info['CPU part']}"
     if sys.platform == "darwin":
         command = ["/usr/sbin/sysctl", "-n", "machdep.cpu.brand_string"]
-        return subprocess.run(command, capture_output=True, text=True).stdout.strip() or host_target().cpu
-    return platform.processor() or host_target().cpu
+        return subprocess.run(command, capture_output=True, text=True).stdout.strip()
+    return platform.processor()
 
 
 def _fields(path: Path, separator: str) -> dict[str, str]:

@@ -6,10 +6,11 @@ Text is what gets hashed to find cached code, and writing it takes a fraction of
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import re
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -17,15 +18,11 @@ from foretune.kernels.backends import float32
 
 Operand: TypeAlias = "Reg | int | float"
 
-_FLOAT_OPCODES = {
-    "add": "fadd",
-    "sub": "fsub",
-    "mul": "fmul",
-    "slt": "olt",
-    "sle": "ole",
-    "eq": "oeq",
-    "ne": "une",
-}
+CACHE_LINE = 64
+# Bytes. The hardware's own prefetcher stops at each page's end, which costs a stream from memory 5 to 10%.
+PREFETCH_DISTANCE = 3072
+
+_FLOAT_OPCODES = {"add": "fadd", "sub": "fsub", "mul": "fmul", "slt": "olt", "sle": "ole", "eq": "oeq", "ne": "une"}
 _MANGLED = {"float": "f32", "double": "f64", "half": "f16"}
 
 
@@ -34,6 +31,7 @@ def vector(lanes: int, element: str) -> str:
     return element if lanes == 1 else f"<{lanes} x {element}>"
 
 
+@functools.cache
 def split(type: str) -> tuple[int, str]:
     """The inverse of `vector`."""
     match = re.fullmatch(r"<(\d+) x (\w+)>", type)
@@ -46,7 +44,11 @@ def _mangled(type: str) -> str:
     return f"{f'v{lanes}' if lanes > 1 else ''}{_MANGLED.get(element, element)}"
 
 
-@dataclass(frozen=True, eq=False)
+def _operator(opcode: str) -> Callable[[Reg, Operand], Reg]:
+    return lambda a, b: a.binary(opcode, b)
+
+
+@dataclass(eq=False, slots=True)
 class Reg:
     """A typed value. Integers compare as signed; `//`, `%` and `>>` treat them as unsigned."""
 
@@ -75,9 +77,9 @@ class Reg:
         opcode = f"fcmp {_FLOAT_OPCODES.get(predicate, predicate)}" if is_float else f"icmp {predicate}"
         return self.function.emit(vector(self.lanes, "i1"), f"{opcode} {self}, {self.like(other).name}")
 
-    def cast(self, opcode: str, element: str) -> Reg:
-        """Convert each lane."""
-        type = vector(self.lanes, element)
+    def cast(self, opcode: str, element: str, lanes: int = 0) -> Reg:
+        """Convert each lane. A bitcast may also give another number of `lanes`."""
+        type = vector(lanes or self.lanes, element)
         return self.function.emit(type, f"{opcode} {self} to {type}")
 
     def select(self, if_true: Reg, if_false: Operand) -> Reg:
@@ -86,6 +88,10 @@ class Reg:
     def intrinsic(self, name: str, *others: Operand) -> Reg:
         """Call `llvm.<name>`, whose operands and result all have this value's type."""
         return self.function.call(self.type, f"llvm.{name}.{_mangled(self.type)}", self, *map(self.like, others))
+
+    def min(self, other: Operand) -> Reg:
+        """The lesser of two integers."""
+        return self.intrinsic("smin", other)
 
     def splat(self, lanes: int) -> Reg:
         """This scalar in every lane."""
@@ -129,35 +135,16 @@ class Reg:
         alignment = self.function.constant("i32", 1)
         self.function.call("void", f"llvm.masked.store.{_mangled(value.type)}.p0", value, self, alignment, mask)
 
-    def __add__(self, other: Operand) -> Reg:
-        return self.binary("add", other)
-
-    def __sub__(self, other: Operand) -> Reg:
-        return self.binary("sub", other)
-
-    def __mul__(self, other: Operand) -> Reg:
-        return self.binary("mul", other)
-
-    def __truediv__(self, other: Operand) -> Reg:
-        return self.binary("fdiv", other)
-
-    def __floordiv__(self, other: Operand) -> Reg:
-        return self.binary("udiv", other)
-
-    def __mod__(self, other: Operand) -> Reg:
-        return self.binary("urem", other)
-
-    def __and__(self, other: Operand) -> Reg:
-        return self.binary("and", other)
-
-    def __or__(self, other: Operand) -> Reg:
-        return self.binary("or", other)
-
-    def __lshift__(self, other: Operand) -> Reg:
-        return self.binary("shl", other)
-
-    def __rshift__(self, other: Operand) -> Reg:
-        return self.binary("lshr", other)
+    __add__ = _operator("add")
+    __sub__ = _operator("sub")
+    __mul__ = _operator("mul")
+    __truediv__ = _operator("fdiv")
+    __floordiv__ = _operator("udiv")
+    __mod__ = _operator("urem")
+    __and__ = _operator("and")
+    __or__ = _operator("or")
+    __lshift__ = _operator("shl")
+    __rshift__ = _operator("lshr")
 
     def __invert__(self) -> Reg:
         return self.binary("xor", -1)
@@ -192,8 +179,9 @@ class Variable:
 class Function:
     """A function being written. A `void` one returns at its end by itself."""
 
-    def __init__(self, module: Module, name: str, result: str, parameters: Sequence[str]) -> None:
-        self.module, self.name, self.result = module, name, result
+    def __init__(self, name: str, result: str, *parameters: str) -> None:
+        self.name, self.result = name, result
+        self.declarations: dict[str, str] = {}
         self._numbers = itertools.count()
         self._slots: list[str] = []
         self._lines: list[str] = []
@@ -230,10 +218,10 @@ class Function:
         return result
 
     def call(self, result: str, callee: str | Reg, *arguments: Reg) -> Reg:
-        """Call a pointer, or a function by name. One that the module doesn't define is declared."""
+        """Call a pointer, or a function of LLVM's or of a library's by its name."""
         if isinstance(callee, str):
             types = ", ".join(argument.type for argument in arguments)
-            self.module.declarations[callee] = f"declare {result} @{callee}({types})"
+            self.declarations[callee] = f"declare {result} @{callee}({types})"
         target = f"@{callee}" if isinstance(callee, str) else callee.name
         text = f"call {result} {target}({', '.join(map(str, arguments))})"
         if result != "void":
@@ -313,17 +301,7 @@ class Function:
         return "\n".join([head, *self._slots, *self._lines, end, "}"])
 
 
-class Module:
-    """Functions that are compiled together. `str(module)` is the IR."""
-
-    def __init__(self) -> None:
-        self.declarations: dict[str, str] = {}
-        self._functions: dict[str, Function] = {}
-
-    def function(self, name: str, result: str, *parameters: str) -> Function:
-        self._functions[name] = Function(self, name, result, parameters)
-        return self._functions[name]
-
-    def __str__(self) -> str:
-        declared = [text for name, text in self.declarations.items() if name not in self._functions]
-        return "\n\n".join([*map(str, self._functions.values()), "\n".join(declared)]) + "\n"
+def module_of(*functions: Function) -> str:
+    """The IR of functions that are compiled together."""
+    declared = {name: text for function in functions for name, text in function.declarations.items()}
+    return "\n\n".join([*map(str, functions), "\n".join(declared.values())]) + "\n"

@@ -8,7 +8,7 @@ from foretune.kernels.backends import approximations
 from foretune.kernels.backends.approximations import Precision
 from foretune.kernels.backends.cpu import exponentials
 from foretune.kernels.backends.cpu.ir import Function, Reg, vector
-from foretune.kernels.expression import Program, Value
+from foretune.kernels.expression import Program, Step, Value
 from foretune.kernels.expression.rows import uses_rows
 
 _ROOT_HALF_BITS = 0x3F3504F3
@@ -68,28 +68,14 @@ def _sum(a: Value, b: Value) -> Value:
     return approximations.fma(a.args[0], a.args[1], b) if a.kind == "mul" else a + b
 
 
-class Lowering:
-    """Writes a decomposed program's steps as soon as their arguments are known.
-
-    So what depends only on scalars is computed once, ahead of the loop that supplies the tensors.
-    """
-
-    def __init__(self, function: Function, program: Program, lanes: int) -> None:
-        self._function, self._program, self._lanes = function, program, lanes
-        self._results: dict[int, Reg] = {}
-
-    def supply(self, kind: str, arguments: Mapping[int, Reg]) -> None:
-        """Give some `tensor` or `scalar` arguments, by position."""
-        for index, step in enumerate(self._program.steps):
-            if index in self._results:
-                continue
-            if step.kind == "constant":
-                self._results[index] = self._function.constant(vector(self._lanes, "float"), step.number)
-            elif step.kind == kind and int(step.number) in arguments:
-                self._results[index] = arguments[int(step.number)]
-            elif step.args and all(arg in self._results for arg in step.args):
-                self._results[index] = PRIMITIVES[step.kind](*(self._results[arg] for arg in step.args))
-
-    @property
-    def results(self) -> list[Reg]:
-        return [self._results[position] for position in self._program.results]
+def work_out(f: Function, program: Program, lanes: int, known: dict[int, Reg], given: Mapping[Step, Reg]) -> None:
+    """Write each step of a decomposed program that is `given` or whose arguments are `known`, and add it to those."""
+    for position, step in enumerate(program.steps):
+        if position in known:
+            continue
+        if step.kind == "constant":
+            known[position] = f.constant(vector(lanes, "float"), step.number)
+        elif step in given:
+            known[position] = given[step]
+        elif step.args and all(arg in known for arg in step.args):
+            known[position] = PRIMITIVES[step.kind](*(known[arg] for arg in step.args))

@@ -1,17 +1,9 @@
-"""Work that is cut into pieces: their sizes, their ragged ends, and the memory in which they meet."""
+"""Work and vectors that are cut into pieces: their sizes, their order, and their ragged ends."""
 
-import functools
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
-import torch
-from torch import Tensor
-
-from foretune.kernels import torch_internals
-from foretune.kernels.backends.base import Launch
 from foretune.kernels.backends.cpu.ir import Reg, split
-from foretune.kernels.ops import Scalars
-from foretune.kernels.ops.geometry import Tensors
 
 Count = TypeVar("Count", int, Reg)
 
@@ -24,7 +16,7 @@ def pieces_in(length: Count, piece: Count | int) -> Count:
 
 
 def round_up(length: Count, piece: Count | int) -> Count:
-    return (length + piece - 1) // piece * piece
+    return pieces_in(length, piece) * piece
 
 
 def halves(values: Reg) -> tuple[Reg, Reg]:
@@ -32,6 +24,13 @@ def halves(values: Reg) -> tuple[Reg, Reg]:
     if lanes == 2:
         return values.lane(0), values.lane(1)
     return values.shuffle(range(lanes // 2)), values.shuffle(range(lanes // 2, lanes))
+
+
+def folded(values: Reg, combine: Callable[[Reg, Reg], Reg], lanes: int = 1) -> Reg:
+    """Combine a vector's halves until it has at most `lanes`."""
+    while values.lanes > lanes:
+        values = combine(*halves(values))
+    return values
 
 
 def joined(parts: Sequence[Reg]) -> Reg:
@@ -51,7 +50,7 @@ def lanes_below(count: Reg, lanes: int) -> Reg:
     """A mask of the first `count` lanes."""
     f = count.function
     numbers = f.pack([f.constant("i32", lane) for lane in range(lanes)])
-    return numbers < count.intrinsic("smin", lanes).cast("trunc", "i32").splat(lanes)
+    return numbers < count.min(lanes).cast("trunc", "i32").splat(lanes)
 
 
 def store_first(pointer: Reg, values: Reg, count: Reg) -> None:
@@ -64,15 +63,3 @@ def store_first(pointer: Reg, values: Reg, count: Reg) -> None:
             spare = f.buffer(values.lanes * size)
             spare.store(values)
             f.copy(pointer, spare, count * size)
-
-
-def with_scratch(launch: Launch, size: int) -> Launch:
-    """`launch`, with `size` bytes of its own in each call as its first tensor."""
-    allocate = torch_internals.cpu_allocator((pieces_in(size, 4),), (1,), torch.float32)
-    return functools.partial(_launch_with_scratch, launch, allocate)
-
-
-def _launch_with_scratch(
-    launch: Launch, allocate: Callable[[], Tensor], out: Any, tensors: Tensors, scalars: Scalars
-) -> None:
-    launch(out, (allocate(), *tensors), scalars)

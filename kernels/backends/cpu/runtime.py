@@ -1,24 +1,30 @@
 """The way from a Python call into a task on torch's threads.
 
-A task is a generated `void task(frame, worker, workers)`; `Task` starts one, and `bind` makes it a `Launch`. The
+A task is a generated `void task(frame, worker, workers)`. `Task` writes one, and `launch_of` makes it a `Launch`. The
 launch is a built-in function whose body is generated too, which costs a fifth of a call through ctypes.
 """
 
 import ctypes
 import functools
+import re
 import struct
-from collections.abc import Sequence
-from typing import Any, NoReturn
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import torch
+from torch import Tensor
 
+from foretune.kernels import torch_internals
 from foretune.kernels.backends import forks
 from foretune.kernels.backends.base import Launch
 from foretune.kernels.backends.cpu import compiler
 from foretune.kernels.backends.cpu.host import openmp_functions, usable_cores
-from foretune.kernels.backends.cpu.ir import Function, Module, Reg
+from foretune.kernels.backends.cpu.ir import Function, Reg, module_of
 from foretune.kernels.errors import UsageError
 from foretune.kernels.ops.base import MAX_TENSORS
+from foretune.kernels.ops.geometry import Scalars, Tensors
+
+ATask = TypeVar("ATask", bound="Task")
 
 # The frame of one call, in 8-byte words. The counter has a cache line to itself.
 _BINDING, _WORKERS, _OUT, _TENSORS = range(4)
@@ -35,22 +41,38 @@ _SPINS_BEFORE_YIELDING = 2000
 
 
 class Task:
-    """A task being written. Each of `workers` threads runs it, with its own number in `worker`."""
+    """A task being written into `f`. Each of `workers` threads runs it, with its own number in `worker`.
 
-    def __init__(self, module: Module, name: str = "task") -> None:
-        self.function = module.function(name, "void", "ptr", "i64", "i64")
-        self._frame, self.worker, self.workers = self.function.parameters
+    A subclass writes its code in `__init__`, whose arguments are all that decides the code. Sizes and threads don't.
+    """
+
+    is_left_to_llvm = False
+    """Whether its loops are scalar ones, for LLVM to vectorise."""
+    source: compiler.Source
+
+    @classmethod
+    def written(cls: type[ATask], *arguments: Hashable) -> ATask:
+        """The task for these arguments, with its `source`. It is written once."""
+        task: ATask = _written((cls, *arguments))
+        return task
+
+    def __init__(self) -> None:
+        self.f = Function("task", "void", "ptr", "i64", "i64")
+        self._frame, self.worker, self.workers = self.f.parameters
         self._parameters = _word(self._frame, _BINDING, "ptr").at(_PARAMETERS, "i64")
         self.out = _word(self._frame, _OUT, "ptr")
         self.scalars = self._frame.at(_SCALARS, "i64")
         """A pointer to the call's scalars, as floats."""
 
     def parameter(self, index: Reg | int, type: str = "i64") -> Reg:
-        """One of the numbers given to `bind`."""
+        """One of the binding's parameters."""
         return _word(self._parameters, index, type)
 
+    def parameters(self, count: int) -> list[Reg]:
+        return [self.parameter(index) for index in range(count)]
+
     def tensor(self, index: Reg | int) -> Reg:
-        """The address of one of the call's tensors, or of `out` for -1."""
+        """An address. The tensors are any scratch, the inputs, and all outputs but `out`, which is number -1."""
         return _word(self._frame.at(_TENSORS, "i64"), index, "ptr")
 
     def count(self, step: Reg | int = 1) -> Reg:
@@ -59,11 +81,11 @@ class Task:
         A thread that reads a count sees all that the threads before it wrote before they counted.
         """
         counter = self._frame.at(_COUNTER, "i64")
-        return self.function.emit("i64", f"atomicrmw add {counter}, {self.function.integer(step)} acq_rel")
+        return self.f.emit("i64", f"atomicrmw add {counter}, {self.f.integer(step)} acq_rel")
 
     def wait_until(self, count: Reg) -> None:
         """Count once, and wait until the counter has reached `count`: a barrier among the call's threads."""
-        f = self.function
+        f = self.f
         seen, spins = f.variable(self.count() + 1), f.variable(0)
         with f.until(seen, count):
             spins.set(spins.get() + 1)
@@ -73,20 +95,43 @@ class Task:
             seen.set(f.emit("i64", f"load atomic i64, {self._frame.at(_COUNTER, 'i64')} acquire, align 8"))
 
 
-def bind(task: int, threads: int, work: int, parameters: Sequence[int]) -> Launch:
-    """A launch of the task at address `task`, on at most `threads` threads. `work` is about its elements."""
-    words = (task, min(threads, usable_cores()), work >= _WORK_THAT_RELEASES_GIL, *parameters)
+@functools.lru_cache(maxsize=1024)
+def _written(call: tuple[Any, ...]) -> Any:
+    task = call[0](*call[1:])
+    task.source = compiler.Source(module_of(task.f), task.is_left_to_llvm)
+    return task
+
+
+class Binding(NamedTuple):
+    """A task, and all that is the same in every call of one geometry."""
+
+    source: compiler.Source
+    threads: int
+    """The most that it runs on."""
+    work: int
+    """About how many elements it handles."""
+    parameters: Sequence[int]
+    scratch: int = 0
+    """How many floats each call is given for its own use, if any."""
+    outputs: int = 1
+
+
+def launch_of(binding: Binding) -> Launch:
+    source, threads, work, parameters, scratch, outputs = binding
+    words = (compiler.load(source), min(threads, usable_cores()), work >= _WORK_THAT_RELEASES_GIL, *parameters)
     state = (struct.pack(f"{len(words)}q", *words), torch._C.TensorBase.data_ptr, _thread_limit, _refuse)
-    launch: Launch = _new_builtin(ctypes.addressof(_method()), state, None)
-    return launch
+    launch: Launch = _new_builtin(_method_address(), state, None)
+    if scratch:
+        allocate = torch_internals.cpu_allocator((scratch,), (1,), torch.float32)
+        launch = functools.partial(_with_scratch, launch, allocate)
+    return launch if outputs == 1 else functools.partial(_with_several_outputs, launch)
 
 
-def with_several_outputs(launch: Launch) -> Launch:
-    """`launch` for a tuple of outputs. The task finds all but the first after the call's tensors."""
-    return functools.partial(_launch_into, launch)
+def _with_scratch(launch: Launch, allocate: Callable[[], Tensor], out: Any, tensors: Tensors, scalars: Scalars) -> None:
+    launch(out, (allocate(), *tensors), scalars)
 
 
-def _launch_into(launch: Launch, outs: Any, tensors: Any, scalars: Any) -> None:
+def _with_several_outputs(launch: Launch, outs: Tensors, tensors: Tensors, scalars: Scalars) -> None:
     launch(outs[0], (*tensors, *outs[1:]), scalars)
 
 
@@ -110,28 +155,22 @@ def _refuse() -> NoReturn:
     raise UsageError("a kernel was given a tensor with no memory; was its storage freed or resized to 0?")
 
 
-class _MethodDef(ctypes.Structure):
-    _fields_ = (
-        ("name", ctypes.c_char_p),
-        ("function", ctypes.c_void_p),
-        ("flags", ctypes.c_int),
-        ("doc", ctypes.c_char_p),
-    )
-
-
 _new_builtin = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)(
     ("PyCFunction_NewEx", ctypes.pythonapi)
 )
 
 
 @functools.cache
-def _method() -> _MethodDef:
+def _method_address() -> int:
+    """Of a `PyMethodDef` for the entry, which is four words: a name, a function, flags and a docstring."""
     source = _entry_source(bool(_openmp()))
-    python = {name: ctypes.pythonapi[name] for name in _PYTHON_FUNCTIONS}
-    method = _MethodDef(b"launch", compiler.load(source, "launch", python | _openmp()), _METH_FASTCALL, None)
-    # Launches point at it until the interpreter is gone.
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(method))
-    return method
+    # All are in Python's stable ABI.
+    python = {name: ctypes.pythonapi[name] for name in re.findall(r"@(Py\w+)", source.ir)}
+    name, function = ctypes.create_string_buffer(b"launch"), compiler.load(source, "launch", python | _openmp())
+    method = (ctypes.c_void_p * 4)(ctypes.addressof(name), function, _METH_FASTCALL, None)
+    # Launches point at these until the interpreter is gone.
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object((name, method)))
+    return ctypes.addressof(method)
 
 
 def _openmp() -> dict[str, Any]:
@@ -142,27 +181,10 @@ def _openmp() -> dict[str, Any]:
     return openmp_functions("GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads")
 
 
-# All in Python's stable ABI.
-_PYTHON_FUNCTIONS = (
-    "PyBool_FromLong",
-    "PyBytes_AsString",
-    "PyErr_Occurred",
-    "PyEval_RestoreThread",
-    "PyEval_SaveThread",
-    "PyFloat_AsDouble",
-    "PyLong_AsLongLong",
-    "PyObject_CallFunctionObjArgs",
-    "PyTuple_GetItem",
-    "PyTuple_Size",
-    "Py_DecRef",
-)
-
-
 @functools.cache
 def _entry_source(threaded: bool) -> compiler.Source:
-    """`launch(out, tensors, scalars)`, whose `self` is the state that `bind` made."""
-    module = Module()
-    f = module.function("launch", "ptr", "ptr", "ptr", "i64")
+    """`launch(out, tensors, scalars)`, whose `self` is the state that `launch_of` made."""
+    f = Function("launch", "ptr", "ptr", "ptr", "i64")
     state, arguments, argument_count = f.parameters
     null = f.constant("ptr", 0)
 
@@ -171,7 +193,7 @@ def _entry_source(threaded: bool) -> compiler.Source:
 
     def call(callable: Reg, argument: Reg) -> Reg:
         name = "PyObject_CallFunctionObjArgs"
-        module.declarations[name] = f"declare ptr @{name}(ptr, ...)"
+        f.declarations[name] = f"declare ptr @{name}(ptr, ...)"
         return f.emit("ptr", f"call ptr (ptr, ...) @{name}({callable}, {argument}, {null})")
 
     def refuse_when(condition: Reg) -> None:
@@ -212,7 +234,7 @@ def _entry_source(threaded: bool) -> compiler.Source:
     if threaded:
         threads = _word(binding, _THREADS)
         with f.when(threads > 1):
-            workers.set(threads.intrinsic("smin", positive_result(item(state, 2), null)))
+            workers.set(threads.min(positive_result(item(state, 2), null)))
     with f.when(_word(binding, _RELEASES_GIL) > 0):
         saved.set(f.call("ptr", "PyEval_SaveThread"))
     with f.when(workers.get() <= 1):
@@ -221,19 +243,19 @@ def _entry_source(threaded: bool) -> compiler.Source:
         with f.when(workers.get() > 1):
             frame.at(_WORKERS, "i64").store(workers.get())
             # Always the whole team, as torch does: OpenMP ends the threads that a smaller team leaves out.
-            member, zero = Reg(f, "ptr", f"@{_team_member(module).name}"), f.constant("i32", 0)
+            member, zero = Reg(f, "ptr", "@member"), f.constant("i32", 0)
             f.call("void", "GOMP_parallel", member, frame, zero, zero)
     with f.when(saved.get().compare("ne", null)):
         f.call("void", "PyEval_RestoreThread", saved.get())
     f.give_back(f.call("ptr", "PyBool_FromLong", f.integer(1)))
-    return compiler.Source(str(module))
+    return compiler.Source(module_of(f, _team_member()) if threaded else module_of(f))
 
 
-def _team_member(module: Module) -> Function:
-    f = module.function("member", "void", "ptr")
+def _team_member() -> Function:
+    f = Function("member", "void", "ptr")
     (frame,) = f.parameters
     worker = f.call("i32", "omp_get_thread_num").cast("zext", "i64")
-    workers = f.call("i32", "omp_get_num_threads").cast("zext", "i64").intrinsic("smin", _word(frame, _WORKERS))
+    workers = f.call("i32", "omp_get_num_threads").cast("zext", "i64").min(_word(frame, _WORKERS))
     with f.when(worker < workers):
         _run_task(frame, worker, workers)
     return f

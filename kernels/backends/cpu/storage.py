@@ -1,15 +1,14 @@
 """Converting between a dtype's bits in memory and float32 in registers."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
-from foretune.kernels.backends.cpu.host import has_half_conversions
 from foretune.kernels.backends.cpu.ir import Reg, vector
+from foretune.kernels.backends.cpu.pieces import halves
 
 
-@dataclass(frozen=True)
-class Storage:
+class Storage(NamedTuple):
     """One dtype on one instruction set. Every method takes scalars or vectors of any length."""
 
     dtype: torch.dtype
@@ -20,18 +19,43 @@ class Storage:
         """The IR type of an element in memory."""
         return "float" if self.dtype == torch.float32 else "i16"
 
+    @property
+    def _converts_halves(self) -> bool:
+        """Whether float16 converts in one instruction. Elsewhere LLVM would call a library for each element."""
+        return "avx" in self.arch or self.arch.startswith("aarch64")
+
     def load(self, pointer: Reg, lanes: int) -> Reg:
         return self.widen(pointer.load(vector(lanes, self.element)))
 
-    def store(self, pointer: Reg, values: Reg) -> None:
-        pointer.store(self.narrow(values))
+    def in_pairs(self, lanes: int) -> bool:
+        """Whether a tile holds its even elements and then its odd ones, which spares bfloat16 every shuffle."""
+        return self.dtype == torch.bfloat16 and lanes >= 16
+
+    def load_tile(self, pointer: Reg, lanes: int, one_by_one: bool = False) -> Reg:
+        """Neighbouring elements. They are in order if they are loaded `one_by_one`, and otherwise may be `in_pairs`."""
+        if one_by_one:
+            elements = [pointer.at(lane, self.element).load(self.element) for lane in range(lanes)]
+            return self.widen(pointer.function.pack(elements))
+        if not self.in_pairs(lanes):
+            return self.load(pointer, lanes)
+        even, odd = widen_pairs(pointer.load(vector(lanes // 2, "i32")))
+        return even.shuffle(range(lanes), odd)
+
+    def narrow_tile(self, values: Reg) -> Reg:
+        """The bits of a tile that may be `in_pairs`, in the order that they have in memory."""
+        lanes = values.lanes
+        if not self.in_pairs(lanes):
+            return self.narrow(values)
+        low, high = map(_round_to_bfloat16, halves(values))
+        even, odd = (bits.cast("bitcast", "i16", lanes) for bits in (low >> 16, high))
+        return even.shuffle([lane + lanes * (lane % 2) for lane in range(lanes)], odd)
 
     def widen(self, bits: Reg) -> Reg:
         if self.dtype == torch.float32:
             return bits
         if self.dtype == torch.bfloat16:
             return _as_float(bits.cast("zext", "i32") << 16)
-        if has_half_conversions(self.arch):
+        if self._converts_halves:
             return bits.cast("bitcast", "half").cast("fpext", "float")
         return _widen_half(bits.cast("zext", "i32"))
 
@@ -41,15 +65,9 @@ class Storage:
             return values
         if self.dtype == torch.bfloat16:
             return (_round_to_bfloat16(values) >> 16).cast("trunc", "i16")
-        if has_half_conversions(self.arch):
+        if self._converts_halves:
             return values.cast("fptrunc", "half").cast("bitcast", "i16")
         return _narrow_half(values).cast("trunc", "i16")
-
-    def zero_negatives(self, bits: Reg) -> Reg:
-        """`0 if x < 0 else x` on a half type's bits, keeping NaN and -0.0."""
-        # As integers, the negative numbers run from just after -0.0, which is the least, up to -inf.
-        negative_infinity = -0x400 if self.dtype == torch.float16 else -0x80
-        return (bits - 1 >= negative_infinity).select(bits, 0)
 
 
 def widen_pairs(pairs: Reg) -> tuple[Reg, Reg]:
@@ -59,17 +77,8 @@ def widen_pairs(pairs: Reg) -> tuple[Reg, Reg]:
 
 def add_pair_products(sums: Reg, a: Reg, b: Reg) -> Reg:
     """Add to each float32 lane the dot product of the bfloat16 pairs there. Subnormal numbers count as zero."""
-    f, values = sums.function, vector(2 * sums.lanes, "bfloat")
-    factors = [f.emit(values, f"bitcast {pairs} to {values}") for pairs in (a, b)]
-    return f.call(sums.type, f"llvm.x86.avx512bf16.dpbf16ps.{32 * sums.lanes}", sums, *factors)
-
-
-def narrow_pairs(even: Reg, odd: Reg) -> Reg:
-    """The inverse of `widen_pairs`, as 16-bit lanes."""
-    low, high = _round_to_bfloat16(even), _round_to_bfloat16(odd)
-    lanes = 2 * even.lanes
-    halves = [x.function.emit(f"<{lanes} x i16>", f"bitcast {x} to <{lanes} x i16>") for x in (low >> 16, high)]
-    return halves[0].shuffle([lane + lanes * (lane % 2) for lane in range(lanes)], halves[1])
+    factors = [pairs.cast("bitcast", "bfloat", 2 * sums.lanes) for pairs in (a, b)]
+    return sums.function.call(sums.type, f"llvm.x86.avx512bf16.dpbf16ps.{32 * sums.lanes}", sums, *factors)
 
 
 def _round_to_bfloat16(values: Reg) -> Reg:
@@ -95,7 +104,7 @@ def _narrow_half(values: Reg) -> Reg:
     normal = (bits - (112 << 23) + 0xFFF + ((bits >> 13) & 1)) >> 13
     # Beside 0.5, float32's last place is float16's least subnormal, so the addition does the rounding.
     subnormal = _as_bits(magnitude + 0.5) - 0x3F000000
-    number = (magnitude < 2.0**-14).select(subnormal, normal.intrinsic("smin", 0x7C00))
+    number = (magnitude < 2.0**-14).select(subnormal, normal.min(0x7C00))
     return values.compare("eq", values).select(number, 0x7E00) | ((_as_bits(values) >> 16) & 0x8000)
 
 

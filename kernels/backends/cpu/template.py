@@ -1,38 +1,46 @@
-"""What the CPU's templates share."""
+"""What the CPU's templates share. A template says which task a call takes, and the rest follows."""
 
 import functools
 from abc import abstractmethod
-from collections.abc import Collection, Mapping
-from typing import Literal
+from collections.abc import Iterable
 
 import torch
 
-from foretune.kernels.backends.base import AGeometry, AnOp, Template
-from foretune.kernels.backends.cpu import code_cache, compiler, runtime
+from foretune.kernels.backends.base import AGeometry, AnOp, Form, Launch, Template, example_geometry, powers_of_two
+from foretune.kernels.backends.cpu import compiler, runtime
 from foretune.kernels.backends.cpu.host import host_model
-from foretune.kernels.config import Config, DeviceModel, Knob
-from foretune.kernels.errors import UsageError, unknown
+from foretune.kernels.config import STRATEGIES, Config, DeviceModel
 
 
 class CpuTemplate(Template[AnOp, AGeometry]):
-    """A template whose code is a list of LLVM modules."""
-
     @abstractmethod
-    def sources(self, op: AnOp, dtype: torch.dtype, config: Config, arch: str) -> list[compiler.Source]:
-        """Every module that `config` is likely to need, the one most worth reading first."""
+    def bind(self, op: AnOp, dtype: torch.dtype, config: Config, geometry: AGeometry, arch: str) -> runtime.Binding:
+        """The task of a call, on a processor with this instruction set."""
 
-    @abstractmethod
+    def likely_geometries(self, op: AnOp, dtype: torch.dtype, config: Config) -> Iterable[AGeometry]:
+        """Calls that between them reach every task of `config`. The one most worth reading is first."""
+        return [example_geometry(op, dtype, shape) for shape in op.default_shapes]
+
     def specimens(self, dtype: torch.dtype, arch: str) -> list[Config]:
         """Configs whose code, between them, shows any change to the template."""
+        return [Config(strategy, 1) for strategy in STRATEGIES]
+
+    def sources(self, op: AnOp, dtype: torch.dtype, config: Config, arch: str) -> list[compiler.Source]:
+        """Every module that `config` is likely to need."""
+        geometries = self.likely_geometries(op, dtype, config)
+        return list(dict.fromkeys(self.bind(op, dtype, config, geometry, arch).source for geometry in geometries))
 
     def kernel_hash(self, op: AnOp, dtype: torch.dtype, model: DeviceModel) -> str:
         return _hash_of_code(self, op, dtype, model.arch)
 
-    def emit(
-        self, op: AnOp, dtype: torch.dtype, config: Config, model: DeviceModel, form: Literal["source", "asm"]
-    ) -> str:
+    def emit(self, op: AnOp, dtype: torch.dtype, config: Config, model: DeviceModel, form: Form) -> str:
         source = self.sources(op, dtype, config, model.arch)[0]
         return source.ir if form == "source" else compiler.assembly(source, compiler.host_target())
+
+    def prepare(
+        self, op: AnOp, dtype: torch.dtype, config: Config, geometry: AGeometry, device: torch.device
+    ) -> Launch:
+        return runtime.launch_of(self.bind(op, dtype, config, geometry, host_model().arch))
 
     def warm(self, op: AnOp, dtype: torch.dtype, config: Config, device: torch.device) -> None:
         runtime.warm()
@@ -45,23 +53,15 @@ def _hash_of_code(template: CpuTemplate[AnOp, AGeometry], op: AnOp, dtype: torch
     # Of the generated code, so that a comment or a refactoring makes no entry stale.
     configs = template.specimens(dtype, arch)
     sources = [source for config in configs for source in template.sources(op, dtype, config, arch)]
-    return code_cache.key_of(*(source.ir for source in sources))[:12]
+    return compiler.digest(*(source.ir for source in sources))[:12]
 
 
-def thread_counts(model: DeviceModel) -> list[int]:
+@functools.cache
+def thread_counts(cores: int) -> tuple[int, ...]:
     """Powers of two, half the cores (which may be the physical ones), and all of them."""
-    return sorted({*[2**power for power in range(model.units.bit_length())], max(model.units // 2, 1), model.units})
+    return tuple(sorted({*powers_of_two(1, cores), max(cores // 2, 1), cores}))
 
 
 def threads_for(work: float, grain: float, model: DeviceModel) -> int:
     """The most threads that each get `grain` of `work`."""
-    return max([count for count in thread_counts(model) if count == 1 or count * grain <= work])
-
-
-def check_knobs(config: Config, allowed: Mapping[str, Collection[Knob]]) -> None:
-    """Raise a `UsageError` unless `elements_per_thread` and every knob has one of its allowed values."""
-    for name, value in {"elements_per_thread": config.elements_per_thread, **config.knobs}.items():
-        if name not in allowed:
-            raise UsageError(unknown("knob", name, allowed))
-        if not any(value == choice and type(value) is type(choice) for choice in allowed[name]):
-            raise UsageError(f"{name} must be one of {', '.join(map(str, allowed[name]))}, not {value!r:.40}")
+    return max([count for count in thread_counts(model.units) if count == 1 or count * grain <= work])

@@ -9,19 +9,15 @@ import re
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import cast
 
 import torch
 from torch import Tensor
 
 from foretune.kernels import torch_internals
-from foretune.kernels.backends.base import Backend, Timer
-from foretune.kernels.backends.gpu import targets
-from foretune.kernels.backends.gpu.elementwise import GpuElementwiseTemplate
+from foretune.kernels.backends.base import Backend, Timer, templates_in
+from foretune.kernels.backends.gpu import families, targets
 from foretune.kernels.backends.gpu.launching import is_loaded, load
-from foretune.kernels.backends.gpu.matmul import GpuMatmulTemplate
-from foretune.kernels.backends.gpu.reduction import GpuReductionTemplate
-from foretune.kernels.backends.gpu.rowwise.template import GpuRowwiseTemplate
 from foretune.kernels.backends.gpu.template import GpuTemplate
 from foretune.kernels.backends.gpu.timer import GraphTimer, free_memory
 from foretune.kernels.backends.gpu.variant import Variant
@@ -31,16 +27,9 @@ from foretune.kernels.ops import Op
 
 _allocate_on_current_gpu = torch_internals.empty_strided_cuda
 
-_TEMPLATES: dict[str, GpuTemplate[Any, Any]] = {
-    "elementwise": GpuElementwiseTemplate(),
-    "reduction": GpuReductionTemplate(),
-    "matmul": GpuMatmulTemplate(),
-    "rowwise": GpuRowwiseTemplate(),
-}
-
 
 class GpuBackend(Backend):
-    templates = _TEMPLATES
+    templates = templates_in(families)
 
     def identify(self, device: torch.device) -> DeviceModel:
         return targets.identify(device)
@@ -77,7 +66,7 @@ class GpuBackend(Backend):
         device: torch.device,
         checked_on: Sequence[Shape] = (),
     ) -> dict[Config, str]:
-        template, model = _TEMPLATES[op.family], self.identify(device)
+        template, model = cast(GpuTemplate[Op, object], self.template(op)), self.identify(device)
         rejected: dict[Config, str] = {}
         needs: dict[Config, list[Variant]] = {}
         for config in configs:

@@ -1,23 +1,43 @@
-"""Loading a variant on a device, and starting it there."""
+"""Loading variants on a device, and starting them there."""
 
-from collections.abc import Callable, Iterator
-from typing import Any
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 
 from foretune.kernels import triton_internals
-from foretune.kernels.backends.gpu.targets import identify, index_of, target_of
+from foretune.kernels.backends.gpu.targets import VECTOR_BYTES, identify, index_of, target_of
 from foretune.kernels.backends.gpu.variant import Variant
 from foretune.kernels.errors import CompileError
-
-Start = Callable[..., None]
-"""`start(blocks, *arguments)`, with addresses as integers. It checks nothing, and never waits for the device."""
+from foretune.kernels.ops.geometry import Scalars, Tensors
 
 THREADS_PER_LAUNCH = 2**30
 """A larger job takes several launches. This keeps inside every vendor's limit on a grid."""
 
+SCRATCH = -1
+"""Among a `KernelCall`'s buffers, the float32 memory that the kernels of one call share."""
+
 # Never emptied: Triton unloads a kernel when it is collected, and a CUDA graph may still refer to it.
 _LOADED: dict[tuple[Variant, int], Any] = {}
+
+
+class KernelCall(NamedTuple):
+    """One kernel of a call, on a grid with one axis.
+
+    Its parameters are its pointers, the op's scalars if it has any `fp32` parameter, `first_block` if the grid may be
+    too large for one launch, and then the `numbers`.
+    """
+
+    variant: Variant
+    blocks: int
+    buffers: Sequence[int]
+    """What each pointer points into: a position among the call's outputs followed by its inputs, or `SCRATCH`."""
+    numbers: Sequence[int]
+    offsets: Sequence[int] = ()
+    """How many bytes into its buffer each points, unless they all point at the start."""
+    scratch: int = 0
+    """The floats of scratch that it needs."""
 
 
 def is_loaded(variant: Variant, device: torch.device) -> bool:
@@ -27,42 +47,67 @@ def is_loaded(variant: Variant, device: torch.device) -> bool:
 def load(variant: Variant, device: torch.device) -> Any:
     """Triton's `CompiledKernel`, ready to run on `device`, or a `CompileError`."""
     index = index_of(device)
-    if not is_loaded(variant, device):
-        from foretune.kernels.backends.gpu.cache import our_cache
-        from foretune.kernels.backends.gpu.compiler import cause_of, compile_variant
+    if (loaded := _LOADED.get((variant, index))) is not None:
+        return loaded
+    from foretune.kernels.backends.gpu.cache import our_cache
+    from foretune.kernels.backends.gpu.compiler import cause_of, compile_variant
 
-        kernel = compile_variant(variant, target_of(identify(device)))
-        try:
-            with our_cache(), torch.cuda.device(index):
-                kernel[1, 1, 1]  # Asking for a runner loads the binary, and checks that a block fits.
-        except Exception as error:
-            raise CompileError(f"{variant.title} can't launch on cuda:{index}: {cause_of(error)}") from error
-        _LOADED.setdefault((variant, index), kernel)
-    return _LOADED[variant, index]
-
-
-def starter(variant: Variant, device: torch.device) -> Start:
-    """What starts `variant` on `device`, in whichever stream is current there at the time."""
-    kernel, index = load(variant, device), index_of(device)
-    run, function, metadata = triton_internals.attributes(kernel, "run", "function", "packed_metadata")
-    driver = triton_internals.driver.active
-    current_device, current_stream = triton_internals.attributes(driver, "get_current_device", "get_current_stream")
-
-    def start(blocks: int, *arguments: float) -> None:
-        # The three Nones are a profiler's metadata and hooks, which Triton's own runner prepares on every call.
-        if current_device() == index:
-            run(blocks, 1, 1, current_stream(index), function, metadata, None, None, None, *arguments)
-        else:
-            with torch.cuda.device(index):
-                run(blocks, 1, 1, current_stream(index), function, metadata, None, None, None, *arguments)
-
-    return start
+    kernel = compile_variant(variant, target_of(identify(device)))
+    try:
+        with our_cache(), torch.cuda.device(index):
+            kernel[1, 1, 1]  # Asking for a runner loads the binary, and checks that a block fits.
+    except Exception as error:
+        raise CompileError(f"{variant.title} can't launch on cuda:{index}: {cause_of(error)}") from error
+    return _LOADED.setdefault((variant, index), kernel)
 
 
-def batches(blocks: int, threads: int) -> Iterator[tuple[int, int]]:
-    """The first block and the number of blocks of each launch that a job takes."""
-    limit = THREADS_PER_LAUNCH // threads
-    return ((first, min(limit, blocks - first)) for first in range(0, blocks, limit))
+class Launcher:
+    """Starts the kernels that `bind(aligned)` gives, in the device's current stream. It never waits for the device."""
+
+    def __init__(self, bind: Callable[[bool], list[KernelCall]], device: torch.device, aligned: bool = True) -> None:
+        self._bind, self._device, self._index, calls = bind, device, index_of(device), bind(aligned)
+        self._scratch = max(call.scratch for call in calls)
+        self._launches: list[tuple[Any, ...]] = []
+        self._must_be_aligned: set[tuple[int, int]] = set()
+        for variant, blocks, buffers, numbers, offsets, _ in calls:
+            kernel = triton_internals.attributes(load(variant, device), "run", "function", "packed_metadata")
+            places = list(zip(buffers, offsets or [0] * len(buffers), strict=True))
+            self._must_be_aligned |= {place for place, p in zip(places, variant.parameters, strict=False) if p.aligned}
+            takes_scalars = any(parameter.type == "fp32" for parameter in variant.parameters)
+            is_batched = any(parameter.name == "first_block" for parameter in variant.parameters)
+            limit = THREADS_PER_LAUNCH // variant.threads if is_batched else max(blocks, 1)
+            for first in range(0, blocks, limit):
+                rest = (first, *numbers) if is_batched else numbers
+                self._launches.append((*kernel, min(limit, blocks - first), places, takes_scalars, rest))
+        self._current_device, self._current_stream = triton_internals.attributes(
+            triton_internals.driver.active, "get_current_device", "get_current_stream"
+        )
+
+    @functools.cached_property
+    def _unaligned(self) -> "Launcher":
+        return Launcher(self._bind, self._device, aligned=False)
+
+    def launch(self, out: Any, tensors: Tensors, scalars: Scalars) -> None:
+        if self._current_device() != self._index:
+            with torch.cuda.device(self._index):
+                self.launch(out, tensors, scalars)
+            return
+        buffers = (*out, *tensors) if type(out) is tuple else (out, *tensors)
+        if self._scratch:
+            # From torch's allocator on each call, which is what makes it safe among streams and in graphs.
+            buffers += (buffers[0].new_empty(self._scratch, dtype=torch.float32),)
+        addresses = [x.data_ptr() for x in buffers]
+        for buffer, offset in self._must_be_aligned:
+            if (addresses[buffer] + offset) % VECTOR_BYTES:
+                self._unaligned.launch(out, tensors, scalars)
+                return
+        stream = self._current_stream(self._index)
+        for run, function, metadata, blocks, places, takes_scalars, numbers in self._launches:
+            arguments = [addresses[buffer] + offset for buffer, offset in places]
+            if takes_scalars:
+                arguments += scalars
+            # The three Nones are a profiler's metadata and hooks, which Triton's own runner prepares on every call.
+            run(blocks, 1, 1, stream, function, metadata, None, None, None, *arguments, *numbers)
 
 
 def ceil_div(count: int, size: int) -> int:

@@ -1,14 +1,16 @@
 """Timing on a GPU: the device's time with a cold cache, and apart from it the host's."""
 
+import contextlib
 import functools
+import threading
 import time
 from collections.abc import Callable, Sized
 
 import torch
 from torch import Tensor
 
+from foretune.kernels import torch_internals
 from foretune.kernels.backends.base import Sampler, Timer
-from foretune.kernels.backends.gpu.capture import capture, capture_stream, may_capture
 from foretune.kernels.backends.gpu.launching import ceil_div
 from foretune.kernels.backends.gpu.targets import index_of
 from foretune.kernels.errors import warn_once
@@ -37,7 +39,10 @@ class GraphTimer(Timer):
         self._device, self._index, self._clock = device, index_of(device), clock
         reported: int = torch.cuda.get_device_properties(self._index).L2_cache_size
         self._cache_bytes = max(reported, _INFINITY_CACHE if torch.version.hip else 1)
-        self._uses_graphs = may_capture()
+        # During a capture, other threads' waits and random draws on the GPU would fail. Inside a program there is
+        # always such a thread: the one that waits for the tuner still runs signal handlers, and may go on.
+        others = set(threading.enumerate()) - {threading.current_thread()}
+        self._uses_graphs = all(thread.name.startswith("foretune-") for thread in others)
 
     @functools.cached_property
     def _ballast(self) -> Tensor:
@@ -50,7 +55,7 @@ class GraphTimer(Timer):
             rounds = self._rounds(call, tensors)
             eager = self._eager(call, rounds[:_EAGER_CALLS])
             # Outputs are held, or the allocator would give every call the same one, warm in the cache.
-            captured = self._uses_graphs and capture(self._index, lambda: [(x, call(*x)) for x in rounds])
+            captured = self._uses_graphs and _capture(self._index, lambda: [(x, call(*x)) for x in rounds])
             if not captured:
                 self._uses_graphs = False
                 eager()  # If the call itself is at fault, it fails here too, with its own error.
@@ -142,3 +147,26 @@ def _copies(tensors: Tensors) -> Tensors:
     """A tensor that is passed twice, as in a call in place, stays one tensor."""
     copies = {key: tensor.detach().clone() for key, tensor in {id(x): x for x in tensors}.items()}
     return tuple(copies[id(tensor)] for tensor in tensors)
+
+
+@functools.cache
+def capture_stream(index: int) -> torch.cuda.Stream:
+    """Always the same one, since libraries such as cuBLAS keep a workspace for each stream."""
+    return torch.cuda.Stream(index)
+
+
+def _capture(index: int, work: Callable[[], Sized]) -> tuple[torch.cuda.CUDAGraph, Sized] | None:
+    """A graph of `work` and its result, or None if the capture broke, which says nothing about `work`."""
+    graph, pool, stream = torch.cuda.CUDAGraph(), torch.cuda.graph_pool_handle(), capture_stream(index)
+    capturing = torch.cuda.graph(graph, pool=pool, stream=stream, capture_error_mode="thread_local")
+    with contextlib.suppress(Exception):
+        # A capture that fails doesn't restore the current stream by itself.
+        with torch.cuda.stream(stream), capturing:
+            result = work()
+        return graph, result
+    torch_internals.leave_graph_pool(index, pool)
+    capture_stream.cache_clear()  # The stream may be left unusable.
+    # Torch's generator may be left in mid-capture, where it refuses to draw. A copy of its state isn't.
+    for generator in torch.cuda.default_generators[index : index + 1]:
+        generator.graphsafe_set_state(generator.clone_state())
+    return None

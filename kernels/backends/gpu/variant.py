@@ -31,19 +31,20 @@ def sizes(*names: str) -> list[Parameter]:
 
 @dataclass(frozen=True)
 class Variant:
-    """A kernel whose entry point makes one `call` into a `module` of the device code.
+    """A kernel whose entry point makes one `call`.
 
     Constants are written into the source, so a launch passes only numbers, and Triton's cache key covers them all.
     """
 
-    module: str
     title: str
     parameters: tuple[Parameter, ...]
     call: str
     threads: int
-    stages: int = 1
     functions: str = ""
-    """The source of the generated functions that `call` names."""
+    """The source of the Triton functions that `call` names, unless they are in the `module`."""
+    module: str = ""
+    """A module in `device_code`, which the source imports."""
+    stages: int = 1
     contracts: bool = False
     """Whether the compiler may turn a product and a sum into one instruction."""
 
@@ -55,10 +56,9 @@ class Variant:
     @property
     def source(self) -> str:
         """A module that defines the entry point."""
-        imports = (
-            "import triton\nimport triton.language as tl\nfrom triton.language.extra import libdevice\n\n"
-            f"from {_DEVICE_CODE} import {self.module}\n"
-        )
+        imports = "import triton\nimport triton.language as tl\nfrom triton.language.extra import libdevice\n"
+        if self.module:
+            imports += f"\nfrom {_DEVICE_CODE} import {self.module}\n"
         entry = jit_function(self.name, [parameter.name for parameter in self.parameters], [self.call])
         return "\n\n".join(filter(None, (imports, self.functions, entry)))
 
@@ -70,5 +70,6 @@ def jit_function(name: str, parameters: list[str], lines: list[str]) -> str:
 
 @functools.cache
 def device_code(module: str) -> str:
-    """The text of a module of hand-written code, read without importing Triton."""
-    return (importlib.resources.files(_DEVICE_CODE) / f"{module}.py").read_text(encoding="utf-8")
+    """The text of a module in `device_code`, read without importing Triton. It is empty if there is no such module."""
+    file = importlib.resources.files(_DEVICE_CODE) / f"{module}.py"
+    return file.read_text(encoding="utf-8") if file.is_file() else ""

@@ -4,9 +4,9 @@ import torch.nn.functional as F
 
 import foretune
 from foretune import Config
-from foretune.kernels.backends.cpu.elementwise import ElementwiseTemplate
+from foretune.kernels.backends.cpu.families.elementwise import ElementwiseTemplate
+from foretune.kernels.backends.cpu.families.matmul import MatmulTemplate
 from foretune.kernels.backends.cpu.host import host_model
-from foretune.kernels.backends.cpu.matmul.template import MatmulTemplate
 from foretune.kernels.configs.config_file import save_entries
 from foretune.kernels.configs.entry import Entry
 from foretune.kernels.factory import graphs, site_of

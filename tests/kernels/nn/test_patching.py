@@ -11,8 +11,8 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 import foretune
+from foretune.kernels.backends.cpu.families.matmul import MatmulTemplate
 from foretune.kernels.backends.cpu.host import host_model
-from foretune.kernels.backends.cpu.matmul.template import MatmulTemplate
 from foretune.kernels.configs import lookup
 from foretune.kernels.configs.config_file import save_entries
 from foretune.kernels.configs.entry import Entry

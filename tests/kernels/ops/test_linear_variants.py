@@ -5,8 +5,8 @@ import foretune
 from foretune.autotune.run.plan import Selection
 from foretune.autotune.targets.registry import on_device
 from foretune.kernels.backends.cpu import timer
+from foretune.kernels.backends.cpu.families.matmul import MatmulTemplate
 from foretune.kernels.backends.cpu.host import host_model
-from foretune.kernels.backends.cpu.matmul.template import MatmulTemplate
 from foretune.kernels.configs.config_file import save_entries
 from foretune.kernels.configs.entry import Entry
 from foretune.kernels.configs.workload import read_workload

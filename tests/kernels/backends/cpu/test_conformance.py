@@ -7,14 +7,13 @@ import torch.nn.functional as F
 import foretune
 from foretune import Config
 from foretune.kernels.backends.cpu import compiler
-from foretune.kernels.backends.cpu.backend import BACKEND
+from foretune.kernels.backends.cpu.families.elementwise import TEMPLATE
+from foretune.kernels.backends.cpu.families.elementwise.walker import Walker
 from foretune.kernels.backends.cpu.host import host_model
-from foretune.kernels.backends.cpu.storage import Storage
-from foretune.kernels.backends.cpu.tiles import Tiles, tiles_source
-from foretune.kernels.backends.cpu.walker import walker_source
 from foretune.kernels.config import DeviceModel
 from foretune.kernels.ops import get_op
 from foretune.kernels.ops.activations import ACTIVATIONS
+from support.fenced import pretend_to_have
 from support.values import DTYPES, assert_accurate, every_value
 
 pytestmark = pytest.mark.usefixtures("never_torch")
@@ -103,7 +102,7 @@ def test_bfloat16_rounds_ties_to_even_as_torch_does():
 
 @pytest.mark.parametrize("slope", [1.0, 1.5, 0.001, 700.0])
 def test_float16_converts_exactly_without_the_instruction_for_it(slope, monkeypatch):
-    monkeypatch.setattr("foretune.kernels.backends.cpu.elementwise.Storage", lambda d, _: Storage(d, "x86_64-sse"))
+    pretend_to_have(monkeypatch, "x86_64-sse")
     x = every_value(torch.float16)
     result = kernel("leaky_relu", torch.float16)(x, slope)
     torch.testing.assert_close(result, F.leaky_relu(x.float(), slope).half(), rtol=0, atol=0, equal_nan=True)
@@ -112,7 +111,7 @@ def test_float16_converts_exactly_without_the_instruction_for_it(slope, monkeypa
 def test_the_strategies_compile_to_different_code():
     op = get_op("gelu")
     configs = [Config("direct", 1), Config("explicit_parallel", 1, 16), Config("register_copy", 1, 16)]
-    listings = {BACKEND.template(op).emit(op, torch.bfloat16, c, host_model(), "asm") for c in configs}
+    listings = {TEMPLATE.emit(op, torch.bfloat16, c, host_model(), "asm") for c in configs}
     assert len(listings) == 3
 
 
@@ -129,16 +128,16 @@ def test_the_strategies_compile_to_different_code():
 def test_other_processors_get_full_vectors_and_no_library_calls(arch, triple, cpu, register, dtype):
     target = compiler.LlvmTarget(triple, cpu, "")
     for name in ("softplus", "gelu", "tanh"):
-        tiles = Tiles(get_op(name), Storage(dtype, arch), "register_copy", 32, streaming=False)
-        listing = compiler.assembly(tiles_source(tiles), target)
+        tiles = TEMPLATE.sources(get_op(name), dtype, Config("register_copy", 1, 32), arch)[0]
+        listing = compiler.assembly(tiles, target)
         assert register in listing
         assert not re.search(r"^\s+(callq?|bl)\s", listing, re.MULTILINE)
-    assert all(compiler.compile_for(walker_source(forwards), target) for forwards in (False, True))
+    assert all(compiler.compile_for(Walker.written(forwards).source, target) for forwards in (False, True))
 
 
 def test_spilled_vectors_are_aligned():
-    tiles = Tiles(get_op("softplus"), Storage(torch.float32, "x86_64-avx2"), "register_copy", 64, False)
-    listing = compiler.assembly(tiles_source(tiles), compiler.LlvmTarget("x86_64-unknown-linux-gnu", "haswell", ""))
+    tiles = TEMPLATE.sources(get_op("softplus"), torch.float32, Config("register_copy", 1, 64), "x86_64-avx2")[0]
+    listing = compiler.assembly(tiles, compiler.LlvmTarget("x86_64-unknown-linux-gnu", "haswell", ""))
     assert set(re.findall(r"(vmov\w+)\s+%ymm\d+, -?\d*\(%rsp\)", listing)) <= {"vmovaps", "vmovdqa"}
     assert "(%rsp)" in listing
 
@@ -146,9 +145,7 @@ def test_spilled_vectors_are_aligned():
 @pytest.mark.parametrize("prefetch", [False, True])
 def test_prefetching_can_be_left_to_the_processor(prefetch):
     relu, config = get_op("relu"), Config("register_copy", 2, 16, prefetch=prefetch)
-    assert (
-        "llvm.prefetch" in BACKEND.template(relu).emit(relu, torch.float32, config, host_model(), "source")
-    ) == prefetch
+    assert ("llvm.prefetch" in TEMPLATE.emit(relu, torch.float32, config, host_model(), "source")) == prefetch
     x = torch.randn(200_003)
     assert torch.equal(foretune.get_kernel("relu", x.dtype, x.shape, "cpu", config=config)(x), x.relu())
 
@@ -164,5 +161,5 @@ def test_prefetching_can_be_left_to_the_processor(prefetch):
 )
 def test_a_memory_bound_default_suits_its_processor(processor, size, expected):
     problem = get_op("relu"), torch.float32, (size,), DeviceModel("cpu", *processor.split(), 2)
-    assert BACKEND.templates["elementwise"].default(*problem) == expected
-    assert expected in BACKEND.templates["elementwise"].space(*problem)
+    assert TEMPLATE.default(*problem) == expected
+    assert expected in TEMPLATE.space(*problem)

@@ -12,9 +12,9 @@ import foretune
 from foretune import Config
 from foretune.kernels.backends.cpu import compiler
 from foretune.kernels.backends.cpu.backend import BACKEND
-from foretune.kernels.backends.cpu.host import has_bfloat16_dot_products, host_model
-from foretune.kernels.backends.cpu.ir import Module, vector
-from foretune.kernels.backends.cpu.matmul import template
+from foretune.kernels.backends.cpu.families import matmul
+from foretune.kernels.backends.cpu.host import host_model
+from foretune.kernels.backends.cpu.ir import Function, vector
 from foretune.kernels.backends.cpu.storage import widen_pairs
 from foretune.kernels.config import DeviceModel
 from foretune.kernels.ops import get_op
@@ -35,7 +35,7 @@ def flushed(x):
 def written_out(declaration):
     lanes = int(declaration[1]) // 32
     pairs, floats, words = vector(2 * lanes, "bfloat"), vector(lanes, "float"), vector(lanes, "i32")
-    f = Module().function(f"dot{declaration[1]}", floats, floats, pairs, pairs)
+    f = Function(f"dot{declaration[1]}", floats, floats, pairs, pairs)
     sums, *factors = f.parameters
     (a_even, a_odd), (b_even, b_odd) = (
         map(flushed, widen_pairs(f.emit(words, f"bitcast {x} to {words}"))) for x in factors
@@ -47,7 +47,7 @@ def written_out(declaration):
 @pytest.fixture
 def _runnable(monkeypatch):
     torch.manual_seed(0)
-    if has_bfloat16_dot_products(host_model().arch):
+    if host_model().arch == ARCH:
         return
     real = compiler.load
 
@@ -56,7 +56,7 @@ def _runnable(monkeypatch):
         return real(source._replace(ir=ir.replace("llvm.x86.avx512bf16.dpbf16ps.", "dot")), *rest)
 
     monkeypatch.setattr(compiler, "load", load)
-    monkeypatch.setattr(template, "has_bfloat16_dot_products", lambda arch: True)
+    monkeypatch.setattr(matmul, "_can_pair", lambda dtype, arch: True)
 
 
 def operands(shape, transposed, make=torch.randn):

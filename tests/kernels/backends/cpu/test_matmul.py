@@ -11,8 +11,8 @@ import foretune
 from foretune import Config
 from foretune.kernels.backends.cpu import compiler
 from foretune.kernels.backends.cpu.backend import BACKEND
+from foretune.kernels.backends.cpu.families.matmul.copies import reads_x_in_place
 from foretune.kernels.backends.cpu.host import host_model
-from foretune.kernels.backends.cpu.matmul.copies import packed_for
 from foretune.kernels.backends.cpu.storage import Storage
 from foretune.kernels.config import DeviceModel
 from foretune.kernels.configs.config_file import save_entries
@@ -23,7 +23,7 @@ from foretune.kernels.factory.plan import make_plan
 from foretune.kernels.ops import get_op
 from foretune.kernels.ops.geometry import Product
 from foretune.kernels.problem import Problem
-from support.fenced import OTHER_TARGETS, assert_right_within_bounds, run_by_team, scrambled
+from support.fenced import OTHER_TARGETS, assert_right_within_bounds, pretend_to_have, run_by_team, scrambled
 from support.values import DTYPES
 
 pytestmark = pytest.mark.usefixtures("never_torch")
@@ -175,13 +175,13 @@ def test_concurrent_calls_share_no_scratch():
 
 
 @each_strategy
-def test_no_size_compiles_more_than_warming_does(config, monkeypatch):
-    loaded = set()
-    monkeypatch.setattr(compiler, "load", lambda source, name, *_: loaded.add(source) or 1)
-    monkeypatch.setattr("foretune.kernels.backends.cpu.runtime.bind", lambda *_: None)
-    for *shape, transposed in itertools.product(range(1, 14), (1, 50, 64, 1024), (1, 50_257), (False, True)):
-        TEMPLATE.prepare(LINEAR, torch.float32, config, Product(*shape, True, transposed), torch.device("cpu"))
-    assert loaded == set(TEMPLATE.sources(LINEAR, torch.float32, config, host_model().arch))
+def test_no_size_compiles_more_than_warming_does(config):
+    arch, cases = (
+        host_model().arch,
+        itertools.product(range(1, 14), (1, 50, 64, 1024), (1, 50_257), [True], (False, True)),
+    )
+    used = {TEMPLATE.bind(LINEAR, torch.float32, config, Product(*case), arch).source for case in cases}
+    assert used == set(TEMPLATE.sources(LINEAR, torch.float32, config, arch))
 
 
 def test_the_strategies_compile_to_different_code():
@@ -212,15 +212,14 @@ def test_more_registers_bring_wider_tiles_into_the_search(arch, widths):
     ("arch", "width"), [("x86_64-sse", 8), ("x86_64-avx512", 32), ("x86_64-avx512", 64), ("aarch64-neon", 8)]
 )
 def test_the_tiles_of_other_instruction_sets_are_right(arch, width, strategy, monkeypatch):
-    monkeypatch.setattr(f"{type(TEMPLATE).__module__}.host_model", lambda: DeviceModel("cpu", "other", arch, 2))
+    pretend_to_have(monkeypatch, arch)
     for transposed, dtype in [(False, torch.bfloat16), (True, torch.bfloat16), (False, torch.float16)]:
         assert_right_within_bounds("linear", Config(strategy, 2, width), operands((29, 301, 77), dtype, transposed))
 
 
 @pytest.mark.parametrize("transposed", [False, True])
 def test_wide_tiles_that_read_x_in_place_are_right(transposed, monkeypatch):
-    model = DeviceModel("cpu", "other", "x86_64-avx512", 2)
-    monkeypatch.setattr(f"{type(TEMPLATE).__module__}.host_model", lambda: model)
+    pretend_to_have(monkeypatch, "x86_64-avx512")
     # One stretch of k and several, each height of tile, and the widest block of biases.
     for shape in [(1, 4, 64), (29, 300, 77), (43, 1028, 130), (5, 8, 2047)]:
         config = Config("register_copy", 1, 48, block_n=1024)
@@ -239,7 +238,7 @@ def test_wide_tiles_that_read_x_in_place_are_right(transposed, monkeypatch):
     ],
 )
 def test_x_is_read_in_place_only_where_a_copy_would_not_help(dtype, arch, width, k, in_place):
-    assert packed_for(Storage(dtype, arch), width, Product(64, k, 64, False, False), False).x_in_place == in_place
+    assert reads_x_in_place(Storage(dtype, arch), width, k, paired=False) == in_place
 
 
 @pytest.mark.parametrize(
@@ -292,6 +291,7 @@ def test_an_untuned_call_is_ours_only_where_that_is_known_to_be_faster(op, dtype
     ("config", "cause"),
     [
         (Config("register_copy", 1, 2), "elements_per_thread must be one of"),
+        (Config("register_copy", 1, 1), "needs an elements_per_thread of 4 or more"),
         (Config("register_copy", 1, 16, block_k=1024), "block_k must be one of"),
         (Config("register_copy", 1, 16, blok_m=64), 'did you mean "block_m"'),
         (Config("explicit_parallel", 1, 16, block_k=64), "block_k needs register_copy"),

@@ -9,13 +9,13 @@ import foretune
 from foretune import Config
 from foretune.kernels.backends.cpu import compiler
 from foretune.kernels.backends.cpu.backend import BACKEND
+from foretune.kernels.backends.cpu.families.reduction.tasks import MAX_PANEL
 from foretune.kernels.backends.cpu.host import host_model
-from foretune.kernels.backends.cpu.reduction.schedule import MAX_PANEL, Layout, schedule_of
 from foretune.kernels.config import DeviceModel
 from foretune.kernels.errors import UsageError
 from foretune.kernels.ops import get_op
 from foretune.kernels.ops.geometry import Fold
-from support.fenced import OTHER_TARGETS, assert_right_within_bounds, run_by_team, scrambled
+from support.fenced import OTHER_TARGETS, assert_right_within_bounds, pretend_to_have, run_by_team, scrambled
 from support.values import DTYPES
 
 pytestmark = pytest.mark.usefixtures("never_torch")
@@ -129,21 +129,18 @@ def test_concurrent_calls_share_no_scratch():
 
 @pytest.mark.parametrize("shape", [(1, 2**22, 1), (1, 2**18, 16), (3, 2**20, 3), (1, 64, 2**16), (1, 2**31, 5)])
 def test_few_outputs_still_make_work_for_every_thread(shape):
-    layout = Layout.ROW if shape[2] == 1 else Layout.COLUMNS
-    schedule = schedule_of(Fold(*shape), layout, 32, 64, False)
+    config = Config("register_copy", 64, 32)
+    schedule = TEMPLATE.bind(get_op("sum"), torch.float32, config, Fold(*shape), "x86_64-avx2").parameters
     assert schedule.items >= 64
     assert schedule.panel <= MAX_PANEL
     assert schedule.chunk << schedule.chunk_bits >= shape[1]
 
 
 @pytest.mark.parametrize("config", CONFIGS, ids=strategy)
-def test_no_size_compiles_more_than_warming_does(config, monkeypatch):
-    op, loaded = get_op("sum"), set()
-    monkeypatch.setattr(compiler, "load", lambda source, name, *_: loaded.add(source) or 1)
-    monkeypatch.setattr("foretune.kernels.backends.cpu.runtime.bind", lambda *_: None)
-    for shape in SHAPES:
-        TEMPLATE.prepare(op, torch.float32, config, Fold(*shape), torch.device("cpu"))
-    assert loaded == set(TEMPLATE.sources(op, torch.float32, config, host_model().arch))
+def test_no_size_compiles_more_than_warming_does(config):
+    op, arch = get_op("sum"), host_model().arch
+    used = {TEMPLATE.bind(op, torch.float32, config, Fold(*shape), arch).source for shape in SHAPES}
+    assert used == set(TEMPLATE.sources(op, torch.float32, config, arch))
 
 
 def test_the_strategies_compile_to_different_code():
@@ -164,7 +161,7 @@ def test_other_instruction_sets_have_valid_configs_that_compile(arch):
 
 @pytest.mark.parametrize(("arch", "tile"), [("x86_64-sse", 16), ("x86_64-avx512", 64)])
 def test_the_tiles_of_other_instruction_sets_are_right(arch, tile, monkeypatch):
-    monkeypatch.setattr(f"{type(TEMPLATE).__module__}.host_model", lambda: DeviceModel("cpu", "other", arch, 2))
+    pretend_to_have(monkeypatch, arch)
     for shape in [*SHAPES, (17, 256, 1)]:
         assert_right_within_bounds("sum", Config("register_copy", 2, tile), [torch.randn(shape).half()], (1, False))
 

@@ -8,17 +8,33 @@ import torch
 
 import foretune
 from foretune import Config
-from foretune.kernels.backends.cpu import code_cache, compiler, host, runtime
-from foretune.kernels.backends.cpu.ir import Module
+from foretune.kernels.backends.cpu import compiler, host, runtime
 from support.programs import run_python
 
 
-def threads_that_run(asked, work=1):
-    module = Module()
-    task = runtime.Task(module)
-    task.out.at(task.worker, "i64").store(task.workers)
+class CountsThreads(runtime.Task):
+    def __init__(self):
+        super().__init__()
+        self.out.at(self.worker, "i64").store(self.workers)
+
+
+class AwaitsAnswer(runtime.Task):
+    """It waits for a flag that only another Python thread can set, once that sees that the task has begun."""
+
+    def __init__(self):
+        super().__init__()
+        f = self.f
+        f.line(f"store volatile i64 1, {self.out}")
+        flag = f.variable(0)
+        with f.until(flag, 2**33) as spins:
+            is_set = f.emit("i64", f"load volatile i64, {self.out.at(1, 'i64')}") > 0
+            flag.set(is_set.select(f.integer(2**40), spins + 1))
+        self.out.at(2, "i64").store(flag.get())
+
+
+def threads_that_run(asked):
     seen = torch.zeros(1024, dtype=torch.int64)
-    runtime.bind(compiler.load(compiler.Source(str(module)), "task"), asked, work, [])(seen, (), ())
+    runtime.launch_of(runtime.Binding(CountsThreads.written().source, asked, 1, []))(seen, (), ())
     assert set(seen.tolist()) == {0, seen.count_nonzero().item()}
     return seen.count_nonzero().item()
 
@@ -44,7 +60,7 @@ def test_a_quota_caps_the_threads(monkeypatch):
 
 def test_one_thread_does_it_all_without_openmp(monkeypatch):
     monkeypatch.setattr(runtime, "_openmp", dict)
-    monkeypatch.setattr(runtime, "_method", runtime._method.__wrapped__)
+    monkeypatch.setattr(runtime, "_method_address", runtime._method_address.__wrapped__)
     assert threads_that_run(16) == 1
 
 
@@ -72,16 +88,6 @@ def test_container_quotas_are_read(tmp_path, files, quotas):
 
 
 def test_a_large_call_releases_the_gil():
-    # The task waits for a flag that only another Python thread can set, once it sees that the task has begun.
-    module = Module()
-    task = runtime.Task(module)
-    f = task.function
-    f.line(f"store volatile i64 1, {task.out}")
-    flag = f.variable(0)
-    with f.until(flag, 2**33) as spins:
-        is_set = f.emit("i64", f"load volatile i64, {task.out.at(1, 'i64')}") > 0
-        flag.set(is_set.select(f.integer(2**40), spins + 1))
-    task.out.at(2, "i64").store(flag.get())
     words = torch.zeros(3, dtype=torch.int64)
 
     def answer():
@@ -91,7 +97,7 @@ def test_a_large_call_releases_the_gil():
 
     other = threading.Thread(target=answer)
     other.start()
-    runtime.bind(compiler.load(compiler.Source(str(module)), "task"), 1, 2**20, [])(words, (), ())
+    runtime.launch_of(runtime.Binding(AwaitsAnswer.written().source, 1, 2**20, []))(words, (), ())
     other.join()
     assert words[2] == 2**40
 
@@ -179,7 +185,8 @@ def test_another_processors_code_is_never_loaded(compiles, tmp_path, monkeypatch
     assert compiles[1:] == [here]
     (own,) = set(tmp_path.rglob("*.o")) - {foreign}
     foreign.replace(own)
-    assert code_cache.read(own.stem) is None
+    compiler.object_code(SOURCE)
+    assert compiles[1:] == [here, here]
 
 
 def test_sizes_threads_and_scalars_cause_no_compile(monkeypatch):

@@ -113,8 +113,8 @@ def test_threads_run_from_one_warp_to_1024(model, warp):
 @pytest.mark.parametrize(
     ("name", "config", "model", "cause"),
     [
-        ("relu", Config("direct", 2048), H100, "threads must be a power of two from 32 to 1024"),
-        ("relu", Config("direct", 32), MI300X, "from 64 to 1024 on this GPU, not 32"),
+        ("relu", Config("direct", 2048), H100, "threads must be one of 32, 64, 128, 256, 512, 1024, not 2048"),
+        ("relu", Config("direct", 32), MI300X, "one of 64, 128, 256, 512, 1024, not 32"),
         ("relu", Config("register_copy", 64, 3), H100, "elements_per_thread must be"),
         ("relu", Config("direct", 64, streaming=True), H100, 'no knob "streaming"'),
         ("relu", Config("direct", 64), DeviceModel("cuda", "", "hopper", 1), "written like sm_90"),

@@ -11,7 +11,7 @@ import torch
 
 pytest.importorskip("triton")
 
-from foretune.kernels.backends.gpu.elementwise import divisor
+from foretune.kernels.backends.gpu.families.elementwise import divisor
 
 CAN_BUILD = shutil.which("gcc") and Path(sysconfig.get_path("include"), "Python.h").exists()
 

@@ -61,7 +61,7 @@ def test_the_entry_in_this_models_file_is_the_one_launched(config_dir, model, wa
 
 def test_an_entry_that_cannot_launch_gives_a_warning_and_the_default(recorded, config_dir):
     save_entries(config_dir, H100, [Entry(Problem("relu", "float16", (64,)), Config("direct", 2048).as_dict())])
-    with pytest.warns(foretune.ForetuneWarning, match="threads must be a power of two from 32 to 1024"):
+    with pytest.warns(foretune.ForetuneWarning, match="threads must be one of 32, .*, 1024, not 2048"):
         foretune.relu(torch.zeros(64, dtype=HALF))
     assert recorded.launches[0].warps == 8
 

@@ -11,7 +11,7 @@ pytest.importorskip("triton")
 
 from foretune.kernels.backends.gpu import launching
 from foretune.kernels.backends.gpu.backend import BACKEND
-from foretune.kernels.backends.gpu.elementwise import divisor
+from foretune.kernels.backends.gpu.families.elementwise import divisor
 from foretune.kernels.config import Config
 from foretune.kernels.dtypes import DTYPES
 from foretune.kernels.ops import get_op

@@ -13,7 +13,7 @@ pytest.importorskip("triton")
 from foretune import ForetuneWarning
 from foretune.autotune.failures import failure_of
 from foretune.kernels import errors
-from foretune.kernels.backends.gpu import capture, timer
+from foretune.kernels.backends.gpu import timer
 
 pytestmark = pytest.mark.triton
 
@@ -109,10 +109,10 @@ def device(recorded, monkeypatch):
     for name, value in allocator.items():
         monkeypatch.setattr(torch._C, name, value, raising=False)
     monkeypatch.setattr(threading, "enumerate", lambda: [threading.current_thread()])
-    capture.capture_stream.cache_clear()
+    timer.capture_stream.cache_clear()
     device.timer = device.new_timer()
     yield device
-    capture.capture_stream.cache_clear()
+    timer.capture_stream.cache_clear()
 
 
 def test_a_sample_follows_a_flush_and_counts_neither_it_nor_the_launches(device):

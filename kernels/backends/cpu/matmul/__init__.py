@@ -1,1 +1,0 @@
-"""The matmul family on the CPU."""

@@ -1,1 +1,0 @@
-"""The reduction family on the CPU."""

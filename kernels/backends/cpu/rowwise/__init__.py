@@ -1,1 +1,0 @@
-"""The row-wise family on the CPU."""

@@ -1,0 +1,1 @@
+"""The GPU's templates. Each module has the name of a family, and defines `TEMPLATE`."""
