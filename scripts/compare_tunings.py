@@ -7,7 +7,7 @@ from pathlib import Path
 from foretune.autotune.benchmarks.compare import SharedMemory
 from foretune.autotune.benchmarks.harness import Bench, Case
 from foretune.kernels.backends import parse_device
-from foretune.kernels.config import Config
+from foretune.kernels.config import Config, parse_config
 from foretune.kernels.configs.config_file import read_config_file
 
 _PASSES, _ROUNDS, _CLOSE = 3, 21, 1.05
@@ -30,7 +30,7 @@ if __name__ == "__main__":
     files = [read_config_file(folder / bench.model.file_name).entries for folder in args.folders]
     shared, same, apart = [problem for problem in files[0] if problem in files[1]], 0, 0
     for problem in shared:
-        winners = [None if file[problem].use == "torch" else Config(**file[problem].config) for file in files]
+        winners = [None if file[problem].use == "torch" else parse_config(file[problem].config) for file in files]
         if winners[0] == winners[1]:
             same += 1
             continue

@@ -5,6 +5,7 @@ import statistics
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 from foretune.autotune.benchmarks.harness import Bench, Case
@@ -37,7 +38,8 @@ class Finding(NamedTuple):
     basis: str
 
 
-class Summary(NamedTuple):
+@dataclass(frozen=True)
+class Summary:
     """Reduces a figure over the rows `where` selects. A field in `name`, such as `{op}`, makes a line per value."""
 
     name: str

@@ -27,7 +27,8 @@ def ops_to_check(names: Sequence[str] | None, device: torch.device) -> list[Op]:
 
 def selftest_jobs(ops: Sequence[Op], dtypes: Sequence[torch.dtype], device: torch.device) -> list[ChildJob]:
     """Each one's name starts with its op and dtype."""
-    jobs, kinds = [], set()
+    jobs: list[ChildJob] = []
+    kinds = set()
     for op in ops:
         jobs += (ChildJob(f"{op.name} {dtype_name(d)}", partial(check_op, op.name, d, device)) for d in dtypes)
         # Indexing belongs to the template, so one op of each kind stands for the rest.

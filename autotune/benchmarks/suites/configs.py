@@ -12,7 +12,7 @@ from dataclasses import replace
 import torch
 
 from foretune.autotune.benchmarks.compare import SharedMemory, compare
-from foretune.autotune.benchmarks.harness import MODEL_SHAPES, PROMPT, TOKEN, Bench, Case, Timed, nearest_first
+from foretune.autotune.benchmarks.harness import MODEL_SHAPES, PROMPT, TOKEN, Bench, Case, nearest_first
 from foretune.autotune.benchmarks.results import Chart, Row, Summary, labelled, mean_and_worst, note, suite
 from foretune.kernels.config import Config
 from foretune.kernels.errors import CompileError, ForetuneError
@@ -25,16 +25,15 @@ _MOST_AT_ONCE = 24
 def _ranked(bench: Bench, case: Case, configs: Sequence[Config], rounds: int) -> list[Config]:
     """Those that can run, fastest first. The samples that choose a config flatter it, so they are never reported."""
     dropped = bench.backend.screen(case.op, case.dtype, case.stored, configs, bench.device)
-    inputs, times = SharedMemory(bench.device, case).inputs(case), {}
-    calls: list[tuple[Config, Timed]] = []
+    inputs, calls = SharedMemory(bench.device, case).inputs(case), []
     for config in (config for config in configs if config not in dropped):
         try:
             (call := bench.call(case, config))(*inputs)
             calls.append((config, (call, inputs)))
         except CompileError as error:
             note(f"{case}: left out {config}: {error}")
-    for start in range(0, len(calls), _MOST_AT_ONCE):
-        times |= replace(bench, rounds=rounds, warmup=0).time(dict(calls[start : start + _MOST_AT_ONCE]))
+    quick, batches = replace(bench, rounds=rounds, warmup=0), range(0, len(calls), _MOST_AT_ONCE)
+    times = {config: t for at in batches for config, t in quick.time(dict(calls[at : at + _MOST_AT_ONCE])).items()}
     return sorted(times, key=lambda config: times[config].median)
 
 

@@ -28,7 +28,7 @@ LINEAR_SHAPE = (128, 256, 256)
 _RIVALS = {"vs_torch": "eager torch", "vs_compiled": "torch.compile"}
 _OVER_EAGER = Chart("vs_torch", "Speed-up over eager torch", "{op} {shape}", logarithmic=True)
 _OVER_BEST = _OVER_EAGER._replace(
-    figure=lambda row: row.get("vs_best", row["vs_torch"]), caption="Speed-up over the fastest rival"
+    figure=lambda row: row.get("vs_best") or row["vs_torch"], caption="Speed-up over the fastest rival"
 )
 
 
