@@ -10,27 +10,31 @@ import sys
 from collections.abc import Callable, Iterable
 from fractions import Fraction
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from foretune.autotune.failures import first_line
 from foretune.kernels.backends import parse_device
 from foretune.kernels.config import Shape
-from foretune.kernels.configs.size_range import SizeRange
 from foretune.kernels.dtypes import DTYPES, parse_dtype
-from foretune.kernels.errors import UsageError, quote, warn
+from foretune.kernels.errors import UsageError, quote
 from foretune.kernels.ops import Op, all_ops, get_op
 
-_SIZE = re.compile(r"(\d{1,19}(?:\.\d{1,9})?)(?:([kmg])i?|e(\d{1,2})|(?:\^|\*\*)(\d{1,2}))?", re.ASCII)
+Sizes = Shape | dict[str, int]
+"""A shape as it was typed: by position, or by name."""
+
+GROUPED_DIGITS = re.compile(r"(?<!\d)\d{1,3}(?:[,\s]\d{3})+(?!\d)")
+_SIZE = re.compile(r"(\d{1,19}(?:\.\d{1,9}(?=[kmge]))?)(?:([kmg])i?|e(\d{1,2})|(?:\^|\*\*)(\d{1,2}))?", re.ASCII)
+_SIZE_NAME = re.compile(r"(?<!\w)([^\W\d]\w*)\s*<?=\s*")
 _BETWEEN_SIZES = re.compile(r"\s*(?:[x,\N{MULTIPLICATION SIGN}]|(?<!\*)\*(?!\*))\s*|\s+")
 _DURATION = re.compile(r"(\d{0,9}\.?\d{1,9}) *((?:hour|hr|minute|min|second|sec)s?|[hms]) *", re.ASCII)
 _SECONDS = {"h": 3600, "m": 60, "s": 1}
-_GROUPED_DIGITS = re.compile(r"\d{1,3}(?:[,\s]\d{3})+|\d{1,3}\.000")
 
-_OPTIONS: dict[str, dict[str, str]] = {
+_OPTIONS: dict[str, dict[str, Any]] = {
     "op": {"action": "append", "help": "an op; repeat it, use commas, or say all"},
     "dtype": {"action": "append", "help": "float16, bfloat16 or float32; repeat it or use commas"},
-    "shape": {"action": "append", "help": "such as 1024x4096 or 4M; repeat it for more"},
+    "shape": {"action": "append", "help": "such as 1024x4096, 4M or M=128,N=64; repeat it for more"},
     "device": {"help": "cpu, cuda or cuda:1 (default: the GPU if there is one)"},
     "import": {
         "action": "append",
@@ -45,7 +49,7 @@ _OPTIONS: dict[str, dict[str, str]] = {
 def add_options(parser: argparse.ArgumentParser, *names: str) -> None:
     """Add the shared options `names`. `--op`, `--dtype`, `--shape` and `--import` give a list, or None."""
     for name in names:
-        parser.add_argument(f"--{name}", **_OPTIONS[name])  # type: ignore[arg-type]
+        parser.add_argument(f"--{name}", **_OPTIONS[name])
 
 
 def whole_number(least: int) -> Callable[[str], int]:
@@ -99,105 +103,64 @@ def parse_dtypes(values: Iterable[str] | None) -> list[torch.dtype]:
 
 
 def parse_shapes(values: Iterable[str] | None) -> list[Shape]:
-    """The shapes that `--shape` gives, as typed: `op.stored_shape` makes a key of one."""
-    return list(dict.fromkeys(map(parse_shape, values or ())))
+    """The shapes that `--shape` gives, for a command that takes them only by position."""
+    shapes = list(map(parse_shape, values or ()))
+    if any(isinstance(shape, dict) for shape in shapes):
+        raise UsageError("this command takes a shape without names, such as 1024x4096")
+    return list(dict.fromkeys(shape for shape in shapes if isinstance(shape, tuple)))
 
 
-def parse_shape(text: str) -> Shape:
-    """Read `1024x4096`, `1024,4096`, `(1024, 4096)` or `4M`, where K, M and G are powers of 1024."""
+def parse_shape(text: str) -> Sizes:
+    """Read `1024x4096`, `(1024, 4096)`, `M=1024,N=4096` or `4M`, where K, M and G are powers of 1024."""
     if ".." in text:
         raise UsageError(f"shape {quote(text)} is a range, and this command takes single shapes")
-    inner = _unwrapped(text)
-    parts = _BETWEEN_SIZES.split(inner)
-    # 1,000,000 has an axis of "000" only as a slip.
-    if re.fullmatch(r"\d{1,3}(,\d{3})+", inner) and any(part.startswith("0") for part in parts):
-        raise UsageError(f"commas part the axes of shape {quote(text)}; write {inner.replace(',', '')}")
-    shape = tuple(_parse_size(part, text) for part in parts)
-    if 0 in shape:
-        advice = f"; did you mean {_ungrouped(text)}?" if _grouped_numbers(text) else ""
-        raise UsageError(f"shape {quote(text)} has no elements; every size must be 1 or more{advice}")
+    return parse_range(text)[0]
+
+
+def parse_range(text: str) -> tuple[Sizes, Sizes]:
+    """The two ends of a shape in which any axis may be a range, as in `1..512x576x1536`."""
+    shape, names = f"shape {quote(text)}", _SIZE_NAME.findall(text)
+    bare = _SIZE_NAME.sub("", text).lower().replace("_", "").strip().removeprefix("torch.size").strip("()[]").strip()
+    inner = re.sub(r"\s*\.\.\s*", "..", bare.removesuffix(","))
+    parts, gaps = _BETWEEN_SIZES.split(inner), {gap.strip() for gap in _BETWEEN_SIZES.findall(inner)}
+    if (number := GROUPED_DIGITS.search(inner)) and re.search(r"\D0", number[0]):  # No axis starts with 0.
+        digits = "".join(filter(str.isdigit, number[0]))
+        raise UsageError(f"{shape} has digits in groups, which part axes; write {digits}")
+    # A list of shapes would pass for one with more axes.
+    if len(gaps) > 1 or (len(inner.splitlines()) > 1 and not text.rstrip().endswith((")", "]"))):
+        raise UsageError(f"{shape} reads as several; give one to each --shape, such as 1024x4096")
+    lows, highs = zip(*(_parse_axis(part, shape) for part in parts), strict=True)
+    if names:
+        if not len(names) == len(set(names)) == len(parts):
+            raise UsageError(f"{shape} must name each size once, as in M=128,N=64")
+        return dict(zip(names, lows, strict=True)), dict(zip(names, highs, strict=True))
     # Commas and spaces list ops and dtypes, so people list sizes with them too. As axes, these would make terabytes.
-    if {",", " "} & {*_gaps(inner)} and min(shape) >= 10**6:
-        raise UsageError(f"commas and spaces part the axes of shape {quote(text)}; repeat --shape for several sizes")
-    if math.prod(shape) >= 2**60:
-        raise UsageError(f"shape {quote(text)} has more elements than any device holds")
-    return shape
-
-
-def parse_range(text: str) -> SizeRange:
-    """Read a shape in which any axis may be a range, as in `1..512x576x1536`."""
-    for number in (number for end in text.split("..") for number in _grouped_numbers(end)):
-        if re.search(r"[,\s]0", number):  # No axis starts with 0, so these are the digits of one size.
-            raise UsageError(f"range {quote(text)} has digits in groups, which part axes; write {_ungrouped(number)}")
-    parts = _BETWEEN_SIZES.split(re.sub(r"\s*\.\.\s*", "..", _unwrapped(text)))
-    lows, highs = [], []
-    for part in parts:
-        low, dots, high = part.partition("..")
-        if dots and not (low and high):
-            raise UsageError(f"range {quote(text)} lacks an end; give both, as in 1..512")
-        lows.append(_parse_size(low, text))
-        highs.append(_parse_size(high or low, text))
-        if lows[-1] > highs[-1]:
-            raise UsageError(f"range {quote(text)} is reversed, and so holds no size; did you mean {high}..{low}?")
-    if 0 in lows:
-        raise UsageError(f"range {quote(text)} has shapes with no elements; every size must be 1 or more")
+    if gaps & {",", ""} and min(lows) >= 10**6:
+        raise UsageError(f"commas and spaces part the axes of {shape}; repeat --shape for several sizes")
     if math.prod(highs) >= 2**59:
-        raise UsageError(f"range {quote(text)} ends at more elements than any device holds")
-    return SizeRange(tuple(lows), tuple(highs))
+        raise UsageError(f"{shape} has more elements than any device holds")
+    return lows, highs
 
 
-def _unwrapped(text: str) -> str:
-    """One shape without its brackets. A list of shapes is refused, since it would pass for one with more axes."""
-    inner = text.strip().lower().replace("_", "").removeprefix("torch.size").strip("()[] ")
-    gaps = "".join(_gaps(inner.removesuffix(",")))
-    # Axes are parted in one way. The digits of 8x1,536 get advice of their own, but 8x64,128x64 is two shapes.
-    is_mixed = len(set(gaps)) > 1 and (not _grouped_numbers(text) or re.search(r"x[, ]+x", gaps))
-    if is_mixed or (len(inner.splitlines()) > 1 and not text.rstrip().endswith((")", "]"))):
-        raise UsageError(f"shape {quote(text)} reads as several; give one to each --shape, such as 1024x4096")
-    return inner.strip().removesuffix(",")
+def _parse_axis(part: str, shape: str) -> tuple[int, int]:
+    first, dots, last = part.partition("..")
+    if dots and not (first and last):
+        raise UsageError(f"{shape} lacks an end of its range; give both, as in 1..512")
+    low, high = _parse_size(first, shape), _parse_size(last or first, shape)
+    if low > high:
+        raise UsageError(f"{shape} is reversed, and so holds no size; did you mean {last}..{first}?")
+    if not low:
+        raise UsageError(f"{shape} has no elements; every size must be 1 or more")
+    return low, high
 
 
-def _gaps(text: str) -> list[str]:
-    """What parts each axis from the next: an x, a comma or a space."""
-    gaps = _BETWEEN_SIZES.findall(re.sub(r"\s*\.\.\s*", "..", text.strip()))
-    return [{"": " ", ",": ","}.get(gap.strip(), "x") for gap in gaps]
-
-
-def warn_of_grouped_digits(values: Iterable[str] | None, ops: Iterable[Op]) -> None:
-    """Warn of each `--shape` that is read as several axes, but looks like one number with its digits in groups.
-
-    An op of one axis multiplies the axes out, so nothing else would show the slip. For the others `64,768,768` is a
-    fine shape, and only a group that starts with 0 gives one away.
-    """
-    has_one_axis = any(len(op.axes) == 1 for op in ops)
-    for text in dict.fromkeys(values or ()):
-        if any(has_one_axis or re.search(r"\D0", number) for number in _grouped_numbers(text)):
-            shape = parse_shape(text)
-            meaning = f"{'x'.join(map(str, shape))}, which is {math.prod(shape)} elements"
-            warn(f"shape {quote(text)} is read as {meaning}; did you mean {_ungrouped(text)}?")
-
-
-def _grouped_numbers(text: str) -> list[str]:
-    # What is in brackets is a tuple, and never matches.
-    parts = re.split(r"[x*\N{MULTIPLICATION SIGN}]", text.lower())
-    return [part.strip() for part in parts if _GROUPED_DIGITS.fullmatch(part.strip())]
-
-
-def _ungrouped(text: str) -> str:
-    for number in _grouped_numbers(text):
-        text = text.replace(number, re.sub(r"\D", "", number))
-    return "".join(text.split())
-
-
-def _parse_size(part: str, text: str) -> int:
-    if match := _SIZE.fullmatch(part):
+def _parse_size(word: str, shape: str) -> int:
+    if match := _SIZE.fullmatch(word):
         number, unit, tens, power = match.groups()
         size = Fraction(number) ** int(power or 1) * 10 ** int(tens or 0) * 1024 ** " kmg".index(unit or " ")
         if size.denominator == 1:
             return int(size)
-    if re.search(r"\.\.|^[.=]|\w[-:\N{EN DASH}\N{HORIZONTAL ELLIPSIS}]\d", part):
-        raise UsageError(f"malformed shape {quote(text)}; a range is two sizes with two dots between, as in 1..512")
-    raise UsageError(f"malformed shape {quote(text)}; write whole sizes, such as 1024x4096, 1024,4096 or 4M")
+    raise UsageError(f"malformed {shape}; write whole sizes, such as 1024x4096 or 4M, and a range as in 1..512")
 
 
 def parse_devices(text: str | None) -> list[torch.device]:

@@ -1,5 +1,6 @@
 """Tables for terminals, pipes and Markdown. Cells may come from anyone's file, so all text stays plain."""
 
+import json
 import re
 import sys
 from collections.abc import Iterable, Sequence
@@ -26,13 +27,17 @@ def markdown_text(value: object) -> str:
 
 def print_line(value: object) -> None:
     """Print one line of plain text to stdout."""
-    print(_encodable(plain(value)))
+    print(_printable(value))
 
 
 def print_text(text: str) -> None:
     """Print several lines of plain text, such as a Markdown document, to stdout."""
-    for line in text.split("\n"):
-        print_line(line)
+    print("\n".join(map(_printable, text.split("\n"))))
+
+
+def print_json(value: object) -> None:
+    """Print `value` to stdout. Paths become strings."""
+    print(json.dumps(value, indent=2, default=str))
 
 
 def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]], title: str | None = None) -> None:
@@ -44,7 +49,7 @@ def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]], title:
     from rich.table import Table
     from rich.text import Text
 
-    head, *body = ([_encodable(plain(cell)) for cell in row] for row in (headers, *rows))
+    head, *body = (list(map(_printable, row)) for row in (headers, *rows))
     figures = _figure_columns(len(head), body)
     if title:
         print_line(title)
@@ -77,6 +82,6 @@ def _padded(cell: str, gap: int, to_the_right: bool) -> str:
     return " " * gap + cell if to_the_right else cell + " " * gap
 
 
-def _encodable(text: str) -> str:
+def _printable(value: object) -> str:
     encoding = sys.stdout.encoding or "utf-8"
-    return text.encode(encoding, "backslashreplace").decode(encoding)
+    return plain(value).encode(encoding, "backslashreplace").decode(encoding)

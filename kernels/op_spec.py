@@ -28,7 +28,7 @@ class OpSpec(KernelSpec):
     needs_evidence = False
 
     def __init__(self, op: Op) -> None:
-        self.op, self.name = op, op.name
+        self.op, self.name, self.axes = op, op.name, op.axes
         # A weight that lies another way has no timings of its own, and takes only the config.
         self.lends_losing_configs = op.weight is not None
 

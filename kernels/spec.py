@@ -50,6 +50,9 @@ class KernelSpec(ABC):
 
     name: str
 
+    axes: tuple[str, ...] = ()
+    """Names for the sizes of a shape, where its problems have none."""
+
     needs_evidence = True
     """Whether a config may be wrong at other sizes or after an edit, as with any kernel that we didn't generate."""
 

@@ -5,16 +5,16 @@ Only the command that runs is imported.
 """
 
 import argparse
+import contextlib
 import importlib
 import importlib.metadata
 import os
 import sys
 import warnings
 from collections.abc import Sequence
-from typing import NoReturn
+from typing import Any, NoReturn, TextIO
 
 from foretune.autotune.failures import failure_kind, first_line
-from foretune.autotune.streams import guarded_streams
 from foretune.autotune.tables import plain
 from foretune.kernels.errors import ForetuneError, ForetuneWarning, UsageError, unknown
 
@@ -32,6 +32,7 @@ COMMANDS = {
     "warmup": "Compile every tuned kernel, and the defaults, into the cache.",
 }
 
+_OVERVIEW = "usage: foretune COMMAND [OPTION...]\n\ncommands:\n{}\n`foretune COMMAND --help` lists a command's options."
 # What a shell reports for a process that SIGINT or SIGPIPE ended.
 _INTERRUPTED, _PIPE_CLOSED = 130, 141
 
@@ -41,60 +42,79 @@ class _Parser(argparse.ArgumentParser):
         raise UsageError(f"{message}; see `{self.prog} --help`")
 
 
+class _Remarks:
+    """Standard error. A full disk there only loses remarks, and must not end hours of tuning."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> int:
+        if isinstance(error := _write(self._stream, text), BrokenPipeError):
+            raise error
+        return len(text)
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     """Run `foretune` with the arguments `argv`, and return its exit status."""
-    with guarded_streams():
-        try:
-            return _run(list(sys.argv[1:] if argv is None else argv))
-        except BrokenPipeError:
-            return _PIPE_CLOSED
+    with contextlib.ExitStack() as stack, warnings.catch_warnings(), contextlib.suppress(BrokenPipeError):
+        # Python has None for a stream that was closed before it started. Read-only, its stand-in fails like any other.
+        closed = stack.enter_context(open(os.open(os.devnull, os.O_RDONLY), "w"))
+        stack.enter_context(contextlib.redirect_stdout(sys.stdout or closed))
+        stack.enter_context(contextlib.redirect_stderr(_Remarks(sys.stderr or closed)))  # type: ignore[type-var]
+        stack.callback(_write, sys.stdout, "")
+        warnings.showwarning = _show_warning
+        return _run(list(sys.argv[1:] if argv is None else argv))
+    return _PIPE_CLOSED
 
 
 def _run(argv: list[str]) -> int:
     try:
-        with warnings.catch_warnings():
-            _show_our_warnings_plainly()
-            status = _dispatch(argv)
+        status = _dispatch(argv)
         sys.stdout.flush()
         return status
-    except ForetuneError as error:
-        return _fail(error, 2 if isinstance(error, UsageError) else 1)
     except KeyboardInterrupt:
         print("interrupted", file=sys.stderr)
         return _INTERRUPTED
-    except BrokenPipeError:
-        raise
-    except OSError as error:
-        return _fail(_cause_of(error), 1)
-    except (MemoryError, RuntimeError) as error:
-        if failure_kind(error) != "out of memory":
+    except (ForetuneError, OSError, MemoryError, RuntimeError) as error:
+        if isinstance(error, BrokenPipeError) or not (cause := _cause_of(error)):
             raise
-        return _fail(f"out of memory ({first_line(error)}); choose a smaller shape, or free some memory", 1)
+        print(f"error: {plain(cause)}", file=sys.stderr)
+        return 2 if isinstance(error, UsageError) else 1
 
 
-def _cause_of(error: OSError) -> str:
+def _cause_of(error: Exception) -> str | None:
+    """What to tell the user, or None for a bug, which gets its traceback."""
+    if isinstance(error, ForetuneError):
+        return str(error)
+    if not isinstance(error, OSError):
+        advice = f"out of memory ({first_line(error)}); choose a smaller shape, or free some memory"
+        return advice if failure_kind(error) == "out of memory" else None
     try:
         os.getcwd()
     except FileNotFoundError:
         return f"the working folder is gone, so change to another ({first_line(error)})"
-    return first_line(error)
+    return f"can't write the output: {error.strerror}" if _write(sys.stdout, "") else first_line(error)
 
 
-def _fail(cause: object, status: int) -> int:
-    print(f"error: {plain(cause)}", file=sys.stderr)
-    return status
+def _write(stream: TextIO, text: str) -> OSError | None:
+    """Write and flush. A stream that fails is sent nowhere, since Python would flush it again as it exits."""
+    try:
+        print(text, end="", file=stream, flush=True)
+    except OSError as error:
+        with contextlib.suppress(OSError), open(os.devnull, "w") as nowhere:
+            os.dup2(nowhere.fileno(), stream.fileno())
+        return error
+    return None
 
 
-def _show_our_warnings_plainly() -> None:
-    show_others = warnings.showwarning
-
-    def show(message: Warning | str, category: type[Warning], *place: object, **more: object) -> None:
-        if issubclass(category, ForetuneWarning):
-            print(f"warning: {plain(message)}", file=sys.stderr)
-        else:
-            show_others(message, category, *place, **more)  # type: ignore[arg-type]
-
-    warnings.showwarning = show
+def _show_warning(message: Any, category: type[Warning], filename: str, lineno: int, *_: Any, **__: Any) -> None:
+    is_ours = issubclass(category, ForetuneWarning)
+    sys.stderr.write(
+        f"warning: {plain(message)}\n" if is_ours else warnings.formatwarning(message, category, filename, lineno)
+    )
 
 
 def _dispatch(argv: list[str]) -> int:
@@ -102,7 +122,8 @@ def _dispatch(argv: list[str]) -> int:
         argv = [argv[1], "--help"]
     name = argv[0] if argv else ""
     if name in ("-h", "--help", "help", ""):
-        print(_overview(), file=sys.stdout if name else sys.stderr)
+        listed = "".join(f"  {command:<10}{summary}\n" for command, summary in COMMANDS.items())
+        print(_OVERVIEW.format(listed), file=sys.stdout if name else sys.stderr)
         return 0 if name else 2
     if name == "--version":
         print(f"foretune {_version()}")
@@ -123,12 +144,6 @@ def _dispatch(argv: list[str]) -> int:
     if rest:
         parser.error(f"unexpected argument {rest[0]!r}")
     return int(command.run(args))
-
-
-def _overview() -> str:
-    lines = ["usage: foretune COMMAND [OPTION...]", "", "commands:"]
-    lines += (f"  {name:<10}{summary}" for name, summary in COMMANDS.items())
-    return "\n".join([*lines, "", "`foretune COMMAND --help` lists a command's options."])
 
 
 def _version() -> str:

@@ -50,7 +50,7 @@ def run(args: argparse.Namespace) -> int:
     if args.measure:
         # Only now, since it loads the tuner.
         from foretune.autotune.run.audit import measure_files
-        from foretune.autotune.run.plan import Selection
+        from foretune.autotune.selection import Selection
 
         with contextlib.redirect_stdout(sys.stderr):
             measure_files(checker, Selection.parse(args.op, args.dtype, args.shape), args.device)

@@ -8,7 +8,7 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-from foretune.autotune.arguments import add_options, import_modules, matches, parse_shapes, split_names
+from foretune.autotune.arguments import add_options, import_modules
 from foretune.autotune.review.figures import (
     ENTRY_HEADERS,
     RULE_HEADERS,
@@ -20,22 +20,21 @@ from foretune.autotune.review.figures import (
 )
 from foretune.autotune.review.files import warn_of_typos_in
 from foretune.autotune.review.rules import rule_standing
-from foretune.autotune.run.plan import Selection, dtype_names
+from foretune.autotune.selection import Selection, resized
 from foretune.autotune.tables import print_line, print_table
 from foretune.kernels.backends import parse_device, require_backend
-from foretune.kernels.catalog import find_spec, get_spec
+from foretune.kernels.catalog import find_spec
 from foretune.kernels.config import DeviceModel
 from foretune.kernels.configs.entry import Entry, entry_fields
 from foretune.kernels.configs.fields import problem_fields
 from foretune.kernels.configs.in_force import in_force
 from foretune.kernels.configs.lookup import Choice, ConfigChooser, entries_in_force, explain_choice
 from foretune.kernels.configs.rule_in_force import RuleEntry
-from foretune.kernels.configs.size_range import spell
 from foretune.kernels.configs.validity import state_of
-from foretune.kernels.errors import NotTunedError, UsageError
+from foretune.kernels.errors import NotTunedError, UsageError, quote
 from foretune.kernels.folders import config_folders
 from foretune.kernels.modes import current_mode
-from foretune.kernels.ops import find_op, registry
+from foretune.kernels.ops import find_op
 from foretune.kernels.problem import Problem
 from foretune.kernels.spec import Knobs
 
@@ -48,11 +47,13 @@ def run(args: argparse.Namespace) -> int:
     import_modules(args.imports)
     device, mode = parse_device(args.device), current_mode()
     model = require_backend(device).identify(device)
-    selection = _selection(args, model)
+    tuned = [entry.problem for entry, _ in entries_in_force(model)]
+    selection = Selection.parse(args.op, args.dtype, args.shape, dict.fromkeys(problem.op for problem in tuned))
     if not args.json:
         print_line(f"device: {model}" + ("" if mode == "tuned" else f", in mode {mode}"))
     if selection.ops and selection.shapes:
-        found = {"choices": [_explain(problem, model, mode, args.json) for problem in _problems(selection, model)]}
+        problems = dict.fromkeys(problem for op in selection.ops for problem in _problems(selection, op, tuned))
+        found = {"choices": [_explain(problem, model, mode, args.json) for problem in problems]}
     else:
         found = {"entries": _list_entries(selection, model, args.json)}
     if args.json:
@@ -60,40 +61,21 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _selection(args: argparse.Namespace, model: DeviceModel) -> Selection:
-    """A kernel that was tuned inside a program is known only by its entries, and `--op` may be a pattern for those."""
-    names = split_names(args.op, "op")
-    on_file = dict.fromkeys(kind.op for kind in in_force(model).groups if kind.unkeyed)
-    matched = {
-        name: found
-        for name in names
-        if not registry.find(name) and (found := [op for op in on_file if matches(name, op)])
-    }
-    if not matched:
-        return Selection.parse(args.op, args.dtype, args.shape)
-    ops = [op for name in names for op in matched.get(name) or [get_spec(name).name]]
-    dtypes = [name for typed in split_names(args.dtype, "dtype") for name in dtype_names(typed, only_ops=False)]
-    return Selection(ops, dtypes, parse_shapes(args.shape))
-
-
-def _problems(selection: Selection, model: DeviceModel) -> list[Problem]:
-    defined = [
-        name for name in selection.ops if name == "all" or ((spec := find_spec(name)) and not spec.depends_on_device)
-    ]
-    problems = replace(selection, ops=defined).problems()
-    if others := [name for name in selection.ops if name not in defined]:
-        wanted = Selection(others, selection.dtypes)
-        tuned = [entry.problem for entry, _ in entries_in_force(model) if wanted.admits(entry.problem)]
-        if not tuned:
-            raise UsageError(f"no entry of {others[0]} has this dtype; leave out --dtype and --shape to list them")
-        for shape in selection.shapes:
-            if not (alike := [each.at(shape) for each in tuned if len(each.shape) == len(shape)]):
-                example = spell(tuned[0].shape)
-                raise UsageError(
-                    f"give a shape of {tuned[0].op} with the axes that its entries have, such as {example}"
-                )
-            problems += alike
-    return list(dict.fromkeys(problems))
+def _problems(selection: Selection, op: str, tuned: list[Problem]) -> list[Problem]:
+    """A kernel that only its program can call has the kinds that its entries have."""
+    known = [problem for problem in tuned if Selection([op], selection.dtypes).admits(problem)]
+    try:
+        if op == "all" or find_spec(op):
+            return replace(selection, ops=[op]).problems()
+    except UsageError:
+        if not known:
+            raise
+    if not known:
+        raise UsageError(f"no entry of {op} has this dtype; leave out --dtype and --shape to list them")
+    alike = [[found for each in known if (found := resized(each, sizes))] for sizes in selection.shapes]
+    if not all(alike):
+        raise UsageError(f"give a shape of {op} with the axes that its entries have, such as {quote(known[0].sizes)}")
+    return [problem for problems in alike for problem in problems]
 
 
 class _FileChooser(ConfigChooser[Knobs]):

@@ -21,9 +21,10 @@ from foretune.autotune.arguments import (
 from foretune.autotune.run import budget
 from foretune.autotune.run.device_tuner import DeviceTuner, LocalTuner
 from foretune.autotune.run.output_file import TuningRequest
-from foretune.autotune.run.plan import Selection, group_workload, tunable
+from foretune.autotune.run.plan import group_workload, tunable
 from foretune.autotune.run.scheduler import TuningRun
 from foretune.autotune.run.summary import progress, report, say
+from foretune.autotune.selection import Selection
 from foretune.kernels.configs.workload import read_workload
 from foretune.kernels.errors import UsageError
 from foretune.kernels.folders import output_folder

@@ -8,10 +8,10 @@ from foretune.autotune.run import budget
 from foretune.autotune.run.device_tuner import LocalTuner
 from foretune.autotune.run.learning import Learner
 from foretune.autotune.run.output_file import TuningRequest
-from foretune.autotune.run.plan import Selection
 from foretune.autotune.run.scheduler import TuningRun
 from foretune.autotune.run.summary import say
 from foretune.autotune.run.task import TuningOutcome
+from foretune.autotune.selection import Selection
 from foretune.kernels.backends import require_backend
 from foretune.kernels.config import DeviceModel
 from foretune.kernels.configs.config_file import read_config_file

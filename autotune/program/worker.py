@@ -22,11 +22,11 @@ from foretune.autotune.program.session import Session
 from foretune.autotune.run import budget
 from foretune.autotune.run.device_tuner import LocalTuner, waiting_for
 from foretune.autotune.run.output_file import OutputFile, TuningRequest, rejections_after
-from foretune.autotune.run.plan import Selection
 from foretune.autotune.run.run_folder import digest
 from foretune.autotune.run.summary import say
 from foretune.autotune.run.task import TuningOutcome
 from foretune.autotune.run.worker import Args, ProblemError, Result
+from foretune.autotune.selection import Selection
 from foretune.autotune.targets.base import OPEN, SCREEN, DeviceProblem
 from foretune.autotune.targets.triton_launch import LaunchProblem
 from foretune.kernels import torch_internals, torch_overrides

@@ -12,8 +12,9 @@ from foretune.autotune.measure.rematch import TORCH_IN_REACH
 from foretune.autotune.run import budget
 from foretune.autotune.run.device_tuner import DeviceTuner
 from foretune.autotune.run.output_file import OutputFile, TuningRequest
-from foretune.autotune.run.ranges import grid, refuse_if_too_slow, sizes_to_add
+from foretune.autotune.run.ranges import refuse_if_too_slow, sizes_to_add
 from foretune.autotune.run.task import Audit, TuningOutcome, TuningTask
+from foretune.autotune.selection import grid
 from foretune.kernels.catalog import get_spec
 from foretune.kernels.config import DeviceModel
 from foretune.kernels.configs.entry import Entry

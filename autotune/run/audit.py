@@ -11,9 +11,10 @@ from foretune.autotune.measure.race import TORCH
 from foretune.autotune.review.check import Checker
 from foretune.autotune.review.figures import format_config
 from foretune.autotune.run.device_tuner import LocalTuner
-from foretune.autotune.run.plan import Selection, tunable
+from foretune.autotune.run.plan import tunable
 from foretune.autotune.run.summary import noise_warnings, say
 from foretune.autotune.run.task import Audit, TuningOutcome, TuningTask
+from foretune.autotune.selection import Selection
 from foretune.kernels.backends import require_backend
 from foretune.kernels.configs.entry import Entry
 from foretune.kernels.errors import ForetuneError

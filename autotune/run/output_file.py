@@ -11,10 +11,11 @@ from typing import Any
 from foretune.autotune.run.device_tuner import DeviceTuner
 from foretune.autotune.run.journal import Journal
 from foretune.autotune.run.learning import Learner
-from foretune.autotune.run.plan import Selection, near_shape, tunable, with_filling_shapes
+from foretune.autotune.run.plan import near_shape, tunable, with_filling_shapes
 from foretune.autotune.run.run_folder import digest
 from foretune.autotune.run.starts import Starts
 from foretune.autotune.run.task import TuningOutcome, TuningTask
+from foretune.autotune.selection import Selection
 from foretune.kernels.config import DeviceModel
 from foretune.kernels.configs.config_file import (
     ConfigFile,

@@ -5,6 +5,7 @@ import math
 from collections import defaultdict
 from collections.abc import Mapping
 
+from foretune.autotune.selection import grid
 from foretune.kernels.catalog import get_spec
 from foretune.kernels.config import DeviceModel, Shape
 from foretune.kernels.configs.predictor import Times, losses
@@ -12,26 +13,10 @@ from foretune.kernels.configs.size_range import SizeRange
 from foretune.kernels.errors import UsageError, quote
 from foretune.kernels.problem import Kind
 
-_STEP = 4
-_MOST_IN_GRID = 128
 _MOST_PER_GRID_SIZE = 4
 _LONGEST_CALL_S = 5
 # Neighbours are left as they are once they are this close, or one config loses less than this share at both.
 _CLOSE_RATIO, _SMALL_LOSS = 1.25, 0.04
-
-
-def grid(sizes: SizeRange) -> list[Shape]:
-    """The ends of each axis and the powers of 4 between them, less those that all but repeat an end."""
-    axes = [
-        sorted({low, high, *(size for size in (_STEP**i for i in range(32)) if low * 1.5 < size < high / 1.5)})
-        for low, high in zip(*sizes, strict=True)
-    ]
-    if (count := math.prod(map(len, axes))) > _MOST_IN_GRID:
-        raise UsageError(
-            f"range {quote(str(sizes))} is too wide: covering it takes {count:,} sizes, and the limit is "
-            f"{_MOST_IN_GRID}; narrow it, or give single sizes for some axes"
-        )
-    return list(itertools.product(*axes))
 
 
 def sizes_to_add(sizes: SizeRange, table: Mapping[Shape, Times]) -> list[Shape]:

@@ -64,10 +64,7 @@ def test_lost_folder_is_named_once(command, config_dir, tmp_path, monkeypatch, c
     ("op", "shape", "stored", "meant"),
     [
         ("relu", "4,194,304", "235904", "4194304"),
-        ("relu", "1 048 576", "27648", "1048576"),
-        ("gelu", "8 x 1\N{NARROW NO-BREAK SPACE}280", "2240", "8x1280"),
-        ("relu", "4.000", "4", "4000"),
-        ("bias_add", "8x1,024", "8x24", "8x1024"),
+        ("relu", "1\N{NARROW NO-BREAK SPACE}280", "280", "1280"),
         ("linear", "64,768,768", "64x768x768", None),
         ("relu", "(64, 128)", "8192", None),
         ("relu", "1024,512", "524288", None),
@@ -78,6 +75,15 @@ def test_grouped_digits_are_still_axes_with_a_warning(op, shape, stored, meant, 
     out, err = capsys.readouterr()
     assert f"{op} float32 {stored}\n" in out
     assert err.count(f"did you mean {meant}?") == len(err.splitlines()) == (meant is not None)
+
+
+@pytest.mark.parametrize(
+    ("shape", "advice"),
+    [("1 048 576", "write 1048576"), ("8x1,024", "write 1024"), ("8 x 1 280", "as several"), ("4.000", "whole sizes")],
+)
+def test_grouped_digits_that_cannot_be_axes_are_refused(shape, advice, capsys):
+    assert main(["show", "--device", "cpu", "--op", "bias_add", "--shape", shape]) == 2
+    assert advice in capsys.readouterr().err
 
 
 @needs_full

@@ -256,7 +256,7 @@ def test_show_explains_the_choice_for_a_kernel_that_is_known_only_by_its_entries
     assert [choice["config"]["BLOCK"] for choice in choices] == served
     assert [choice["source"] for choice in choices] == ["exact", "nearest", "nearest"]
     assert main(["show", "--op", "double*", "--shape", "90"]) == 2
-    assert "such as 32x32x1" in capsys.readouterr().err
+    assert 'such as "n<=32 numel<=32 grid<=1"' in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("runs", [[(20, 800), (90,)], [(20, 800), (20, 90, 800)]])

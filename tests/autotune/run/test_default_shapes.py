@@ -3,7 +3,7 @@
 import pytest
 
 from foretune.autotune.run.output_file import OutputFile, TuningRequest
-from foretune.autotune.run.plan import Selection
+from foretune.autotune.selection import Selection
 from foretune.kernels.ops import get_op
 
 pytest.importorskip("triton")

@@ -6,7 +6,8 @@ import pytest
 
 from foretune.autotune.review.check import Checker
 from foretune.autotune.run.output_file import OutputFile, TuningRequest
-from foretune.autotune.run.plan import Selection, group_workload
+from foretune.autotune.run.plan import group_workload
+from foretune.autotune.selection import Selection
 from foretune.kernels.configs.config_file import save_entries
 from foretune.kernels.configs.entry import Entry
 from foretune.kernels.configs.workload import add_to_workload

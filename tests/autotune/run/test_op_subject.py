@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import foretune
-from foretune.autotune.run.plan import Selection
+from foretune.autotune.selection import Selection
 from foretune.kernels.backends import backend_named
 from foretune.kernels.backends.base import Timer
 from foretune.kernels.configs.config_file import save_entries

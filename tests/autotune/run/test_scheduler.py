@@ -14,9 +14,9 @@ import torch
 from foretune.autotune.arguments import parse_devices
 from foretune.autotune.run.device_tuner import DeviceLostError
 from foretune.autotune.run.output_file import TuningRequest
-from foretune.autotune.run.plan import Selection
 from foretune.autotune.run.scheduler import TuningRun
 from foretune.autotune.run.task import TuningOutcome
+from foretune.autotune.selection import Selection
 from foretune.kernels.config import DeviceModel
 from foretune.kernels.configs.config_file import read_config_file
 from foretune.kernels.configs.entry import Entry

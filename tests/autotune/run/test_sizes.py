@@ -9,9 +9,8 @@ import pytest
 from foretune.autotune.arguments import duration, parse_range
 from foretune.autotune.cli import main
 from foretune.autotune.run import budget
-from foretune.autotune.run.plan import Selection
-from foretune.autotune.run.ranges import grid
 from foretune.autotune.run.scheduler import TuningRun
+from foretune.autotune.selection import Selection, grid
 from foretune.kernels.configs.config_file import read_config_file, render_config_file
 from foretune.kernels.configs.entry import Entry
 from foretune.kernels.configs.size_range import SizeRange

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import foretune
-from foretune.autotune.run.plan import Selection
+from foretune.autotune.selection import Selection
 from foretune.autotune.targets.registry import on_device
 from foretune.kernels.backends.cpu import timer
 from foretune.kernels.backends.cpu.families.matmul import MatmulTemplate
