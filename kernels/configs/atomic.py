@@ -23,7 +23,9 @@ _POLL_S = 0.005
 _Action = Callable[[], object]
 
 
-def update_file(path: Path, new_content: Callable[[], bytes | None], saved: _Action = lambda: None) -> None:
+def update_file(
+    path: Path, new_content: Callable[[], bytes | None], saved: _Action = lambda: None, wait_s: float = LOCK_TIMEOUT_S
+) -> None:
     """Call `new_content` with the file locked, and replace the file with the result unless that is None.
 
     `saved` is called, perhaps twice, if and only if the file was replaced, even where Ctrl-C ends the update.
@@ -47,7 +49,7 @@ def update_file(path: Path, new_content: Callable[[], bytes | None], saved: _Act
             if content is not None:
                 _replace(target, draft, content, saved)
 
-        _run_locked(scratch, update)
+        _run_locked(scratch, update, wait_s)
     except OSError as error:
         cause = "a file is in the place of its folder" if error.errno == errno.EEXIST else error.strerror
         raise FileError(located(path, 0, f"can't be saved: {cause or error}; nothing was changed")) from error
@@ -91,35 +93,35 @@ def _replace(target: Path, draft: Path, content: bytes, saved: _Action) -> None:
             os.close(folder)
 
 
-def _timed_out() -> OSError:
-    return OSError(errno.ETIMEDOUT, f"another process has held its lock for {LOCK_TIMEOUT_S:.0f} s")
+def _timed_out(wait_s: float) -> OSError:
+    return OSError(errno.ETIMEDOUT, f"another process has held its lock for {wait_s:.0f} s")
 
 
 if sys.platform == "win32":
 
-    def _run_locked(scratch: Path, action: _Action) -> None:
+    def _run_locked(scratch: Path, action: _Action, wait_s: float) -> None:
         import filelock
 
         # Windows can't remove a folder race-free while others wait in it, so there it stays.
         scratch.mkdir(exist_ok=True)
         try:
-            with filelock.FileLock(scratch / "lock", timeout=LOCK_TIMEOUT_S):
+            with filelock.FileLock(scratch / "lock", timeout=wait_s):
                 (scratch / ".gitignore").write_text("*\n")
                 action()
         except filelock.Timeout:
-            raise _timed_out() from None
+            raise _timed_out(wait_s) from None
 
 else:
     import fcntl
 
     # Not filelock: its lock files can't be removed safely in every version that we support. Not a context manager:
     # Ctrl-C on the way into one would leave the lock held, and the save that follows it would wait in vain.
-    def _run_locked(scratch: Path, action: _Action) -> None:
-        deadline = time.monotonic() + LOCK_TIMEOUT_S
+    def _run_locked(scratch: Path, action: _Action, wait_s: float) -> None:
+        deadline = time.monotonic() + wait_s
         # The lock is taken on the very file that hides the folder from git.
         while not _try_locked(scratch / ".gitignore", action):
             if time.monotonic() > deadline:
-                raise _timed_out()
+                raise _timed_out(wait_s)
             time.sleep(_POLL_S)
 
     def _try_locked(lock: Path, action: _Action) -> bool:

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from foretune.kernels.catalog import get_spec
 from foretune.kernels.config import DeviceModel
-from foretune.kernels.configs.atomic import update_file
+from foretune.kernels.configs.atomic import LOCK_TIMEOUT_S, update_file
 from foretune.kernels.configs.document import FORMAT, Item, read_back, read_document, render_document, shown
 from foretune.kernels.configs.entry import Entry, Fault, entry_fields, fault_in, parse_entry, sorted_lines
 from foretune.kernels.configs.fields import is_count, is_name, take
@@ -93,9 +93,12 @@ def render_config_file(file: ConfigFile) -> bytes:
 
 
 def update_config_file(
-    folder: str | os.PathLike[str], device: DeviceModel, change: Callable[[ConfigFile], ConfigFile]
+    folder: str | os.PathLike[str],
+    device: DeviceModel,
+    change: Callable[[ConfigFile], ConfigFile],
+    wait_s: float = LOCK_TIMEOUT_S,
 ) -> Path:
-    """Apply `change` to the device's file in `folder`, under its lock. No change means no write."""
+    """Apply `change` to the device's file in `folder`, after at most `wait_s` for its lock. No change, no write."""
     path = Path(folder) / device.file_name
 
     def new_content() -> bytes | None:
@@ -106,7 +109,7 @@ def update_config_file(
         content = render_config_file(change(old := _with_users_ops_apart(old)))
         return None if content == render_config_file(old) else content
 
-    update_file(path, new_content)
+    update_file(path, new_content, wait_s=wait_s)
     return path
 
 

@@ -8,6 +8,7 @@ import subprocess
 import pytest
 
 from foretune.kernels.configs import atomic
+from foretune.kernels.configs.config_file import update_config_file
 from foretune.kernels.errors import FileError
 from foretune.kernels.store import (
     add_to_workload,
@@ -120,10 +121,9 @@ def test_full_disk_at_any_step_is_a_file_error_and_leaves_no_litter(tmp_path, mo
     assert list(tmp_path.iterdir()) == [path]
 
 
-def test_lock_that_is_never_released_ends_in_an_error(tmp_path, monkeypatch):
-    monkeypatch.setattr(atomic, "LOCK_TIMEOUT_S", 0)
+def test_lock_that_is_never_released_ends_in_an_error(tmp_path):
     with pytest.raises(FileError, match="another process has held its lock"):
-        atomic.update_file(tmp_path / DEVICE.file_name, lambda: check_can_save(tmp_path, DEVICE))
+        atomic.update_file(tmp_path / DEVICE.file_name, lambda: update_config_file(tmp_path, DEVICE, None, wait_s=0))
 
 
 def test_symlink_and_permissions_are_kept(tmp_path):
