@@ -15,21 +15,21 @@ from foretune.kernels import torch_internals
 from foretune.kernels.factory import graphs, node
 from foretune.kernels.factory.call_site import CallSite, run_shared
 from foretune.kernels.modes import chosen_mode
-from foretune.kernels.ops import Op, all_ops, matmul
-from foretune.kernels.ops.base import Rule
+from foretune.kernels.ops import FORWARD_OPS, GRAPH_OPS, Call, Op
 from foretune.kernels.ops.geometry import Tensors
 from foretune.kernels.torch_internals import never_compiled_alone
 
 _library = torch.library.Library("foretune", "DEF")
 
 
-def _linear(*tensors: Tensor | None) -> Any:
-    return torch.ops.foretune.linear.default(*tensors)
+def _bind(op: Op, arguments: tuple[Any, ...]) -> Call:
+    """The dispatcher passes everything by position."""
+    return op.bind(**dict(zip(op.parameters.signature.parameters, arguments, strict=False)))
 
 
 @never_compiled_alone
 def _run(op: Op, *arguments: Any) -> Any:
-    call = op.bind(*arguments)
+    call = _bind(op, arguments)
     # Gradients are the dispatcher's job here. A graph relies on the strides, so they mustn't depend on whether
     # a kernel or torch did the call.
     with torch.no_grad():
@@ -38,7 +38,7 @@ def _run(op: Op, *arguments: Any) -> Any:
 
 @never_compiled_alone
 def _by_reference(op: Op, *arguments: Any) -> Any:
-    call = op.bind(*arguments)
+    call = _bind(op, arguments)
     return _row_major(op.reference(*call.tensors, *call.scalars, *call.options))
 
 
@@ -47,49 +47,48 @@ def _row_major(results: Any) -> Any:
 
 
 def _run_in_graph(op: Op, tensors: Tensors, *rest: Any) -> Any:
-    return _linear(*tensors) if op is matmul.linear else run_shared(op, tensors, *rest)
+    """Do a call of a backward pass, so that a graph keeps it if it could keep that op's forward calls."""
+    return (
+        getattr(torch.ops.foretune, op.graph_name).default(*tensors)
+        if op.graph_name
+        else run_shared(op, tensors, *rest)
+    )
 
 
 @never_compiled_alone
-def _with_autograd(op: Op, rule: Rule, *arguments: Any) -> Any:
+def _with_autograd(op: Op, name: str, *arguments: Any) -> Any:
     # Not `torch.library.register_autograd`, which drops tangents silently and fails under `torch.func.grad`.
+    def without_autograd() -> Any:
+        with torch_internals.below_autograd():
+            return getattr(torch.ops.foretune, name).default(*arguments)
+
     if torch_internals.is_transformed():
         return _by_reference(op, *arguments)
-    needs_node = torch.is_grad_enabled() and any(isinstance(x, Tensor) and x.requires_grad for x in arguments)
-    is_checkpointed = rule.is_known_to_checkpoints and torch_internals.is_saving_hooked()
+    backward, call = op.backward, _bind(op, arguments)
+    needs_node = torch.is_grad_enabled() and any(x.requires_grad for x in call.tensors)
+    is_checkpointed = backward and backward.is_known_to_checkpoints and torch_internals.is_saving_hooked()
     if not (needs_node or is_checkpointed):
-        return _without_autograd(op, arguments)
-    call = op.bind(*arguments)
-    if not op.covers(call.tensors, call.options):
+        return without_autograd()
+    if not (backward and op.covers(call.tensors, call.options)):
         return _by_reference(op, *arguments)
-    operands = rule.operands(call.tensors)
-    torchs = rule.as_torchs_op(call.tensors, operands) if is_checkpointed else None
+    operands = backward.operands(call.tensors)
+    torchs = backward.as_torchs_op(call.tensors, operands) if is_checkpointed else None
     with torch_internals.shown_to_checkpoints_as(*torchs) if torchs else contextlib.nullcontext():
         if not needs_node:
-            return _without_autograd(op, arguments)
-        adjustments = rule.adjustments(op, call.tensors, call.options)
-        job = node.Job(op, rule, call.scalars, call.options, _run_in_graph, chosen_mode.get(), adjustments)
-        return node.attach(job, functools.partial(_without_autograd, op, arguments), operands)
+            return without_autograd()
+        adjustments = backward.adjustments(op, call.tensors, call.options)
+        job = node.Job(op, backward, call.scalars, call.options, _run_in_graph, chosen_mode.get(), adjustments)
+        return node.attach(job, without_autograd, operands)
 
 
-def _without_autograd(op: Op, arguments: tuple[Any, ...]) -> Any:
-    with torch_internals.below_autograd():
-        if op is matmul.linear_in_out:
-            return _linear(arguments[0], arguments[1].t(), *arguments[2:])
-        return getattr(torch.ops.foretune, op.name).default(*arguments)
-
-
-def _register(op: Op, rule: Rule) -> None:
-    _library.define(op.name + op.schema())
-    _library.impl(op.name, functools.partial(_run, op), "CompositeExplicitAutograd")
-    _library.impl(op.name, functools.partial(_with_autograd, op, rule), "Autograd")
+def _register(name: str, op: Op) -> None:
+    _library.define(name + op.parameters.schema())
+    _library.impl(name, functools.partial(_run, op), "CompositeExplicitAutograd")
+    _library.impl(name, functools.partial(_with_autograd, op, name), "Autograd")
     # Fake tensors use the meta kernel. `register_fake` would add only a walk of the stack to every import.
-    _library.impl(op.name, lambda *arguments: _row_major(op.on_meta(op.bind(*arguments))), "Meta")
-    keys = ["FuncTorchBatchedDecomposition"]
-    if op.autocasts:
-        keys += ["AutocastCPU", "AutocastCUDA"]
-    for key in keys:
-        _library.impl(op.name, functools.partial(_by_reference, op), key)
+    _library.impl(name, lambda *arguments: _row_major(op.on_meta(_bind(op, arguments))), "Meta")
+    for key in ["FuncTorchBatchedDecomposition", *["AutocastCPU", "AutocastCUDA"] * op.autocasts]:
+        _library.impl(name, functools.partial(_by_reference, op), key)
 
 
 def _register_for_inference(name: str, op: Op) -> None:
@@ -101,22 +100,13 @@ def _register_for_inference(name: str, op: Op) -> None:
         # The dispatcher leaves out a bias that is None.
         return site.call(tensors).contiguous()
 
-    _library.define(overload + (op.schema() if op is matmul.linear else "(Tensor input) -> Tensor"))
+    _library.define(overload + op.parameters.schema())
     _library.impl(overload, run, "CPU")
     _library.impl(overload, torch.library.fallthrough_kernel, "Autograd")
     _library.impl(overload, functools.partial(_by_reference, op), "Meta")
 
 
-for _op in all_ops():
-    if _op.rule:
-        _register(_op, _op.rule)
-
-for _name, _op in graphs.CANDIDATES.items():
-    if _op is not matmul.linear_in_out:
+for _name, _op in ({op.name: op for op in FORWARD_OPS} | GRAPH_OPS).items():
+    _register(_name, _op)
+    if _op.graph_name:
         _register_for_inference(_name, _op)
-
-if _rule := matmul.linear_in_out.rule:
-    _library.define("linear.in_out(Tensor input, Tensor weight, Tensor? bias=None) -> Tensor")
-    _library.impl(
-        "linear.in_out", functools.partial(_with_autograd, matmul.linear_in_out, _rule), "CompositeImplicitAutograd"
-    )

@@ -12,17 +12,14 @@ from foretune.kernels.errors import DefinitionError
 from foretune.kernels.expression import Program, Step
 from foretune.kernels.factory import site_of
 from foretune.kernels.ops import Op, find_op
-from foretune.kernels.ops.base import Reference
 from foretune.kernels.ops.elementwise_gradients import elementwise_op
-from foretune.kernels.ops.expression_op import Definition, Expression, ExpressionOp, read_definition
+from foretune.kernels.ops.expression_op import Definition, Expression, read_definition
+from foretune.kernels.ops.parameters import Parameters, Reference
 from foretune.kernels.ops.registry import register, unregister
 from foretune.kernels.ops.rowwise_gradients import rowwise_op
 from foretune.kernels.torch_internals import never_compiled_alone
 
-_BUILDERS: dict[str, Callable[[Definition, Reference | None], ExpressionOp]] = {
-    "elementwise": elementwise_op,
-    "rowwise": rowwise_op,
-}
+_BUILDERS = {"elementwise": elementwise_op, "rowwise": rowwise_op}
 # The user's ops and their backward ops, each with the name of the function that it came from.
 _origins: dict[Op, str] = {}
 
@@ -34,9 +31,7 @@ class UserOp:
         self._op = op = _BUILDERS[family](definition, reference)
         self._site, self._reference = site_of(op), reference
         self.__name__ = self.__qualname__ = op.name
-        self.__doc__ = op.doc
-        out = inspect.Parameter("out", inspect.Parameter.KEYWORD_ONLY, default=None)
-        self.__signature__ = op.signature.replace(parameters=[*op.signature.parameters.values(), out])
+        self.__doc__, self.__signature__ = op.doc, inspect.signature(op.bind)
 
     @never_compiled_alone
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -47,9 +42,9 @@ class UserOp:
         module = sys.modules.get(self.__module__)
         if self.__module__ != "__main__" and getattr(module, self.__qualname__, None) is self:
             return str(self.__qualname__)
-        op, program = self._op, self._op.program
-        steps = tuple(map(tuple, program.steps))
-        return _rebuild, (op.family, op.name, op.signature, op.scalars, op.doc, steps, program.results, self._reference)
+        op = self._op
+        signature, steps, results = op.parameters.signature, tuple(map(tuple, op.program.steps)), op.program.results
+        return _rebuild, (op.family, op.name, signature, op.scalars, op.doc, steps, results, self._reference)
 
     def __deepcopy__(self, memo: object) -> "UserOp":
         return self
@@ -58,52 +53,40 @@ class UserOp:
         return f"<foretune op {self._op.name}{self.__signature__}>"
 
 
-@overload
-def elementwise(function: Expression, /, *, reference: Reference | None = None) -> UserOp: ...
-@overload
-def elementwise(*, reference: Reference | None = None) -> Callable[[Expression], UserOp]: ...
-def elementwise(
-    function: Expression | None = None, /, *, reference: Reference | None = None
-) -> UserOp | Callable[[Expression], UserOp]:
-    """Turn a function written with `foretune.math` into a tunable, differentiable op of the same name.
+class _Decorator:
+    """Turns a function written with `foretune.math` into a tunable, differentiable op of the same name.
 
-    A parameter is a scalar if its default is a number or it is annotated `float`. The others are tensors, which
-    come first and broadcast. The function may call activations and other such ops, and may return a tuple.
-    `reference` takes the same arguments by position and computes the op in torch, in
-    any floating dtype; by default it is derived from the function.
+    A parameter is a scalar if its default is a number or it is annotated `float`. The others are tensors, which come
+    first and broadcast. The function may call activations and other such ops, and may return a tuple. A `rowwise`
+    one may also use `sum`, `mean` and `amax` of `foretune.math`, which reduce along the last axis.
+
+    `reference` takes the same arguments by position and computes the op in torch, in any floating dtype. By default
+    it is derived from the function.
     """
-    if function is None:
-        return functools.partial(elementwise, reference=reference)
-    return _define("elementwise", function, reference)
+
+    def __init__(self, family: str) -> None:
+        self._family = family
+
+    @overload
+    def __call__(self, function: Expression, /, *, reference: Reference | None = None) -> UserOp: ...
+    @overload
+    def __call__(self, *, reference: Reference | None = None) -> Callable[[Expression], UserOp]: ...
+    def __call__(self, function: Expression | None = None, /, *, reference: Reference | None = None) -> Any:
+        if function is None:
+            return functools.partial(self, reference=reference)
+        made = UserOp(self._family, read_definition(function, reference), reference)
+        _publish(made._op)
+        made.__module__, made.__qualname__ = function.__module__, getattr(function, "__qualname__", made.__name__)
+        return made
 
 
-@overload
-def rowwise(function: Expression, /, *, reference: Reference | None = None) -> UserOp: ...
-@overload
-def rowwise(*, reference: Reference | None = None) -> Callable[[Expression], UserOp]: ...
-def rowwise(
-    function: Expression | None = None, /, *, reference: Reference | None = None
-) -> UserOp | Callable[[Expression], UserOp]:
-    """As `elementwise`, for a function that may also use `sum`, `mean` and `amax` of `foretune.math`.
-
-    Those reduce along the last axis of the broadcast tensors, and their values can be used like any other.
-    """
-    if function is None:
-        return functools.partial(rowwise, reference=reference)
-    return _define("rowwise", function, reference)
-
-
-def _define(family: str, function: Expression, reference: Reference | None) -> UserOp:
-    result = UserOp(family, read_definition(function, reference), reference)
-    _publish(result._op)
-    result.__module__, result.__qualname__ = function.__module__, getattr(function, "__qualname__", result.__name__)
-    return result
+elementwise, rowwise = _Decorator("elementwise"), _Decorator("rowwise")
 
 
 def _publish(op: Op) -> None:
     """Register `op` and its backward ops, in place of an earlier definition's."""
-    assert op.rule is not None
-    new_ops = (op, *op.rule.ops)
+    assert op.backward is not None
+    new_ops = (op, *op.backward.ops)
     for new in new_ops:
         old = find_op(new.name)
         if old and _origins.get(old) != op.name:
@@ -128,9 +111,10 @@ def _rebuild(
     reference: Reference | None,
 ) -> UserOp:
     """Pickles name this function, so its path and parameters can't change."""
-    tensors = len(signature.parameters) - len(scalars)
+    names, tensors = list(signature.parameters), len(signature.parameters) - len(scalars)
+    parameters = Parameters(signature, dict(zip(names[tensors:], scalars, strict=True)), names[:tensors])
     program = Program(tensors, len(scalars), tuple(Step(*step) for step in steps), results)
-    result = UserOp(family, Definition(users_name(name), program, signature, scalars, doc), reference)
+    result = UserOp(family, Definition(users_name(name), parameters, program, doc), reference)
     # Loading a model must not take the name from the definition in force.
     if find_op(result._op.name) is None:
         with contextlib.suppress(DefinitionError):

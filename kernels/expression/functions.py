@@ -1,28 +1,15 @@
 """The functions that an op's expression may use. Each means what torch's function of that name means."""
 
-import builtins
 import math
+from collections.abc import Callable
 
 from foretune.kernels.errors import DefinitionError, unknown
+from foretune.kernels.expression.rows import amax, mean, sum
 from foretune.kernels.expression.value import Term, Value, apply, as_condition, as_number, at_least, at_most
 
-__all__ = [
-    "Value",
-    "abs",
-    "clamp",
-    "erf",
-    "exp",
-    "expm1",
-    "log",
-    "log1p",
-    "maximum",
-    "minimum",
-    "rsqrt",
-    "sigmoid",
-    "sqrt",
-    "tanh",
-    "where",
-]
+__all__ = ["abs", "erf", "exp", "expm1", "log", "log1p", "rsqrt", "sigmoid", "sqrt", "tanh"]
+__all__ += ["clamp", "maximum", "minimum", "where"]
+__all__ += ["Value", "amax", "mean", "sum"]
 
 
 def where(condition: Value, if_true: Term, if_false: Term) -> Value:
@@ -53,54 +40,28 @@ def clamp(x: Term, min: "Term | None" = None, max: "Term | None" = None) -> Valu
     return as_number(x)
 
 
-def abs(x: Term) -> Value:
-    """The magnitude of `x`."""
-    return builtins.abs(as_number(x))
+def _primitive(kind: str, doc: str) -> Callable[[Term], Value]:
+    def function(x: Term) -> Value:
+        return apply(kind, x)
+
+    function.__name__, function.__qualname__, function.__doc__ = kind, kind, doc
+    return function
 
 
-def exp(x: Term) -> Value:
-    """e to the power `x`."""
-    return apply("exp", x)
-
-
-def expm1(x: Term) -> Value:
-    """`exp(x) - 1`, without cancellation near zero."""
-    return apply("expm1", x)
-
-
-def log(x: Term) -> Value:
-    """The natural logarithm."""
-    return apply("log", x)
-
-
-def log1p(x: Term) -> Value:
-    """`log(1 + x)`, without cancellation near zero."""
-    return apply("log1p", x)
-
-
-def sqrt(x: Term) -> Value:
-    """The square root."""
-    return apply("sqrt", x)
+abs = _primitive("abs", "The magnitude of `x`.")
+exp = _primitive("exp", "e to the power `x`.")
+expm1 = _primitive("expm1", "`exp(x) - 1`, without cancellation near zero.")
+log = _primitive("log", "The natural logarithm.")
+log1p = _primitive("log1p", "`log(1 + x)`, without cancellation near zero.")
+sqrt = _primitive("sqrt", "The square root.")
+erf = _primitive("erf", "The error function.")
+tanh = _primitive("tanh", "The hyperbolic tangent.")
+sigmoid = _primitive("sigmoid", "`1 / (1 + exp(-x))`.")
 
 
 def rsqrt(x: Term) -> Value:
     """`1 / sqrt(x)`."""
     return 1 / sqrt(x)
-
-
-def erf(x: Term) -> Value:
-    """The error function."""
-    return apply("erf", x)
-
-
-def tanh(x: Term) -> Value:
-    """The hyperbolic tangent."""
-    return apply("tanh", x)
-
-
-def sigmoid(x: Term) -> Value:
-    """`1 / (1 + exp(-x))`."""
-    return apply("sigmoid", x)
 
 
 def _is_plain_constant(term: Term) -> bool:
@@ -115,4 +76,4 @@ def _or_nan(result: Value, bound: Term) -> Value:
 
 
 def __getattr__(name: str) -> object:
-    raise AttributeError(f"foretune.math: {unknown('function', name, {*__all__, 'amax', 'mean', 'sum'} - {'Value'})}")
+    raise AttributeError(f"foretune.math: {unknown('function', name, set(__all__) - {'Value'})}")

@@ -14,28 +14,15 @@ from foretune.kernels.expression.value import REDUCTIONS
 
 _LARGEST_FLOAT32 = torch.finfo(torch.float32).max
 
+_SAME_NAMES = (
+    *("add", "sub", "mul", "div", "neg", "abs", "sqrt", "lt", "le", "eq", "where"),
+    *("exp", "expm1", "log", "log1p", "erf", "tanh", "sigmoid"),
+)
 _PRIMITIVES: dict[str, Callable[..., Tensor]] = {
-    "add": torch.add,
-    "sub": torch.sub,
-    "mul": torch.mul,
-    "div": torch.div,
-    "neg": torch.neg,
-    "abs": torch.abs,
-    "sqrt": torch.sqrt,
-    "lt": torch.lt,
-    "le": torch.le,
-    "eq": torch.eq,
+    **{name: getattr(torch, name) for name in _SAME_NAMES},
     "and": torch.logical_and,
     "or": torch.logical_or,
     "not": torch.logical_not,
-    "where": torch.where,
-    "exp": torch.exp,
-    "expm1": torch.expm1,
-    "log": torch.log,
-    "log1p": torch.log1p,
-    "erf": torch.erf,
-    "tanh": torch.tanh,
-    "sigmoid": torch.sigmoid,
     "normal_cdf": torch.special.ndtr,
     "shift": torch.detach,
 }
@@ -49,7 +36,7 @@ def evaluate_in_torch(program: Program, *arguments: Any) -> Any:
     tensors = [x for x in arguments[: program.tensors] if not isinstance(x, int | float)]
     if not tensors or not all(torch.overrides.is_tensor_like(x) for x in tensors):
         raise TypeError(f"expected tensors, not {', '.join(type(x).__name__ for x in arguments)}")
-    dtype, wide, device = _traced_types(tensors) if _has_proxy(arguments) else _types(tensors)
+    dtype, wide, device = _traced_types(tensors) if any(isinstance(x, Proxy) for x in arguments) else _types(tensors)
 
     def widen(x: Any) -> Any:
         if isinstance(x, Tensor | Proxy):
@@ -100,10 +87,6 @@ def evaluate_in_torch(program: Program, *arguments: Any) -> Any:
         result = spread(result) if is_partial else result
         returned.append(result.to(stored, copy=True) if is_partial or is_shared else result.to(stored))
     return tuple(returned) if len(returned) > 1 else returned[0]
-
-
-def _has_proxy(arguments: tuple[Any, ...]) -> bool:
-    return any(isinstance(x, Proxy) for x in arguments)
 
 
 def _types(tensors: list[Tensor]) -> tuple[torch.dtype, torch.dtype, torch.device]:

@@ -82,6 +82,16 @@ class Program:
         values = self.values(*arguments)
         return tuple(values[position] for position in self.results)
 
+    def with_inputs(self, given: Sequence[int], absent: Mapping[int, float]) -> Program:
+        """The program as a function of the `given` tensors. The others have their `absent` values, or else 0."""
+
+        def of_given(*values: Value) -> tuple[Value, ...]:
+            tensors: dict[int, Term] = {**absent, **dict(zip(given, values, strict=False))}
+            return self.apply(*(tensors.get(position, 0) for position in range(self.tensors)), *values[len(given) :])
+
+        types = tuple(map(self.input_type, given)) if self.input_types else ()
+        return replace(trace(of_given, len(given), self.scalars), input_types=types, result_types=self.result_types)
+
     def rewrite(self, rules: Mapping[str, Callable[..., Value]]) -> Program:
         """The program with each step of a kind in `rules` replaced by `rule(*operands)`.
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import numbers
+from collections.abc import Callable
 from typing import Any, NoReturn, TypeAlias
 
 from foretune.kernels.errors import DefinitionError
@@ -13,6 +14,11 @@ REDUCTIONS = frozenset({"sum", "amax"})
 Term: TypeAlias = "Value | float"
 
 _BAD_EXPONENT = "an exponent must be a constant multiple of 0.5, up to 64; for others write exp(y * log(x))"
+
+
+def _operators(kind: str) -> tuple[Callable[[Value, Term], Value], Callable[[Value, Term], Value]]:
+    """The method for a primitive of two operands, and the one that swaps them."""
+    return lambda self, other: apply(kind, self, other), lambda self, other: apply(kind, other, self)
 
 
 class Value:
@@ -27,29 +33,12 @@ class Value:
     def __init__(self, kind: str, args: tuple[Value, ...] = (), number: float = 0.0) -> None:
         self.kind, self.args, self.number = kind, args, number
 
-    def __add__(self, other: Term) -> Value:
-        return apply("add", self, other)
-
-    def __radd__(self, other: Term) -> Value:
-        return apply("add", other, self)
-
-    def __sub__(self, other: Term) -> Value:
-        return apply("sub", self, other)
-
-    def __rsub__(self, other: Term) -> Value:
-        return apply("sub", other, self)
-
-    def __mul__(self, other: Term) -> Value:
-        return apply("mul", self, other)
-
-    def __rmul__(self, other: Term) -> Value:
-        return apply("mul", other, self)
-
-    def __truediv__(self, other: Term) -> Value:
-        return apply("div", self, other)
-
-    def __rtruediv__(self, other: Term) -> Value:
-        return apply("div", other, self)
+    __add__, __radd__ = _operators("add")
+    __sub__, __rsub__ = _operators("sub")
+    __mul__, __rmul__ = _operators("mul")
+    __truediv__, __rtruediv__ = _operators("div")
+    __lt__, __gt__ = _operators("lt")
+    __le__, __ge__ = _operators("le")
 
     def __neg__(self) -> Value:
         return apply("neg", self)
@@ -83,18 +72,6 @@ class Value:
 
     def __rpow__(self, base: float) -> NoReturn:
         raise DefinitionError(_BAD_EXPONENT)
-
-    def __lt__(self, other: Term) -> Value:
-        return apply("lt", self, other)
-
-    def __le__(self, other: Term) -> Value:
-        return apply("le", self, other)
-
-    def __gt__(self, other: Term) -> Value:
-        return apply("lt", other, self)
-
-    def __ge__(self, other: Term) -> Value:
-        return apply("le", other, self)
 
     def __eq__(self, other: Term) -> Value:  # type: ignore[override]
         return apply("eq", self, other)

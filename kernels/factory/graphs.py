@@ -19,16 +19,8 @@ from foretune.kernels.configs.lookup import Choice, choose, has_verdict
 from foretune.kernels.dtypes import DTYPES
 from foretune.kernels.factory.plan import gain_us
 from foretune.kernels.modes import current_mode
-from foretune.kernels.ops import Op, matmul
-from foretune.kernels.ops.activations import ACTIVATIONS
+from foretune.kernels.ops import GRAPH_OPS, Op
 from foretune.kernels.ops.geometry import Tensors
-
-# Each is one kernel in torch too. Where eager torch makes several passes, an entry says nothing of the compiler's one.
-CANDIDATES: dict[str, Op] = {
-    "linear": matmul.linear,
-    "linear_in_out": matmul.linear_in_out,
-    **{name: op for name, op in ACTIVATIONS.items() if not op.scalars},
-}
 
 # What the step from a graph to Python and back costs: for one call, and for a product with its two gradients.
 _STEP_US, _TRAINING_STEP_US = 5, 75
@@ -48,7 +40,7 @@ _verdicts: "weakref.WeakKeyDictionary[object, dict[tuple[str, str], bool]]" = we
 
 
 def name_of(op: Op) -> str | None:
-    return next((name for name, candidate in CANDIDATES.items() if candidate is op), None)
+    return op.graph_name
 
 
 def keeps(name: str, tensors: Tensors) -> bool:
@@ -74,12 +66,8 @@ def keeps(name: str, tensors: Tensors) -> bool:
 
 def node(name: str, tensors: Tensors) -> Any:
     """The call as one node of a graph. Its config is looked up when the graph runs."""
-    ops = torch.ops.foretune
-    if torch.is_grad_enabled():
-        return (ops.linear.in_out if name == "linear_in_out" else ops.linear.default)(*tensors)
-    if name == "linear_in_out":
-        return ops.linear.inference(tensors[0], tensors[1].t(), *tensors[2:])
-    return getattr(ops, name).inference(*tensors)
+    overloads = getattr(torch.ops.foretune, name)
+    return (overloads.default if torch.is_grad_enabled() else overloads.inference)(*tensors)
 
 
 def choose_in_graph(op: Op, dtype: torch.dtype, shape: Shape, model: DeviceModel) -> Choice:
@@ -107,7 +95,7 @@ def _verdict(question: str) -> bool:
 
 
 def _wins(model: DeviceModel, name: str, number: int, layouts: Any, is_dynamic: bool, is_training: bool) -> bool:
-    op, dtype, mode = CANDIDATES[name], DTYPES[number], current_mode()
+    op, dtype, mode = GRAPH_OPS[name], DTYPES[number], current_mode()
     tensors = tuple(torch.empty_strided(*layout, dtype=dtype, device="meta") for layout in layouts)
     is_product = op.weight is not None
     if not (all(x.numel() for x in tensors) and (is_product or tensors[0].is_contiguous())):

@@ -2,21 +2,25 @@
 
 from __future__ import annotations
 
+import inspect
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
-from typing import Any, ClassVar, NamedTuple
+from dataclasses import KW_ONLY, dataclass
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
 
 from foretune.kernels.config import Shape
 from foretune.kernels.errors import DefinitionError, UsageError
-from foretune.kernels.ops.geometry import Arrangement, Tensors
-from foretune.kernels.ops.geometry import Scalars as Scalars
+from foretune.kernels.ops import tolerance
+from foretune.kernels.ops.geometry import Arrangement, Scalars, Tensors
+from foretune.kernels.ops.parameters import Call, Options, Parameters, Reference
 
-Options = tuple[Any, ...]
-Reference = Callable[..., Any]
+if TYPE_CHECKING:
+    from typing_extensions import Self
+
 Run = Callable[..., Any]
 """Does a call, given an op and the fields of a `Call`, and returns its result or a tuple of them."""
 Gradients = Sequence[Tensor | None]
@@ -24,19 +28,6 @@ Problems = Iterator[tuple["Op", Shape]]
 
 MAX_TENSORS = 64
 """The most inputs and results, together, that a kernel has."""
-
-
-class Call(NamedTuple):
-    """A call's arguments, by their part in it."""
-
-    tensors: Tensors
-    scalars: Scalars = ()
-    """Numbers that the kernel reads at run time."""
-    options: Options = ()
-    """Hashable arguments that shape the call, such as `dim`."""
-    out: Any = None
-    """A tensor, or a tuple of them where the op returns one."""
-    inplace: bool = False
 
 
 class Example(NamedTuple):
@@ -47,29 +38,30 @@ class Example(NamedTuple):
     options: Options = ()
 
 
-class Answers(NamedTuple):
-    """Flat float64 `values` of one result, the exact ones first. An element is right within `allowance` of any."""
-
-    values: Tensors
-    allowance: Tensor
-
-
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Op(ABC):
     """An op. `reference(*tensors, *scalars, *options)` is torch's way to compute it, in any dtype."""
 
     name: str
     reference: Reference
-    rule: Rule | None = field(default=None, kw_only=True)
-    """The backward pass. A backward op has none, and leaves its own gradients to torch."""
-    accepts: Callable[..., bool] | None = field(default=None, kw_only=True)
+    parameters: Parameters
+    _: KW_ONLY
+    doc: str | None = None
+    has_function: bool = True
+    """Whether `foretune.NAME` is made from it. Otherwise an argument of another function selects it."""
+    backward: Backward | None = None
+    """With none, a call that needs a gradient goes to torch."""
+    accepts: Callable[..., bool] | None = None
     """Whether the kernel holds for these scalars. If not, torch gives the result or the error."""
-    autocasts: bool = field(default=True, kw_only=True)
+    autocasts: bool = True
     """Whether autocast may change the dtype in which the reference computes."""
-    variant_of: Op | None = field(default=None, kw_only=True)
-    """The op whose calls of one form have this name in files. Such a variant is in no list of all the ops."""
-    works_in_place: bool = field(default=False, kw_only=True)
+    variant_of: Op | None = None
+    """The op whose calls of one form have this name in files, and whose entries serve where this has none."""
+    works_in_place: bool = False
     """Whether a kernel may write its result over an input of the same layout, though the op isn't local."""
+    graph_name: str | None = None
+    """Its name in `torch.ops.foretune`, if a compiled graph may keep its calls. That takes an op that is one kernel
+    in torch too: where eager torch makes several passes, an entry says nothing of the compiler's one."""
 
     family: ClassVar[str]
     """The template that backends build it from."""
@@ -77,7 +69,7 @@ class Op(ABC):
     """What the numbers in a problem's shape mean."""
     default_shapes: ClassVar[tuple[Shape, ...]]
     """What is tuned when no shape is given, in the stored form."""
-    filling_shapes: ClassVar[tuple[Shape, ...]]
+    filling_shapes: ClassVar[tuple[Shape, ...]] = ()
     """Larger ones, with a tensor of 64M elements each, for devices that the default shapes leave mostly idle."""
     is_local: ClassVar[bool] = False
     """Whether each element of a result depends only on the inputs' elements at the same place.
@@ -86,22 +78,38 @@ class Op(ABC):
     """
     weight: ClassVar[int | None] = None
     """Which input a model reads once in a pass, so that it is timed as it comes from memory and not from a cache."""
-    has_large_results: ClassVar[bool] = False
+    has_large_results: ClassVar[bool] = True
     """Whether results have as many elements as inputs, so that a check holds many float64 tensors of that size."""
+
+    def __post_init__(self) -> None:
+        self.scalars: Scalars = tuple(self.parameters.scalars.values())
+        """What the op is tuned with."""
+        self.bind: Callable[..., Call] = self.parameters.forwarding(self.name, Call)
+        """Sorts the arguments of a call made with the op's public signature."""
+
+    @classmethod
+    def from_torch(cls, function: Reference, name: str = "", scalars: Sequence[str] = (), **fields: Any) -> Self:
+        """The op with the parameters, the doc and by default the name of a `function` that computes it in torch.
+
+        Every parameter must be annotated. Those named in `scalars` are tuned at their defaults.
+        """
+        signature = inspect.signature(function, eval_str=True)
+        parameters = Parameters(signature, {each: signature.parameters[each].default for each in scalars})
+        reference = parameters.as_reference(function)
+        return cls(name or function.__name__, reference, parameters, doc=function.__doc__, **fields)
+
+    @property
+    def rule(self) -> Backward | None:
+        return self.backward
+
+    def stand_in(self, shape: Shape) -> tuple[Op, Shape] | None:
+        return None if self.variant_of is None else (self.variant_of, shape)
 
     # Calls.
 
-    @abstractmethod
-    def bind(self, *args: Any, **kwargs: Any) -> Call:
-        """Sort the arguments of a call made with the op's public signature."""
-
     def arguments(self, call: Call) -> tuple[Any, ...]:
-        """The inverse of `bind`, for the op's examples."""
-        return *call.tensors, *call.scalars, *call.options
-
-    @abstractmethod
-    def schema(self) -> str:
-        """That signature and the results, as `torch.library` spells them."""
+        """The inverse of `bind`, less any arguments that must be passed by keyword."""
+        return self.parameters.arguments(*call.tensors, *call.scalars, *call.options)[0]
 
     @abstractmethod
     def arrange(self, tensors: Tensors, options: Options) -> Arrangement | None:
@@ -111,7 +119,7 @@ class Op(ABC):
         """
 
     def covers(self, tensors: Tensors, options: Options) -> bool:
-        """Whether the op's kernels and its rule are for the function that torch computes with these options."""
+        """Whether the op's kernels and backward pass are for the function that torch computes with these options."""
         return True
 
     def input_dtypes(self, dtype: torch.dtype, count: int) -> tuple[torch.dtype, ...]:
@@ -147,31 +155,39 @@ class Op(ABC):
         """Whether the timings in an entry of that op say anything of this one."""
         return True
 
-    def stand_in(self, shape: Shape) -> tuple[Op, Shape] | None:
-        """A problem of the same family whose entry serves this one, where it has none of its own."""
-        return None
-
-    @abstractmethod
     def example(self, shape: Shape) -> Example:
-        """A call whose problem has the stored shape `shape`."""
+        """A call whose problem has the stored shape `shape`. By default every tensor has that shape."""
+        return self.example_call(*[shape] * len(self.parameters.tensors), **self.parameters.scalars)
 
-    @abstractmethod
+    def example_call(self, /, *args: Any, **kwargs: Any) -> Example:
+        """The example with these arguments, where a shape stands for each tensor."""
+        call: Any = self.bind(*args, **kwargs)
+        return Example(*call[:3])
+
     def traffic(self, shape: Shape) -> int:
-        """How many elements the problem must read and write."""
+        """How many elements the problem must read and write. By default its one result is like its first input."""
+        sizes = [math.prod(each) for each in self.example(shape).shapes]
+        return sum(sizes) + sizes[0]
 
-    @abstractmethod
     def flops(self, shape: Shape) -> int:
         """The arithmetic operations in the problem as it is written, with a function counted as one."""
+        return math.prod(shape)
 
     # Checks of a kernel.
 
-    @abstractmethod
-    def answers(self, call: Call) -> list[Answers]:
+    def answers(self, call: Call) -> list[tolerance.Answers]:
         """What each result of `call` must be. Its tensors may have any layout."""
+        return tolerance.as_float32_reduces(self.reference, call)
 
     def random_inputs(self, shape: Shape, dtype: torch.dtype, generator: torch.Generator) -> Tensors:
-        """The tensors of the problem's example, on the CPU."""
-        return tuple(torch.randn(size, generator=generator).to(dtype) for size in self.example(shape).shapes)
+        """The tensors of the problem's example, on the CPU. An integer is a position along the problem's last axis."""
+        shapes = self.example(shape).shapes
+        return tuple(
+            torch.randn(size, generator=generator).to(own)
+            if own.is_floating_point
+            else torch.randint(shape[-1], size, generator=generator)
+            for size, own in zip(shapes, self.input_dtypes(dtype, len(shapes)), strict=True)
+        )
 
     def plant_specials(self, tensors: Tensors) -> None:
         """Put NaN and its like at both ends of random inputs."""
@@ -180,7 +196,7 @@ class Op(ABC):
 
     def tiled_axes(self, shape: Shape) -> Sequence[int]:
         """The axes along which a kernel's blocks end raggedly. To check a small problem, the first grows."""
-        return [axis for axis, size in enumerate(shape) if size == max(shape)]
+        return range(len(shape))
 
     def axis_to_shorten(self, shape: Shape) -> int:
         """The axis to halve, so that a large problem is quick to check."""
@@ -202,7 +218,7 @@ class Forward(NamedTuple):
     needs: Sequence[bool]
     """Which operands need a gradient."""
     layouts: Sequence[Any]
-    """What `Rule.layout` said of each operand."""
+    """What `Backward.layout` said of each operand."""
 
 
 class NodeAdjustments(NamedTuple):
@@ -226,22 +242,35 @@ class NodeAdjustments(NamedTuple):
 NO_ADJUSTMENTS = NodeAdjustments()
 
 
-class Rule(ABC):
-    """A backward pass. Under grad mode, what it returns can be differentiated in its turn."""
+class LeastSizes(NamedTuple):
+    """With no timings on file, the product of a problem's shape from which our kernels repay a node's cost."""
+
+    float32_on_cpus: float = math.inf
+    half_on_cpus: float = math.inf
+    on_gpus: float = 2**23
+    """There a node's cost is the host's, and is hidden only behind a kernel that runs as long."""
+
+
+class Backward(ABC):
+    """A backward pass. Under grad mode, what it returns can be differentiated in its turn.
+
+    A program can tell which tensor a node saved: it may overwrite one, or swap its `.data`, between the passes. So
+    each saves what torch's node would, be that an argument, a view of one or an intermediate result.
+    """
 
     results = 1
     """How many tensors the op returns."""
     saves_result = False
     is_known_to_checkpoints = False
     """Whether there is an `as_torchs_op`."""
+    least_sizes = LeastSizes(on_gpus=math.inf)
     ops: Sequence[Op] = ()
-    """The backward ops that exist for this rule, and are registered with its op."""
+    """The backward ops that exist for this pass, and are registered with its op."""
     extra_ops: Sequence[Op] = ()
     """Those in `problems` that do work which torch's nodes don't."""
 
     def least_size(self, is_half: bool, on_cpu: bool) -> float:
-        """With no timings on file, the product of a problem's shape from which our kernels repay a node's cost."""
-        return torch.inf
+        return self.least_sizes[is_half] if on_cpu else self.least_sizes.on_gpus
 
     def as_torchs_op(self, tensors: Tensors, operands: Tensors) -> tuple[Any, ...] | None:
         """The ATen op, and its arguments, by which a selective checkpoint's policy would know the call."""
@@ -252,7 +281,7 @@ class Rule(ABC):
         return tensors
 
     def adjustments(self, op: Op, tensors: Tensors, options: Options) -> NodeAdjustments:
-        """None are needed where the rule saves just what torch does."""
+        """None are needed where `save` keeps just what torch does."""
         return NO_ADJUSTMENTS
 
     def layout(self, operand: Tensor) -> Any:
@@ -263,9 +292,9 @@ class Rule(ABC):
         """Further results that the node makes only to save them. Second derivatives flow back through these."""
         return ()
 
-    @abstractmethod
     def save(self, forward: Forward, operands: Tensors, results: Tensors) -> Sequence[Any]:
         """The tensors to keep. `results` are the call's and then the intermediates."""
+        return results if self.saves_result else operands
 
     @abstractmethod
     def gradients(self, forward: Forward, saved: Tensors, *grads: Any) -> Gradients:
@@ -273,4 +302,7 @@ class Rule(ABC):
 
     def problems(self, tensors: Tensors, options: Options, result: Tensor, shape: Shape) -> Problems:
         """The calls that the node would make after one of the stored `shape`, with gradients laid out as `result`."""
-        yield from ()
+        return ((op, op.stored_shape(shape)) for op in self.ops)
+
+
+Rule = Backward

@@ -1,7 +1,6 @@
 """The elementwise family: an op is a scalar expression, applied with broadcasting."""
 
 import math
-from dataclasses import dataclass, field
 from typing import ClassVar
 
 import torch
@@ -9,40 +8,30 @@ from torch import Tensor
 
 from foretune.kernels.config import Shape
 from foretune.kernels.ops import tolerance
-from foretune.kernels.ops.base import Answers, Call, Example, Op, Options
 from foretune.kernels.ops.broadcasting import View, arrange_rows, arrange_views, broadcast_shape
 from foretune.kernels.ops.expression_op import Accuracy, ExpressionOp
 from foretune.kernels.ops.geometry import Arrangement, Tensors
+from foretune.kernels.ops.parameters import Call, Options
+from foretune.kernels.ops.tolerance import Answers
 
 _MAGNITUDES = (0.0, 1e-38, 1e-20, 1e-7, 1e-4, 0.005, 0.5, 1.0, 3.0, 6.0, 20.0, 88.0, 100.0, 1e4, math.inf)
 _SPECIALS = (math.nan, *_MAGNITUDES, *(-x for x in _MAGNITUDES))
 _RELATIVE_NEAR_ZERO = 1e-5
 
 
-@dataclass(frozen=True, eq=False)
 class Elementwise(ExpressionOp):
     """An op on tensors that broadcast together, looked up by the number of elements in a result."""
 
-    part: "Elementwise | None" = field(default=None, kw_only=True)
-    """For a backward op with several results: an op that gives one of them, whose entries stand in for its own."""
-
-    family: ClassVar[str] = "elementwise"
-    axes: ClassVar[tuple[str, ...]] = ("elements",)
-    default_shapes: ClassVar[tuple[Shape, ...]] = (
-        *((rows * 4096,) for rows in (1, 16, 128, 1024)),
-        (1024 * 11008,),
-    )
-    filling_shapes: ClassVar[tuple[Shape, ...]] = ((2**26,),)
-    is_local: ClassVar[bool] = True
-    has_large_results: ClassVar[bool] = True
+    family = "elementwise"
+    axes = ("elements",)
+    default_shapes = (*((rows * 4096,) for rows in (1, 16, 128, 1024)), (1024 * 11008,))
+    filling_shapes = ((2**26,),)
+    is_local = True
     biases: ClassVar[frozenset[int]] = frozenset()
     """The inputs that are usually shared by every row."""
 
     def stored_shape(self, shape: Shape) -> Shape:
         return (math.prod(shape),)
-
-    def stand_in(self, shape: Shape) -> tuple[Op, Shape] | None:
-        return None if self.part is None else (self.part, (math.prod(shape),))
 
     def arrange(self, tensors: Tensors, options: Options) -> Arrangement | None:
         first, is_plain = tuple(tensors[0].shape), len(self.axes) == len(self.program.results) == 1
@@ -52,16 +41,13 @@ class Elementwise(ExpressionOp):
         shape = broadcast_shape([view.shape for view in views])
         return None if shape is None else arrange_views(views, self.stored_shape(shape), len(self.program.results))
 
-    def example(self, shape: Shape) -> Example:
-        return Example((shape,) * self.tensor_count, self.scalars)
-
     def traffic(self, shape: Shape) -> int:
         return sum(map(math.prod, self.example(shape).shapes)) + math.prod(shape) * len(self.program.results)
 
     def answers(self, call: Call) -> list[Answers]:
-        dtype, exacts = call.tensors[0].dtype, tolerance.computed_in(self, call, torch.float64)
+        dtype, exacts = call.tensors[0].dtype, tolerance.computed_in(self.reference, call, torch.float64)
         if self.accuracy is not Accuracy.OF_RESULT:
-            found = tolerance.as_float32_computes(self, call, exacts)
+            found = tolerance.as_float32_computes(self.reference, call, exacts)
         elif self.program.tensors == 1 and dtype == torch.float32:
             found = [_tight_near_zero(tolerance.close_to(exact, dtype), call.tensors[0]) for exact in exacts]
         else:
@@ -70,10 +56,14 @@ class Elementwise(ExpressionOp):
             return found
         # At an infinity torch may give NaN, and the mathematical limit is right too.
         far = call._replace(tensors=tuple(tensor.double().clamp(-1e100, 1e100) for tensor in call.tensors))
+        limits = tolerance.computed_in(self.reference, far, torch.float64)
         return [
             Answers((*values, torch.where(values[0].isnan(), limit.to(dtype).double(), values[0])), allowance)
-            for (values, allowance), limit in zip(found, tolerance.computed_in(self, far, torch.float64), strict=True)
+            for (values, allowance), limit in zip(found, limits, strict=True)
         ]
+
+    def tiled_axes(self, shape: Shape) -> list[int]:
+        return [axis for axis, size in enumerate(shape) if size == max(shape)]
 
     def plant_specials(self, tensors: Tensors) -> None:
         specials = torch.tensor(_SPECIALS).to(tensors[0])

@@ -1,8 +1,8 @@
 """How a call's tensors lie in memory, in the few forms that kernels can walk. Strides count elements."""
 
 import functools
+import math
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -34,8 +34,7 @@ class Operand(NamedTuple):
     strides: tuple[int, int, int]
 
 
-@dataclass(frozen=True)
-class Walk:
+class Walk(NamedTuple):
     """An elementwise call as `planes` x `rows` x `columns`, which is the order of the results in memory."""
 
     planes: int
@@ -50,8 +49,7 @@ class Walk:
         return self.planes * self.rows * self.columns
 
 
-@dataclass(frozen=True)
-class Fold:
+class Fold(NamedTuple):
     """A reduction of a dense [outer, reduced, inner] input to a dense [outer, inner] output."""
 
     outer: int
@@ -59,8 +57,7 @@ class Fold:
     inner: int
 
 
-@dataclass(frozen=True)
-class Product:
+class Product(NamedTuple):
     """Dense `x[m, k] @ weight[n, k].T`, plus a dense `bias[n]` if there is one, into a dense [m, n] output."""
 
     m: int
@@ -80,8 +77,7 @@ class Output(NamedTuple):
     """None stands for the call's."""
 
 
-@dataclass(frozen=True)
-class Arrangement:
+class Arrangement(NamedTuple):
     """All that follows from the shapes and strides of a call's tensors. No size in it is zero."""
 
     shape: Shape
@@ -93,6 +89,12 @@ class Arrangement:
     """Copies the inputs into the form that `geometry` describes, where they aren't in it already."""
     finish: Callable[..., None] | None = None
     """Called as `finish(launch, out, tensors, scalars)` in place of a kernel that doesn't give the outputs itself."""
+
+    @classmethod
+    def dense(cls, shape: Shape, geometry: Any, tensors: Tensors, *outputs: Shape) -> "Arrangement":
+        """For a kernel that reads and writes contiguous tensors. Any other input is copied first."""
+        gather = None if all(x.is_contiguous() for x in tensors) else lambda tensors: tuple(map(dense_copy, tensors))
+        return cls(shape, geometry, tuple([Output(each, dense_strides(each)) for each in outputs]), gather)
 
     def around(self, launch: Launch) -> Launch:
         """The whole call, given the launch of its kernel."""
@@ -118,3 +120,7 @@ def dense_strides(shape: Shape, order: list[int] | None = None) -> Shape:
         strides[axis] = step
         step *= shape[axis]
     return tuple(strides)
+
+
+def rows_and_columns(shape: Shape) -> Shape:
+    return math.prod(shape[:-1]), shape[-1] if shape else 1

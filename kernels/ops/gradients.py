@@ -1,18 +1,26 @@
-"""What the families' backward passes share.
-
-A program can tell which tensor a node saved: it may overwrite one, or swap its `.data`, between the passes. So
-each rule saves what torch's node would, be that an argument, a view of one or an intermediate result.
-"""
+"""What the families' backward passes share."""
 
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from foretune.kernels.ops.base import Forward, Gradients
+from foretune.kernels.ops.base import Backward, Forward, Gradients, LeastSizes, Op
 from foretune.kernels.ops.geometry import Tensors, as_tuple
 
-LEAST_SIZE_ON_GPUS = 2**23
-"""There a node's cost is the host's, and is hidden only behind a kernel that runs as long."""
+
+class ByOneKernel(Backward):
+    """`gradient` takes the result's gradient, the saved tensors and the scalars, and gives each tensor's gradient."""
+
+    def __init__(self, gradient: Op, least_sizes: LeastSizes, saves_result: bool = False) -> None:
+        self.gradient, self.ops, self.least_sizes, self.saves_result = gradient, [gradient], least_sizes, saves_result
+
+    def gradients(self, forward: Forward, saved: Tensors, *grads: Tensor) -> Gradients:
+        if torch.is_grad_enabled() and not self.saves_result:
+            return by_reference(forward, grads, saved)
+        return self.run_gradient(forward, grads[0], saved)
+
+    def run_gradient(self, forward: Forward, grad: Tensor, saved: Tensors) -> Tensors:
+        return as_tuple(forward.run(self.gradient, (grad, *saved), forward.scalars, forward.options))
 
 
 def by_reference(forward: Forward, grads: Gradients, tensors: Tensors) -> Gradients:

@@ -11,8 +11,9 @@ from torch import Tensor
 
 from foretune.kernels.config import Shape
 from foretune.kernels.ops import tolerance
-from foretune.kernels.ops.base import Answers, Call, Example, Forward, Gradients, Op, Options, Problems, Rule
+from foretune.kernels.ops.base import Backward, Example, Forward, Gradients, LeastSizes, Op, Problems
 from foretune.kernels.ops.geometry import Arrangement, Output, Product, Tensors, dense_copy, dense_strides
+from foretune.kernels.ops.parameters import Call, Options
 from foretune.kernels.ops.reductions import sum_to, sums_to
 from foretune.kernels.ops.references import torchs
 from foretune.kernels.ops.registry import register
@@ -20,35 +21,25 @@ from foretune.kernels.torch_internals import is_batched
 
 # A narrower transposed weight fills no vectors as it lies, and is cheap to copy.
 _LEAST_COLUMNS_IN_PLACE = 64
-# The sizes from which our products repay a node. In float32 on a CPU, torch's are too close at any size.
-_LEAST_SIZE_IN_HALF_TYPES, _LEAST_SIZE_ON_GPUS = 2**17, 2**33
+
+_torchs_linear = torchs(F, "linear")
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Matmul(Op):
     """`x @ weight.T + bias`. A call has two tensors, or three with a bias."""
 
     has_bias: bool = True
     """Whether the call that stands for a problem has one."""
 
-    family: ClassVar[str] = "matmul"
-    axes: ClassVar[tuple[str, ...]] = ("m", "k", "n")
-    default_shapes: ClassVar[tuple[Shape, ...]] = (
-        (128, 256, 256),
-        (1, 768, 3072),
-        (16, 768, 3072),
-        (128, 768, 3072),
-    )
-    filling_shapes: ClassVar[tuple[Shape, ...]] = ((16384, 4096, 4096),)
-    weight: ClassVar[int | None] = 1
+    family = "matmul"
+    axes = ("m", "k", "n")
+    default_shapes = ((128, 256, 256), (1, 768, 3072), (16, 768, 3072), (128, 768, 3072))
+    filling_shapes = ((16384, 4096, 4096),)
+    has_large_results = False
+    weight = 1
     transposed: ClassVar[bool] = False
     """Whether that call's weight lies in memory as [k, n]."""
-
-    def bind(self, input: Tensor, weight: Tensor, bias: Tensor | None = None, *, out: Tensor | None = None) -> Call:
-        return Call((input, weight) if bias is None else (input, weight, bias), (), (), out)
-
-    def schema(self) -> str:
-        return "(Tensor input, Tensor weight, Tensor? bias=None) -> Tensor"
 
     def arrange(self, tensors: Tensors, options: Options) -> Arrangement | None:
         x, weight, *bias = tensors
@@ -71,9 +62,6 @@ class Matmul(Op):
     def variant_for(self, tensors: Tensors) -> Op:
         return _VARIANTS[len(tensors) == 3, _is_transposed(tensors[1])]
 
-    def stand_in(self, shape: Shape) -> tuple[Op, Shape] | None:
-        return None if self.variant_of is None else (self.variant_of, shape)
-
     def shares_verdict_with(self, name: str) -> bool:
         # Torch's speed on one layout is nothing like its speed on the other.
         return any(op.name == name and op.transposed == self.transposed for op in _VARIANTS.values())
@@ -89,19 +77,14 @@ class Matmul(Op):
     def flops(self, shape: Shape) -> int:
         return 2 * math.prod(shape)
 
-    def answers(self, call: Call) -> list[Answers]:
-        return [tolerance.as_float32_adds(self, call)]
-
-    def tiled_axes(self, shape: Shape) -> Sequence[int]:
-        # Blocks tile the output, so a longer k would only add rounding that the problem doesn't have.
-        return range(3)
+    def answers(self, call: Call) -> list[tolerance.Answers]:
+        return [tolerance.as_float32_adds(self.reference, call)]
 
 
-@dataclass(frozen=True, eq=False)
 class InOutMatmul(Matmul):
     """The same problem for a weight that is kept as [k, n], and that torch multiplies and saves as it is."""
 
-    transposed: ClassVar[bool] = True
+    transposed = True
 
     def arrange(self, tensors: Tensors, options: Options) -> Arrangement | None:
         def turned(tensors: Tensors) -> Tensors:
@@ -111,23 +94,21 @@ class InOutMatmul(Matmul):
         if plain is None:
             return None
         gather = plain.gather
-        return replace(plain, gather=turned if gather is None else lambda tensors: gather(turned(tensors)))
+        return plain._replace(gather=turned if gather is None else lambda tensors: gather(turned(tensors)))
 
     def variant_for(self, tensors: Tensors) -> Op:
         return _VARIANTS[len(tensors) == 3, _is_transposed(tensors[1].t())]
 
 
-class _MatmulRule(Rule):
+class _MatmulBackward(Backward):
     """The node stands for torch's `addmm` or `mm`, and gets the same two matrices: [m, k] and [k, n]."""
 
     is_known_to_checkpoints = True
+    least_sizes = LeastSizes(math.inf, 2**17, 2**33)  # In float32 on a CPU, torch's products are too close at any size.
 
     def __init__(self, matrices: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]) -> None:
         """`matrices(x, weight)` gives them as the very tensors or the views that the reference multiplies."""
         self._matrices = matrices
-
-    def least_size(self, is_half: bool, on_cpu: bool) -> float:
-        return _LEAST_SIZE_ON_GPUS if not on_cpu else _LEAST_SIZE_IN_HALF_TYPES if is_half else math.inf
 
     def as_torchs_op(self, tensors: Tensors, operands: Tensors) -> tuple[Any, ...] | None:
         if len(operands) == 3 and (tensors[0].dim() == 2 or tensors[0].is_contiguous()):
@@ -138,7 +119,8 @@ class _MatmulRule(Rule):
         return *self._matrices(tensors[0], tensors[1]), *tensors[2:]
 
     def layout(self, operand: Tensor) -> Any:
-        return operand.shape, _is_column_major(operand)
+        """Its shape, and whether torch's products make its gradient column-major."""
+        return operand.shape, bool(operand.dim() == 2 and operand.stride() == (1, operand.shape[0]))
 
     def save(self, forward: Forward, operands: Tensors, results: Tensors) -> Sequence[Any]:
         saved = operands[0] if forward.needs[1] else None, operands[1] if forward.needs[0] else None
@@ -148,13 +130,14 @@ class _MatmulRule(Rule):
     def gradients(self, forward: Forward, saved: Tensors, *grads: Any) -> Gradients:
         needs, run = forward.needs, forward.run
         # For a batch of gradients, `F.linear` would take one product for each.
-        multiply = _by_mm if is_batched(grads[0]) else lambda *tensors: run(linear, tensors, (), ())
+        multiply = (lambda x, w: x.mm(w.t())) if is_batched(grads[0]) else lambda x, w: run(linear, (x, w), (), ())
         left, right = saved if len(needs) == 3 else saved[::-1]
         grad = as_rows(grads[0])
         gradients: list[Tensor | None] = [None] * len(needs)
         if needs[0]:
             # Making a view checks the storage, and so gives torch's error for a weight that is still released.
-            gradients[0] = _lay_out(multiply(grad, right.t().t()), forward.layouts[0][1])
+            product = multiply(grad, right.t().t())
+            gradients[0] = product.t().contiguous().t() if forward.layouts[0][1] else product.contiguous()
         if needs[1]:
             # Always as [n, k], whichever way the weight lies, since that is the problem that files have entries for.
             product = multiply(grad.t(), left.t())
@@ -180,38 +163,31 @@ def as_rows(x: Tensor) -> Tensor:
     return x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
 
 
-def _by_mm(x: Tensor, weight: Tensor) -> Tensor:
-    return x.mm(weight.t())
-
-
-def _is_column_major(x: Tensor) -> bool:
-    """Whether torch's products make the gradient of `x` column-major."""
-    return bool(x.dim() == 2 and x.stride(0) == 1 and x.stride(1) == x.shape[0])
-
-
-def _lay_out(matrix: Tensor, column_major: bool) -> Tensor:
-    return matrix.t().contiguous().t() if column_major else matrix.contiguous()
-
-
 def _is_transposed(weight: Tensor) -> bool:
     return weight.stride(0) == 1 and not weight.is_contiguous()
 
 
-def _linear_in_out(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    rows = x.reshape(-1, x.size(-1))
+def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`input @ weight.T + bias`."""
+    return _torchs_linear(input, weight, bias)
+
+
+def _linear_in_out(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    rows = input.reshape(-1, input.size(-1))
     product = torch.mm(rows, weight) if bias is None else torch.addmm(bias, rows, weight)
-    return product.view(x.size()[:-1] + weight.size()[1:])
+    return product.view(input.size()[:-1] + weight.size()[1:])
 
 
-linear = register(Matmul("linear", torchs(F, "linear"), rule=_MatmulRule(lambda x, w: (as_rows(x), w.t()))))
-linear_in_out = InOutMatmul("linear", _linear_in_out, rule=_MatmulRule(lambda x, w: (as_rows(x)[...], w)))
+linear = register(Matmul.from_torch(_linear, "linear", graph_name="linear"))
+linear.backward = _MatmulBackward(lambda x, w: (as_rows(x), w.t()))
+linear_in_out = InOutMatmul.from_torch(_linear_in_out, "linear", graph_name="linear_in_out")
 """Not registered: its calls have the problems of `linear` and its variants."""
+linear_in_out.backward = _MatmulBackward(lambda x, w: (as_rows(x)[...], w))
 
 
 def _variant(has_bias: bool, transposed: bool) -> Matmul:
-    kind, reference = (InOutMatmul, _linear_in_out) if transposed else (Matmul, linear.reference)
-    name = f"linear{'_transposed' * transposed}{'_no_bias' * (not has_bias)}"
-    return register(kind(name, reference, has_bias, variant_of=linear))
+    name, like = f"linear{'_transposed' * transposed}{'_no_bias' * (not has_bias)}", (linear, linear_in_out)[transposed]
+    return register(replace(like, name=name, has_bias=has_bias, variant_of=linear, backward=None, graph_name=None))
 
 
 _VARIANTS = {(True, False): linear, **{key: _variant(*key) for key in [(False, False), (True, True), (False, True)]}}

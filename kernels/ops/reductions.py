@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -11,12 +11,17 @@ from torch.compiler import is_dynamo_compiling
 
 from foretune.kernels.config import Shape
 from foretune.kernels.ops import tolerance
-from foretune.kernels.ops.base import Answers, Call, Example, Forward, Gradients, Op, Options, Problems, Rule, Run
+from foretune.kernels.ops.base import Backward, Example, Forward, Gradients, Op, Problems, Run
 from foretune.kernels.ops.geometry import Arrangement, Fold, Output, Tensors, dense_strides
+from foretune.kernels.ops.parameters import Call, Options
 from foretune.kernels.ops.registry import register
 
+Dim = int | Sequence[int] | None
 
-@dataclass(frozen=True, eq=False)
+_torchs_sum, _torchs_amax = torch.sum, torch.amax
+
+
+@dataclass(eq=False)
 class Reduction(Op):
     """An op that folds axes with an associative step. Its options are `(dim, keepdim)`."""
 
@@ -24,23 +29,11 @@ class Reduction(Op):
     """The step. A maximum is NaN if either side is."""
     identity: float
 
-    family: ClassVar[str] = "reduction"
-    axes: ClassVar[tuple[str, ...]] = ("outer", "reduced", "inner")
-    default_shapes: ClassVar[tuple[Shape, ...]] = (
-        (1, 25088, 16),
-        (1, 6272, 32),
-        (1, 1024, 4096),
-        (32, 4, 1),
-        (1024, 4096, 1),
-        (1, 4194304, 1),
-    )
-    filling_shapes: ClassVar[tuple[Shape, ...]] = ((16384, 4096, 1), (1, 16384, 4096), (1, 2**26, 1))
-
-    def bind(self, input: Tensor, dim: Any = None, keepdim: bool = False, *, out: Tensor | None = None) -> Call:
-        return Call((input,), (), (tuple(dim) if isinstance(dim, list) else dim, keepdim), out)
-
-    def schema(self) -> str:
-        return "(Tensor input, int[1]? dim=None, bool keepdim=False) -> Tensor"
+    family = "reduction"
+    axes = ("outer", "reduced", "inner")
+    default_shapes = ((1, 25088, 16), (1, 6272, 32), (1, 1024, 4096), (32, 4, 1), (1024, 4096, 1), (1, 4194304, 1))
+    filling_shapes = ((16384, 4096, 1), (1, 16384, 4096), (1, 2**26, 1))
+    has_large_results = False
 
     def inputs_for(self, out: Any, tensors: Tensors) -> Tensors:
         # Torch adds up in the dtype of `out`, so a wider one holds a sum that the input's own can't.
@@ -71,25 +64,24 @@ class Reduction(Op):
             strides = dense_strides(sizes, order[::-1])
             if dense := all(sizes[axis] == 1 or x.stride(axis) == strides[axis] for axis in order):
                 break
-        outer, length, inner = (math.prod(sizes[a] for a in axes) for axes in (kept[:split], reduced, kept[split:]))
+        key = tuple(math.prod(sizes[axis] for axis in axes) for axes in (kept[:split], reduced, kept[split:]))
         gather = None if dense else lambda tensors: (tensors[0].detach().permute(order).contiguous(),)
-        fold = Fold(outer, length, inner)
-        return Arrangement((outer, length, inner), fold, (Output(out_shape, dense_strides(out_shape)),), gather)
+        return Arrangement(key, Fold(*key), (Output(out_shape, dense_strides(out_shape)),), gather)
 
     def example(self, shape: Shape) -> Example:
-        return Example((shape,), (), (1, False))
+        return self.example_call(shape, dim=1)
 
     def traffic(self, shape: Shape) -> int:
         return math.prod(shape) + shape[0] * shape[2]
 
-    def flops(self, shape: Shape) -> int:
-        return math.prod(shape)
-
-    def answers(self, call: Call) -> list[Answers]:
+    def answers(self, call: Call) -> list[tolerance.Answers]:
         if self.combine == "add":
-            return [tolerance.as_float32_adds(self, call)]
-        (exact,) = tolerance.computed_in(self, call, torch.float64)
-        return [Answers((exact,), torch.zeros_like(exact))]
+            return [tolerance.as_float32_adds(self.reference, call)]
+        (exact,) = tolerance.computed_in(self.reference, call, torch.float64)
+        return [tolerance.Answers((exact,), torch.zeros_like(exact))]
+
+    def tiled_axes(self, shape: Shape) -> Sequence[int]:
+        return [axis for axis, size in enumerate(shape) if size == max(shape)]
 
     def plant_specials(self, tensors: Tensors) -> None:
         if self.combine == "maximum":
@@ -106,46 +98,45 @@ def _reduced_axes(dim: object, rank: int) -> list[int] | None:
     return None if len(axes) < len(named) else axes or list(range(rank))
 
 
-def _amax(x: Tensor, dim: Any = None, keepdim: bool = False) -> Tensor:
-    return torch.amax(x, () if dim is None else dim, keepdim)
+class _ReductionBackward(Backward):
+    """A sum saves nothing, and a maximum its input and its result."""
 
-
-class _SumRule(Rule):
-    def save(self, forward: Forward, operands: Tensors, results: Tensors) -> Sequence[Any]:
-        return ()
-
-    def gradients(self, forward: Forward, saved: Tensors, *grads: Any) -> Gradients:
-        shape = forward.layouts[0]
-        return [_with_reduced_axes(grads[0], forward.options, len(shape)).expand(shape)]
-
-
-class _AmaxRule(Rule):
-    saves_result = True
+    def __init__(self, saves_result: bool) -> None:
+        self.saves_result = saves_result
 
     def save(self, forward: Forward, operands: Tensors, results: Tensors) -> Sequence[Any]:
-        return operands[0], results[0]
+        return (*operands, *results) if self.saves_result else ()
 
     def gradients(self, forward: Forward, saved: Tensors, *grads: Any) -> Gradients:
-        (x, result), options = saved, forward.options
+        shape, (dim, keepdim) = forward.layouts[0], forward.options
+        axes = _reduced_axes(dim, len(shape)) or []
+
+        def with_axes(result: Tensor) -> Tensor:
+            for axis in () if keepdim else axes:
+                result = result.unsqueeze(axis)
+            return result
+
+        if not self.saves_result:
+            return [with_axes(grads[0]).expand(shape)]
         # Equal maxima share the gradient evenly.
-        is_maximum = _with_reduced_axes(result, options, x.dim()) == x
-        count = is_maximum.sum(_axes(options, x.dim()), True)
-        return [_with_reduced_axes(grads[0], options, x.dim()) / count * is_maximum]
+        is_maximum = with_axes(saved[1]) == saved[0]
+        return [with_axes(grads[0]) / is_maximum.sum(axes, True) * is_maximum]
 
 
-def _axes(options: Options, rank: int) -> list[int]:
-    named = (options[0],) if isinstance(options[0], int) else options[0] or range(rank)
-    return sorted(axis % rank for axis in named) if rank else []
+def _sum(input: Tensor, dim: Dim = None, keepdim: bool = False) -> Tensor:
+    """The sum over `dim`, or over everything. One config always adds in one order."""
+    return _torchs_sum(input, dim, keepdim)  # type: ignore[arg-type]
 
 
-def _with_reduced_axes(result: Tensor, options: Options, rank: int) -> Tensor:
-    for axis in _axes(options, rank) if result.dim() < rank else ():
-        result = result.unsqueeze(axis)
-    return result
+def _amax(input: Tensor, dim: Dim = (), keepdim: bool = False) -> Tensor:
+    """The maximum over `dim`, or over everything. It is NaN where any element is."""
+    return _torchs_amax(input, () if dim is None else dim, keepdim)  # type: ignore[arg-type]
 
 
-total = register(Reduction("sum", torch.sum, "add", 0.0, rule=_SumRule()))
-amax = register(Reduction("amax", _amax, "maximum", -math.inf, rule=_AmaxRule()))
+total = register(Reduction.from_torch(_sum, "sum", combine="add", identity=0.0, backward=_ReductionBackward(False)))
+amax = register(
+    Reduction.from_torch(_amax, "amax", combine="maximum", identity=-math.inf, backward=_ReductionBackward(True))
+)
 
 
 def sum_to(grad: Tensor, shape: Shape, run: Run) -> Tensor:

@@ -4,21 +4,29 @@ import enum
 import functools
 import itertools
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from typing import ClassVar, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from foretune.kernels.config import Shape
-from foretune.kernels.expression import Program, Term, Value, rows, trace
+from foretune.kernels.expression import Program, rows
 from foretune.kernels.expression.simplify import simplified
-from foretune.kernels.ops import tolerance
-from foretune.kernels.ops.base import Answers, Call, Example, Options
+from foretune.kernels.ops.base import Example
 from foretune.kernels.ops.broadcasting import broadcast_shape
 from foretune.kernels.ops.expression_op import ExpressionOp, stored_dtype
-from foretune.kernels.ops.geometry import Arrangement, Output, Tensors, as_tuple, dense_strides
+from foretune.kernels.ops.geometry import (
+    Arrangement,
+    Output,
+    Tensors,
+    as_tuple,
+    dense_copy,
+    dense_strides,
+    rows_and_columns,
+)
+from foretune.kernels.ops.parameters import Options
 
 MOST_COLUMNS = 2**24
 """Up to here float32 holds every position in a row exactly."""
@@ -55,8 +63,7 @@ class RowProgram:
         return [stored_dtype(self.program.input_type(position), dtype) for position in range(len(self.inputs))]
 
 
-@dataclass(frozen=True)
-class Rows:
+class Rows(NamedTuple):
     """A call on `rows` x `columns`. Outputs are dense, and so is each row of an input."""
 
     rows: int
@@ -73,6 +80,8 @@ class RowForm(NamedTuple):
     """How many of the last axes make up a row."""
     given: tuple[int, ...]
     """Which of the program's tensors the call passes."""
+    wanted: tuple[int, ...] = ()
+    """For a backward op, which of them get gradients. Each gradient is shaped like its tensor."""
 
 
 class Spread(NamedTuple):
@@ -83,25 +92,36 @@ class Spread(NamedTuple):
     """Its own shape, or the larger one that it must be expanded to."""
 
 
-@dataclass(frozen=True, eq=False)
+class _Layout(NamedTuple):
+    """How a call's tensors, broadcast to `shape`, lie as rows."""
+
+    shape: Shape
+    spreads: list[Spread]
+    strides: tuple[int, ...]
+    order: list[int] | None = None
+    """The results' axes, slowest first. None is row-major."""
+    gather: Callable[[Tensors], Tensors] | None = None
+
+
+@dataclass(eq=False)
 class Rowwise(ExpressionOp):
     """An op on tensors that broadcast together, looked up by its rows and columns."""
 
-    extents: tuple[Extent, ...] = field(default=(), kw_only=True)
+    _: KW_ONLY
+    extents: tuple[Extent, ...]
     """Of the program's tensors, in a usual call."""
-    absent: Mapping[int, float] = field(default_factory=dict, kw_only=True)
+    absent: Mapping[int, float] = field(default_factory=dict)
     """The value of each tensor that a call may leave out."""
-    keeps_order: bool = field(default=True, kw_only=True)
+    keeps_order: bool = False
     """Whether torch lays the results out in the order of the first input's strides, and not row-major."""
 
-    family: ClassVar[str] = "rowwise"
-    axes: ClassVar[tuple[str, ...]] = ("rows", "columns")
-    default_shapes: ClassVar[tuple[Shape, ...]] = ((1, 4096), (128, 768), (16384, 64), (4096, 1024), (64, 32000))
-    has_large_results: ClassVar[bool] = True
-    filling_shapes: ClassVar[tuple[Shape, ...]] = ((16384, 4096), (2112, 32000))
+    family = "rowwise"
+    axes = ("rows", "columns")
+    default_shapes = ((1, 4096), (128, 768), (16384, 64), (4096, 1024), (64, 32000))
+    filling_shapes = ((16384, 4096), (2112, 32000))
 
     def stored_shape(self, shape: Shape) -> Shape:
-        return math.prod(shape[:-1]), shape[-1] if shape else 1
+        return rows_and_columns(shape)
 
     def form(self, count: int, options: Options) -> RowForm:
         """Of a call with `count` tensors that is covered."""
@@ -110,75 +130,37 @@ class Rowwise(ExpressionOp):
     def arrange(self, tensors: Tensors, options: Options) -> Arrangement | None:
         if not self.covers(tensors, options):
             return None
-        form = self.form(len(tensors), options)
-        if form.axes == 1 and (usual := self._arrange_usual(tensors, options, form)):
-            return usual
-        # An index tensor has no axis for the row.
-        shapes = [(*x.shape, 1) if x.dtype == torch.int64 else tuple(x.shape) for x in tensors]
-        shape, first = broadcast_shape(shapes), tensors[0]
-        if shape is None or len(shape) < form.axes or math.prod(shape[-form.axes :]) > MOST_COLUMNS:
+        axes, given, wanted = self.form(len(tensors), options)
+        layout = (axes == 1 and _usual_layout(tensors)) or _any_layout(tensors, axes, self.keeps_order)
+        if not layout:
             return None
-        lead = len(shape) - form.axes
-        order = list(range(len(shape)))  # Slowest first.
-        if self.keeps_order and first.shape == shape and not first.is_contiguous() and 0 not in first.stride():
-            order.sort(key=first.stride().__getitem__, reverse=True)
-            if [axis for axis in order if shape[axis] > 1][-1] < lead and math.prod(shape[lead:]) > 1:
-                return None
-            order = [axis for axis in order if axis < lead] + list(range(lead, len(shape)))
-        spreads = [_spread(own, shape, lead, x.dtype == torch.int64) for own, x in zip(shapes, tensors, strict=True)]
-        code, results = self.results_of(form, options, spreads, shape)
-        outputs = tuple(_output(own, order, kind) for own, kind in zip(results, code.output_dtypes, strict=True))
-        key = math.prod(shape[:lead]), math.prod(shape[lead:])
-        found = [_row_stride(x, own, s, shape, order, lead) for x, own, s in zip(tensors, shapes, spreads, strict=True)]
-        copied = [stride is None for stride in found]
-        dense = {Extent.ELEMENT: key[1], Extent.ROW: 1, Extent.COLUMN: 0}
-        strides = tuple(dense[s.extent] if step is None else step for step, s in zip(found, spreads, strict=True))
-        gather = functools.partial(_gather, spreads, copied, order) if any(copied) else None
-        return Arrangement(key, Rows(*key, strides, code), outputs, gather)
+        shape, spreads, strides, order, gather = layout
+        code = self.code(given, wanted, tuple([spread.extent for spread in spreads]))
+        results = [spreads[given.index(position)].shape for position in wanted] or [
+            shape[:-axes] + (1,) * axes * self.keeps_axis if extent is Extent.ROW else shape for extent in code.results
+        ]
+        outputs = [_output(own, order, dtype) for own, dtype in zip(results, code.output_dtypes, strict=True)]
+        key = math.prod(shape[:-axes]), math.prod(shape[-axes:])
+        return Arrangement(key, Rows(*key, strides, code), tuple(outputs), gather)
 
-    def _arrange_usual(self, tensors: Tensors, options: Options, form: RowForm) -> Arrangement | None:
-        """A shortcut for dense tensors that each have the whole shape, or are a weight or an index."""
-        shape, spreads, strides = tuple(tensors[0].shape), [], []
-        if not shape or shape[-1] > MOST_COLUMNS:
-            return None
-        for x in tensors:
-            if x.dtype == torch.int64:
-                extent, own, stride = Extent.ROW, shape[:-1], 1
-            elif x.dim() == len(shape):
-                extent, own, stride = Extent.ELEMENT, shape, shape[-1]
-            else:
-                extent, own, stride = Extent.COLUMN, shape[-1:], 0
-            if x.shape != own or not x.is_contiguous():
-                return None
-            spreads.append(Spread(extent, own))
-            strides.append(stride)
-        code, results = self.results_of(form, options, spreads, shape)
-        key = math.prod(shape[:-1]), shape[-1]
-        outputs = [Output(own, dense_strides(own), kind) for own, kind in zip(results, code.output_dtypes, strict=True)]
-        return Arrangement(key, Rows(*key, tuple(strides), code), tuple(outputs))
+    @functools.lru_cache(maxsize=1024)  # noqa: B019
+    def code(self, given: tuple[int, ...], wanted: tuple[int, ...], inputs: tuple[Extent, ...]) -> RowProgram:
+        """For calls of one `RowForm`, whose tensors have these extents."""
+        return RowProgram(simplified(self.program.with_inputs(given, self.absent)), inputs, self.result_extents)
 
-    def results_of(
-        self, form: RowForm, options: Options, spreads: Sequence[Spread], shape: Shape
-    ) -> tuple[RowProgram, list[Shape]]:
-        """The code for a call, and the shapes of its outputs."""
-        code = self.code_for(form, spreads)
-        per_row = (*shape[: -form.axes], *[1] * form.axes * self._keeps_axis) if Extent.ROW in code.results else ()
-        return code, [per_row if extent is Extent.ROW else shape for extent in code.results]
-
-    def code_for(self, form: RowForm, spreads: Sequence[Spread]) -> RowProgram:
-        return _specialised(self, form.given, tuple([spread.extent for spread in spreads]))
+    @functools.cached_property
+    def result_extents(self) -> tuple[Extent, ...]:
+        return tuple(Extent.ROW if is_per_row else Extent.ELEMENT for is_per_row in rows.per_row_results(self.program))
 
     @functools.cached_property
     def likely_codes(self) -> list[RowProgram]:
         """That of the op's example, and then of each call that leaves tensors out."""
-        optional = [
-            subset for count in range(len(self.absent) + 1) for subset in itertools.combinations(self.absent, count)
-        ]
+        optional = (subset for n in range(len(self.absent) + 1) for subset in itertools.combinations(self.absent, n))
         givens = [tuple(i for i in range(len(self.extents)) if i not in left_out) for left_out in optional]
-        return [_specialised(self, given, tuple(self.extents[i] for i in given)) for given in givens]
+        return [self.code(given, (), tuple(self.extents[i] for i in given)) for given in givens]
 
     @functools.cached_property
-    def _keeps_axis(self) -> bool:
+    def keeps_axis(self) -> bool:
         """Whether a result that is per row has an axis of length 1 for the row. A reference may go either way."""
         tensors = [torch.ones(shape, dtype=torch.float32, device="cpu") for shape in self.example((2, 3)).shapes]
         return all(y.dim() == 2 for y in as_tuple(self.reference(*tensors, *self.scalars)))
@@ -188,21 +170,9 @@ class Rowwise(ExpressionOp):
         shapes = (shape[:1] if self.program.input_type(i) == "index" else of[e] for i, e in enumerate(self.extents))
         return Example(tuple(shapes), self.scalars)
 
-    def random_inputs(self, shape: Shape, dtype: torch.dtype, generator: torch.Generator) -> Tensors:
-        shapes = self.example(shape).shapes
-        return tuple(
-            torch.randn(size, generator=generator).to(own)
-            if own.is_floating_point
-            else torch.randint(shape[1], size, generator=generator)
-            for size, own in zip(shapes, self.input_dtypes(dtype, len(shapes)), strict=True)
-        )
-
     def traffic(self, shape: Shape) -> int:
-        written = (shape[0] if is_per_row else math.prod(shape) for is_per_row in rows.per_row_results(self.program))
+        written = (shape[0] if extent is Extent.ROW else math.prod(shape) for extent in self.result_extents)
         return sum(map(math.prod, self.example(shape).shapes)) + sum(written)
-
-    def answers(self, call: Call) -> list[Answers]:
-        return tolerance.as_float32_reduces(self, call)
 
     def plant_specials(self, tensors: Tensors) -> None:
         x = tensors[0]
@@ -210,30 +180,48 @@ class Rowwise(ExpressionOp):
         x[len(x) // 2, 1::2] = -math.inf
         super().plant_specials(tensors)
 
-    def tiled_axes(self, shape: Shape) -> Sequence[int]:
-        return range(2)
-
     def axis_to_shorten(self, shape: Shape) -> int:
         # A row keeps its length for as long as it can, since that decides the code that runs.
         return 0 if shape[0] > 1 else 1
 
 
-def with_inputs(program: Program, given: Sequence[int], absent: Mapping[int, float]) -> Program:
-    """`program` as a function of the `given` tensors, with the others at their `absent` values."""
+def _usual_layout(tensors: Tensors) -> _Layout | None:
+    """A shortcut for dense tensors that each have the whole shape, or are a weight or an index."""
+    shape, spreads, strides = tuple(tensors[0].shape), [], []
+    if not shape or shape[-1] > MOST_COLUMNS:
+        return None
+    for x in tensors:
+        if x.dtype == torch.int64:
+            extent, own, stride = Extent.ROW, shape[:-1], 1
+        elif x.dim() == len(shape):
+            extent, own, stride = Extent.ELEMENT, shape, shape[-1]
+        else:
+            extent, own, stride = Extent.COLUMN, shape[-1:], 0
+        if x.shape != own or not x.is_contiguous():
+            return None
+        spreads.append(Spread(extent, own))
+        strides.append(stride)
+    return _Layout(shape, spreads, tuple(strides))
 
-    def of_given(*values: Value) -> tuple[Value, ...]:
-        tensors: dict[int, Term] = {**absent, **dict(zip(given, values, strict=False))}
-        return program.apply(*(tensors[position] for position in range(program.tensors)), *values[len(given) :])
 
-    narrowed = trace(of_given, len(given), program.scalars)
-    types = tuple(map(program.input_type, given))
-    return simplified(replace(narrowed, input_types=types, result_types=program.result_types))
-
-
-@functools.lru_cache(maxsize=1024)
-def _specialised(op: Rowwise, given: tuple[int, ...], inputs: tuple[Extent, ...]) -> RowProgram:
-    results = tuple(Extent.ROW if is_per_row else Extent.ELEMENT for is_per_row in rows.per_row_results(op.program))
-    return RowProgram(with_inputs(op.program, given, op.absent), inputs, results)
+def _any_layout(tensors: Tensors, axes: int, keeps_order: bool) -> _Layout | None:
+    # An index tensor has no axis for the row.
+    shapes = [(*x.shape, 1) if x.dtype == torch.int64 else tuple(x.shape) for x in tensors]
+    shape, first = broadcast_shape(shapes), tensors[0]
+    if shape is None or len(shape) < axes or (columns := math.prod(shape[-axes:])) > MOST_COLUMNS:
+        return None
+    lead, order = len(shape) - axes, list(range(len(shape)))
+    if keeps_order and first.shape == shape and not first.is_contiguous() and 0 not in first.stride():
+        order.sort(key=first.stride().__getitem__, reverse=True)
+        if [axis for axis in order if shape[axis] > 1][-1] < lead and columns > 1:
+            return None
+        order = [axis for axis in order if axis < lead] + list(range(lead, len(shape)))
+    spreads = [_spread(own, shape, lead, x.dtype == torch.int64) for own, x in zip(shapes, tensors, strict=True)]
+    found = [_row_stride(x, own, s, shape, order, lead) for x, own, s in zip(tensors, shapes, spreads, strict=True)]
+    copied, dense = [stride is None for stride in found], {Extent.ELEMENT: columns, Extent.ROW: 1, Extent.COLUMN: 0}
+    strides = tuple(dense[s.extent] if step is None else step for step, s in zip(found, spreads, strict=True))
+    gather = functools.partial(_gather, spreads, copied, order) if any(copied) else None
+    return _Layout(shape, spreads, strides, order, gather)
 
 
 def _spread(own: Shape, shape: Shape, lead: int, is_index: bool) -> Spread:
@@ -262,17 +250,15 @@ def _row_stride(x: Tensor, own: Shape, spread: Spread, shape: Shape, order: list
     return strides[long[-1]] if long else 0
 
 
-def _output(shape: Shape, order: list[int], dtype: torch.dtype | None) -> Output:
+def _output(shape: Shape, order: list[int] | None, dtype: torch.dtype | None) -> Output:
     # A result with fewer axes is per column, or per row without an axis for the row.
-    is_ordered = len(shape) == len(order) or sorted(order[: len(shape)]) == list(range(len(shape)))
-    return Output(shape, dense_strides(shape, order[: len(shape)][::-1] if is_ordered else None), dtype)
+    own = order and order[: len(shape)][::-1]
+    return Output(shape, dense_strides(shape, own if own and max(own) < len(shape) else None), dtype)
 
 
 def _gather(spreads: Sequence[Spread], copied: Sequence[bool], order: list[int], tensors: Tensors) -> Tensors:
     def copy(x: Tensor, spread: Spread) -> Tensor:
-        # `as_strided` has torch's error for a storage that has been released.
-        x = x.detach().as_strided(x.shape, x.stride())
         x = (x.unsqueeze(-1) if x.dtype == torch.int64 else x).expand(spread.shape)
-        return (x.permute(order) if x.dim() == len(order) else x).contiguous()
+        return dense_copy(x.permute(order) if x.dim() == len(order) else x)
 
     return tuple(copy(x, s) if is_copied else x for x, s, is_copied in zip(tensors, spreads, copied, strict=True))

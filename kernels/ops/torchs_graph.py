@@ -14,9 +14,10 @@ from torch.autograd.graph import Node, get_gradient_edge
 
 from foretune.kernels.config import Shape
 from foretune.kernels.expression.in_torch import evaluate_in_torch
-from foretune.kernels.ops.base import NodeAdjustments, Reference
+from foretune.kernels.ops.base import NodeAdjustments, Op
 from foretune.kernels.ops.expression_op import ExpressionOp
 from foretune.kernels.ops.geometry import Tensors, as_tuple
+from foretune.kernels.ops.parameters import Reference
 from foretune.kernels.torch_internals import as_in_a_new_thread
 
 
@@ -26,7 +27,7 @@ class Argument(NamedTuple):
     requires_grad: bool
 
 
-def adjustments_for(op: ExpressionOp, tensors: Tensors, given: Sequence[int]) -> NodeAdjustments:
+def adjustments_for(op: Op, tensors: Tensors, given: Sequence[int]) -> NodeAdjustments:
     """For a node that would save everything. `given` says which of the op's tensors the call passes."""
     return _adjustments_for(op, tensors[0].dtype, tensors[0].device, given, *[x.requires_grad for x in tensors])
 

@@ -1,35 +1,10 @@
 """Foretune: kernels that are tuned ahead of time, and never while serving."""
 
+import typing
+
 from foretune import math, nn, profile
 from foretune.kernels.config import Config
-from foretune.kernels.dispatch.functional import (
-    add_rms_norm,
-    amax,
-    bias_add,
-    cross_entropy,
-    elu,
-    erf,
-    gelu,
-    gelu_and_mul,
-    hardsigmoid,
-    hardswish,
-    hardtanh,
-    layer_norm,
-    leaky_relu,
-    linear,
-    log_softmax,
-    mish,
-    relu,
-    rms_norm,
-    selu,
-    sigmoid,
-    silu,
-    silu_and_mul,
-    softmax,
-    softplus,
-    sum,
-    tanh,
-)
+from foretune.kernels.dispatch.functional import FUNCTIONS as _FUNCTIONS
 from foretune.kernels.dispatch.user_ops import elementwise, rowwise
 from foretune.kernels.errors import ForetuneError, ForetuneWarning, NotTunedError
 from foretune.kernels.factory import Kernel, get_kernel, search_space
@@ -40,51 +15,18 @@ from foretune.kernels.triton_kernels.decorator import tunable
 from foretune.kernels.triton_kernels.patching import patch_triton, unpatch_triton
 from foretune.kernels.warmup import warmup
 
-__all__ = [
-    "Config",
-    "ForetuneError",
-    "ForetuneWarning",
-    "Kernel",
-    "NotTunedError",
-    "add_rms_norm",
-    "amax",
-    "bias_add",
-    "cross_entropy",
-    "elementwise",
-    "elu",
-    "erf",
-    "gelu",
-    "gelu_and_mul",
-    "get_kernel",
-    "hardsigmoid",
-    "hardswish",
-    "hardtanh",
-    "layer_norm",
-    "leaky_relu",
-    "linear",
-    "log_softmax",
-    "math",
-    "mish",
-    "mode",
-    "nn",
-    "patch",
-    "patch_triton",
-    "profile",
-    "record",
-    "relu",
-    "rms_norm",
-    "rowwise",
-    "search_space",
-    "selu",
-    "sigmoid",
-    "silu",
-    "silu_and_mul",
-    "softmax",
-    "softplus",
-    "sum",
-    "tanh",
-    "tunable",
-    "unpatch",
-    "unpatch_triton",
-    "warmup",
-]
+__version__ = "0.3.0"
+
+__all__ = ["Config", "Kernel", "get_kernel", "mode", "search_space", "warmup"]
+__all__ += ["nn", "patch", "profile", "record", "unpatch"]
+__all__ += ["elementwise", "math", "rowwise"]
+__all__ += ["patch_triton", "tunable", "unpatch_triton"]
+__all__ += ["ForetuneError", "ForetuneWarning", "NotTunedError"]
+
+# The ops, such as `relu` and `linear`.
+__all__ += list(_FUNCTIONS)
+globals().update(_FUNCTIONS)
+
+if typing.TYPE_CHECKING:
+
+    def __getattr__(name: str) -> typing.Callable[..., typing.Any]: ...

@@ -21,6 +21,7 @@ from foretune.kernels.ops.rowwise import Extent
 from support import release
 
 WIDTH = 8
+TORCHS = {"sum": torch.sum, "amax": torch.amax, "linear": nn.functional.linear}
 
 
 class Subject(NamedTuple):
@@ -68,7 +69,7 @@ def quarters(*shape, seed=0):
 
 def _op_pair(op, function, shapes, rest):
     ours = function or foretune.get_kernel(op.name, torch.float32, op.default_shapes[0], device="cpu")
-    return Calling(ours, shapes, rest), Calling(op.reference, shapes, rest)
+    return Calling(ours, shapes, rest), Calling(TORCHS.get(op.name, op.reference), shapes, rest)
 
 
 def module_pair(module):

@@ -1,8 +1,6 @@
 """A new family needs one template for each backend, and goes to torch where it has none."""
 
-import functools
 import math
-from dataclasses import dataclass
 
 import pytest
 import torch
@@ -20,39 +18,20 @@ from foretune.kernels.backends.gpu.variant import Variant, pointer, sizes
 from foretune.kernels.configs.lookup import choose
 from foretune.kernels.errors import UsageError
 from foretune.kernels.ops import get_op
-from foretune.kernels.ops.base import Call, Example, Op
-from foretune.kernels.ops.geometry import Arrangement, Output
+from foretune.kernels.ops.base import Op
+from foretune.kernels.ops.geometry import Arrangement
 
 CPU = torch.device("cpu")
 
 
-@dataclass(frozen=True, eq=False)
 class Scan(Op):
     family = "toy_scan"
     axes = ("rows", "columns")
-    default_shapes = filling_shapes = ((8, 100),)
-
-    def bind(self, input):
-        return Call((input,))
-
-    def schema(self):
-        return "(Tensor input) -> Tensor"
+    default_shapes = ((8, 100),)
 
     def arrange(self, tensors, options):
         shape = tuple(tensors[0].shape)
-        return Arrangement(shape, shape, (Output(shape, (shape[1], 1)),))
-
-    def example(self, shape):
-        return Example((shape,))
-
-    def traffic(self, shape):
-        return 2 * math.prod(shape)
-
-    def flops(self, shape):
-        return math.prod(shape)
-
-    def answers(self, call):
-        return get_op("sum").answers(call)
+        return Arrangement.dense(shape, shape, tensors, shape)
 
 
 class ScanTask(Task):
@@ -96,19 +75,21 @@ class GpuScan(GpuTemplate):
         return [KernelCall(variant, blocks=geometry[0], buffers=(0, 1), numbers=geometry[1:])]
 
 
-CUMSUM = Scan("toy_cumsum", functools.partial(torch.cumsum, dim=1))
+@Scan.from_torch
+def toy_cumsum(input: torch.Tensor):
+    return input.cumsum(1)
 
 
 def assert_serves(template, model):
     x, out = torch.randint(-3, 4, (5, 100)).half(), torch.empty(5, 100).half()
-    (config,) = template.space(CUMSUM, x.dtype, x.shape, model)
-    template.validate(CUMSUM, x.dtype, config, model)
-    template.warm(CUMSUM, x.dtype, config, CPU)
-    template.prepare(CUMSUM, x.dtype, config, x.shape, CPU)(out, (x,), ())
+    (config,) = template.space(toy_cumsum, x.dtype, x.shape, model)
+    template.validate(toy_cumsum, x.dtype, config, model)
+    template.warm(toy_cumsum, x.dtype, config, CPU)
+    template.prepare(toy_cumsum, x.dtype, config, x.shape, CPU)(out, (x,), ())
     assert torch.equal(out, x.cumsum(1))
-    assert len(template.kernel_hash(CUMSUM, x.dtype, model)) == 12
+    assert len(template.kernel_hash(toy_cumsum, x.dtype, model)) == 12
     assert ("fadd" if model.backend == "cpu" else "tl.cumsum") in template.emit(
-        CUMSUM, x.dtype, config, model, "source"
+        toy_cumsum, x.dtype, config, model, "source"
     )
 
 

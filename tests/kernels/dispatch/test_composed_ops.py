@@ -10,16 +10,11 @@ import torch.nn.functional as F
 
 import foretune
 from foretune import math as fm
-from foretune.kernels import backends
-from foretune.kernels.config import Config
-from foretune.kernels.configs.config_file import save_entries
-from foretune.kernels.configs.entry import Entry
 from foretune.kernels.dtypes import DTYPES
 from foretune.kernels.errors import DefinitionError, UsageError
 from foretune.kernels.ops import get_op, registry
 from foretune.kernels.ops.activations import ACTIVATIONS
 from foretune.kernels.ops.geometry import as_tuple
-from foretune.kernels.problem import Problem
 from support.beside_torch import on_our_kernels
 from support.fenced import fenced, scrambled
 
@@ -195,17 +190,6 @@ def test_what_cannot_be_composed_is_an_error_at_definition(body, message):
 
     with pytest.raises(DefinitionError, match=f"^broken: {message}"):
         foretune.elementwise(broken)
-
-
-def test_file_with_the_released_backward_names_still_serves_strict_training(config_dir):
-    config, model = Config("register_copy", 1, 16).as_dict(), backends.backend_named("cpu").identify(CPU)
-    problems = [Problem("silu_and_mul", "float32", (8, 2048))]
-    problems += [Problem(f"silu_and_mul_backward_{half}", "float32", (8 * 2048,)) for half in ("gate", "up")]
-    save_entries(config_dir, model, [Entry(problem, config) for problem in problems])
-    with foretune.mode("strict"), on_our_kernels() as launches:
-        foretune.silu_and_mul(torch.randn(8, 4096, requires_grad=True)).sum().backward()
-        kernel = foretune.get_kernel("silu_and_mul_backward", torch.float32, (8, 2048), "cpu")
-    assert (launches["silu_and_mul_backward"], kernel.config.as_dict()) == (1, config)
 
 
 @pytest.mark.parametrize("first", ["forward", "namesake"])

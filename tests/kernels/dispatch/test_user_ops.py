@@ -48,7 +48,7 @@ def test_op_has_its_functions_signature_and_doc_plus_out(blend):
     a, b, out = torch.randn(5, 7), torch.randn(7), torch.empty(5, 7)
     assert blend(b=b, a=a, weight=2, out=out) is out
     torch.testing.assert_close(out, blended(a, b, 2))
-    with pytest.raises(TypeError, match=r"blend\(\): missing a required argument: 'b'"):
+    with pytest.raises(TypeError, match=r"blend\(\) missing 1 required positional argument: 'b'"):
         blend(a)
 
 
@@ -113,7 +113,7 @@ def test_parameter_annotated_bool_is_a_scalar():
     def flipped(x, flip: bool):
         return fm.where(flip > 0, -x, x)
 
-    assert get_op("flipped").tensor_count == 1
+    assert get_op("flipped").parameters.tensors == ("x",)
     assert [flipped(torch.ones(1), flip).item() for flip in (False, True)] == [1, -1]
 
 
@@ -160,7 +160,7 @@ def test_there_is_one_backward_op_for_each_distinct_derivative_that_needs_a_kern
 
     names = [name for name in registry._OPS if name.startswith(("blend", "residual"))]
     assert names == ["blend", "blend_backward_a", "blend_backward_b", "blend_backward", "residual", "residual_backward"]
-    assert list(get_op("blend_backward_a").signature.parameters) == ["grad", "b", "weight"]
+    assert list(get_op("blend_backward_a").parameters.signature.parameters) == ["grad", "b", "weight"]
     for name in names:
         kernel = foretune.get_kernel(name, torch.float32, 999, device="cpu")
         make_case(get_op(name), torch.float32, (999,), CPU, special=True).check(kernel.call)
@@ -193,7 +193,7 @@ def test_redefinition_takes_effect_and_makes_entries_stale():
     entries = [
         Entry(
             Problem(name, "float32", (3,)),
-            {},
+            foretune.Config("direct", 1).as_dict(),
             kernel_hash=backend.template(get_op(name)).kernel_hash(get_op(name), torch.float32, model),
             compiler=backend.compiler(),
         )

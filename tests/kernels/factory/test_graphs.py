@@ -9,7 +9,7 @@ from foretune.kernels.backends.cpu.families.matmul import MatmulTemplate
 from foretune.kernels.backends.cpu.host import host_model
 from foretune.kernels.configs.config_file import save_entries
 from foretune.kernels.configs.entry import Entry
-from foretune.kernels.factory import graphs, site_of
+from foretune.kernels.factory import site_of
 from foretune.kernels.ops import matmul
 from foretune.kernels.problem import Problem
 from support.beside_torch import on_our_kernels
@@ -218,5 +218,4 @@ def test_exported_program_has_only_torchs_ops_whatever_the_entries_say(tune, str
 
 @pytest.mark.parametrize(("name", "shapes"), [("linear", [(2, 3, 5), (4, 5), (4,)]), ("silu", [(3, 5)])])
 def test_inference_overload_passes_opcheck(name, shapes):
-    assert name in graphs.CANDIDATES
     torch.library.opcheck(getattr(torch.ops.foretune, name).inference, tuple(map(torch.randn, shapes)))

@@ -20,9 +20,7 @@ def kernel(name, dtype=torch.float32):
 
 
 def test_each_activation_has_one_backward_op_and_bias_adds_have_none():
-    gated = [
-        f"{name}_and_mul_backward{tail}" for name in ("silu", "gelu", "gelu_tanh") for tail in ("", "_gate", "_up")
-    ]
+    gated = [f"{name}_and_mul_backward" for name in ("silu", "gelu", "gelu_tanh")]
     assert [f"{name}_backward" for name in ACTIVATIONS] + gated == NAMES
 
 

@@ -61,8 +61,9 @@ def test_half_precision_gradient_is_accurate_on_every_input(op, dtype):
     x = every_value(dtype)
     x = x[x.abs() < 6e4]
     grad, up = ((torch.randn(x.shape, generator=torch.Generator().manual_seed(i)) * 3).to(dtype) for i in range(2))
-    is_gated = op.tensor_count < op.program.tensors
-    check(op, *((grad, torch.cat([x, up])) if is_gated else (grad, x, up)[: op.tensor_count]), config=LARGE_BLOCKS)
+    count = len(op.parameters.tensors)
+    tensors = (grad, torch.cat([x, up])) if count < op.program.tensors else (grad, x, up)[:count]
+    check(op, *tensors, config=LARGE_BLOCKS)
 
 
 @pytest.mark.parametrize(

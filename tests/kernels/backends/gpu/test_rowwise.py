@@ -79,7 +79,7 @@ def test_a_users_op_and_its_gradients_take_inputs_per_row_and_per_column(interpr
 def test_gradient_of_the_loss_may_be_written_over_the_logits(interpreted, path):
     op, (config, shape) = get_op("cross_entropy_backward"), PATHS[path]
     tensors = tuple(inputs(op, shape, torch.float16))
-    expected, geometry = run(op, *tensors, options=op.usual, config=config), op.arrange(tensors, op.usual).geometry
+    expected, geometry = run(op, *tensors, config=config), op.arrange(tensors, ()).geometry
     BACKEND.template(op).prepare(op, torch.float16, config, geometry, CPU)(tensors[0], tensors, op.scalars)
     assert torch.equal(tensors[0], expected)
 
@@ -101,10 +101,10 @@ def test_hard_rows_have_torchs_values(interpreted, columns):
     x[0], x[1, 1:], x[2] = -math.inf, -math.inf, x[2] + 1e4
     assert check("softmax", x.half(), options=LAST_AXIS, config=VECTORS)[1, 0] == 1
     x[:2] = 3
-    y = check("layer_norm", x, options=((columns,), (0,)), config=VECTORS)
+    y = check("layer_norm", x, options=((columns,), ("weight", "bias")), config=VECTORS)
     assert not y[:2].any()
     target = torch.tensor([-100, columns, -(2**40), columns - 1])
-    geometry = get_op("cross_entropy").arrange((x, target), ("none", None, None, 0.0)).geometry
+    geometry = get_op("cross_entropy").arrange((x, target), get_op("cross_entropy").example(x.shape).options).geometry
     op, losses = get_op("cross_entropy"), torch.empty(4)
     BACKEND.template(op).prepare(op, torch.float32, VECTORS, geometry, CPU)(losses, (x, target), (-100,))
     last = torch.nn.functional.cross_entropy(x[3], target[3])
@@ -145,6 +145,6 @@ def test_after_warming_no_row_that_suits_the_config_compiles(interpreted):
     op, x = get_op("layer_norm"), torch.zeros(9, 768)
     BACKEND.template(op).warm(op, x.dtype, BACKEND.template(op).default(op, x.dtype, x.shape, H100), CPU)
     loaded = len(launching._LOADED)
-    run(op, x, x[0], x[0], options=((768,), (0, 1, 2)))
-    run(op, x[:, :64], options=((64,), (0,)))
+    run(op, x, x[0], x[0], options=((768,), ()))
+    run(op, x[:, :64], options=((64,), ("weight", "bias")))
     assert (len(interpreted.launches), len(launching._LOADED)) == (2, loaded)
