@@ -89,8 +89,8 @@ def suite(chart: Chart, *summaries: Callable[[Sequence[Row]], Iterable[Finding]]
 def mean_and_worst(
     subject: str, figure: str, where: Callable[[Row], object] = bool, unit: Unit = "ratio"
 ) -> tuple[Summary, Summary]:
-    mean = Summary(f"{subject}: geometric mean", figure, where=where, unit=unit)
-    return mean, Summary(f"{subject}: worst case", figure, min, where, unit)
+    mean = Summary(f"{subject} geometric mean", figure, where=where, unit=unit)
+    return mean, Summary(f"{subject} worst case", figure, min, where, unit)
 
 
 def versus(ours: Timing, torchs: Timing) -> Row:

@@ -54,8 +54,8 @@ def _sweep(bench: Bench, cases: Sequence[Case], label: str, knob: str) -> Iterat
 
 
 def _shares(label: str, subject: str) -> list[Summary]:
-    defaults = mean_and_worst(f"the default's {label}, share of the best", "of_best", lambda r: r["default"], "share")
-    return [Summary(f"{subject}, share of the best: geometric mean", "of_best", unit="share"), *defaults]
+    defaults = mean_and_worst(f"the default's {label}: share of the best,", "of_best", lambda r: r["default"], "share")
+    return [Summary(f"{subject}: share of the best, geometric mean", "of_best", unit="share"), *defaults]
 
 
 @suite(
@@ -101,7 +101,8 @@ def _is_judged(row: Row) -> bool:
     Chart("of_best", "Speed, as a share of the exhaustive best's", "{op} {dtype}", "{choice}", "{shape}"),
     Summary("{choice}, share of the exhaustive best: mean", _capped, statistics.mean, _is_judged, "share"),
     Summary("{choice}, share of the exhaustive best: worst case", _capped, min, _is_judged, "share"),
-    Summary("{choice}, time to find", "search_s", sum, unit="seconds"),
+    Summary("time to tune", "search_s", sum, _is_judged, "seconds"),
+    Summary("time to sweep", "search_s", sum, lambda row: not _is_judged(row), "seconds"),
 )
 def tuning(bench: Bench) -> Iterator[Row]:
     """How close do the tuner's winner and the default come to an exhaustive sweep, and in what time?"""

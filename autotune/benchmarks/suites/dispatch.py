@@ -53,7 +53,7 @@ def _changes(row: Row) -> bool:
         max,
         lambda row: row["op"] == "relu" and not _changes(row),
     ),
-    *mean_and_worst("{dtype} whole calls over torch", "vs_torch", lambda row: not _changes(row)),
+    *mean_and_worst("{dtype} whole calls over torch:", "vs_torch", lambda row: not _changes(row)),
     Summary("changing shapes, mean time over torch's (lower is better): worst case", _cost, max, _changes),
     Summary("changing shapes, slowest call", lambda row: row["slowest_us"] / 1e6, max, _changes, "seconds"),
 )

@@ -33,8 +33,8 @@ GREEDY_TOKENS = 32
     Chart("vs_torch", "A patched model's speed over eager torch", "{model} {tokens}", logarithmic=True),
     Summary("{model} {dtype} over eager torch, geometric mean", "vs_torch"),
     Summary("lowest ratio to eager torch", "vs_torch", min),
-    *mean_and_worst("untuned over eager torch", "vs_torch_untuned"),
-    *mean_and_worst("over the best alternative", "vs_best"),
+    *mean_and_worst("untuned over eager torch,", "vs_torch_untuned"),
+    *mean_and_worst("over the best alternative,", "vs_best"),
 )
 def models(bench: Bench) -> Iterator[Row]:
     """How much faster is a whole model for being patched, with the configs that are in force?"""

@@ -47,9 +47,9 @@ def _speed_ups(subject: str) -> list[Summary]:
 
 def _by_size() -> Iterator[Summary]:
     for figure, rival in {"vs_best": "the faster of eager and torch.compile", **_RIVALS}.items():
-        yield from mean_and_worst(f"4M and up, over {rival}", figure, lambda row: elements(row) >= 2**22)
+        yield from mean_and_worst(f"4M and up, over {rival}:", figure, lambda row: elements(row) >= 2**22)
         yield Summary(f"under 4M, over {rival}: geometric mean", figure, where=lambda row: elements(row) < 2**22)
-    yield from mean_and_worst("64M and up, over eager torch", "vs_torch", fills_a_gpu)
+    yield from mean_and_worst("64M and up, over eager torch:", "vs_torch", fills_a_gpu)
     yield Summary("{op} at 64M and up, share of copy bandwidth: worst case", "of_copy", min, fills_a_gpu, "share")
 
 

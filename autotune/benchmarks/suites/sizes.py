@@ -13,13 +13,17 @@ from foretune.autotune.benchmarks.results import Chart, Row, Summary, elements, 
 from foretune.autotune.benchmarks.suites.ops import fills_a_gpu
 
 
+def _mean_excess(ratios: list[float]) -> float:
+    return geometric_mean(ratios) - 1
+
+
 def _is_ragged(row: Row) -> bool:
     return bool(row["extra"] != "+0")
 
 
 @suite(
     Chart("relative", "Time per element, over the round length's", "{op} {dtype}", "{extra}", "{shape}"),
-    Summary("cost of a ragged length: mean", "relative", lambda each: geometric_mean(each) - 1, _is_ragged, "share"),
+    Summary("cost of a ragged length: geometric mean", "relative", _mean_excess, _is_ragged, "share"),
     Summary("cost of a ragged length: worst case", "ragged_cost", max, _is_ragged, "share"),
 )
 def boundary(bench: Bench) -> Iterator[Row]:

@@ -131,7 +131,7 @@ def test_strategies_says_how_far_the_default_is_from_the_best(bench, timer):
     timer.price = lambda config, elements: prices[config.strategy]
     result = bench("strategies", *SMALL)
     assert {r["strategy"]: r["time_us"] for r in result["rows"]} == prices
-    assert figure(result["summary"], "default's strategy, share of the best: worst") == 0.5
+    assert figure(result["summary"], "default's strategy: share of the best, worst") == 0.5
 
 
 @pytest.mark.parametrize(("suite", "knob"), [("threads", "threads"), ("elements", "elements_per_thread")])

@@ -37,17 +37,15 @@ run.run_jobs, compare.compiled, program._ROUNDS = run_jobs, lambda function, *in
 del sys.argv[0]
 runpy.run_path(sys.argv[0], run_name="__main__")
 """
-SHORT_EXAMPLE = (
-    (CHECKOUT / "examples" / "triton_mlp.py").read_text()
-    + """
+EXAMPLE = CHECKOUT / "examples" / "triton_mlp.py"
+FEWER_CONFIGS = """
 for kernel in (rms_norm, linear, silu_and_mul):
     del kernel.configs[2:]
 """
-)
 
 
 def test_rehearsal_leaves_every_item_in_at_most_eight_files(tmp_path, tmp_path_factory):
-    (example := tmp_path_factory.mktemp("program") / "short_mlp.py").write_text(SHORT_EXAMPLE)
+    (example := tmp_path_factory.mktemp("program") / "short_mlp.py").write_text(EXAMPLE.read_text() + FEWER_CONFIGS)
     script = [CHECKOUT / "scripts" / "qualify_device.py", "--out", tmp_path, "--budget=5000", "--program", example]
     command = [sys.executable, pretend_gpu.__file__, sys.executable, "-c", QUICKLY, *script]
     child = subprocess.run([*command, "--op", "relu", "--dtype", "bfloat16"], input="", capture_output=True, text=True)
@@ -69,7 +67,7 @@ def test_rehearsal_leaves_every_item_in_at_most_eight_files(tmp_path, tmp_path_f
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the sizes are then too large to interpret")
 def test_example_program_computes_a_feed_forward_block():
-    example = runpy.run_path(CHECKOUT / "examples" / "triton_mlp.py")
+    example = runpy.run_path(EXAMPLE)
     inputs = example["make_inputs"]()
     for name in ("rms_norm", "linear", "silu_and_mul"):
         del example[name].configs[1:]
