@@ -2,124 +2,82 @@
 
 import argparse
 import importlib.util
-import json
-import os
 import re
-import sys
-from collections import Counter
-from collections.abc import Sequence
-from dataclasses import asdict
+from collections import defaultdict
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
-from foretune.autotune.arguments import matches, split_names
-from foretune.autotune.review.files import entries_by_device, expand, read_configs, rules_of, warn_of, warn_of_typos
-from foretune.autotune.review.report import DeviceReport, render_report, speed_up, winning_strategy
-from foretune.autotune.tables import print_line, print_text
-from foretune.kernels.configs.fields import problem_fields
-from foretune.kernels.configs.rule import rule_fields
+from foretune.autotune.arguments import add_options, matches, split_names
+from foretune.autotune.review.files import expand, read_configs, warn_of_faults
+from foretune.autotune.review.report import as_json, as_markdown
+from foretune.autotune.tables import print_json, print_text
+from foretune.kernels.config import DeviceModel
+from foretune.kernels.configs.config_file import ConfigFile
 from foretune.kernels.configs.text import located
-from foretune.kernels.errors import FileError, UsageError, quote
-from foretune.kernels.folders import config_folders, warn_of_lost_folders
+from foretune.kernels.errors import FileError, UsageError, quote, warn
+from foretune.kernels.folders import config_folders
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "paths",
-        metavar="PATH",
-        nargs="*",
-        type=Path,
-        help="config files or folders (default: lookup's folders)",
-    )
-    parser.add_argument(
-        "--out", metavar="DIR", type=Path, help="write pages and charts here (default: print the pages)"
-    )
-    parser.add_argument("--op", action="append", help="only these kernels; patterns such as 'fla.*' work")
-    parser.add_argument("--json", action="store_true", help="print JSON")
+    add = parser.add_argument
+    add("paths", metavar="PATH", nargs="*", type=Path, help="config files or folders (default: lookup's folders)")
+    add("--out", metavar="DIR", type=Path, help="write pages and charts here (default: print the pages)")
+    add("--op", action="append", help="only these kernels; patterns such as 'fla.*' work")
+    add_options(parser, "json")
 
 
 def run(args: argparse.Namespace) -> int:
-    if not args.paths:
-        warn_of_lost_folders()
-    files = read_configs(expand(args.paths or filter(os.path.isdir, config_folders())))
-    warn_of_typos(files)
-    if not files:
+    by_device: dict[DeviceModel, ConfigFile] = {}
+    for file in read_configs(expand(args.paths, config_folders())):
+        warn_of_faults(file, "left out")
+        first = by_device.get(file.device, file)  # As in lookup, the earlier file's entry or rule counts.
+        by_device[file.device] = replace(first, entries=file.entries | first.entries, rules=file.rules | first.rules)
+    if not (files := list(by_device.values())):
         raise UsageError("there is no config file to report on; name one, or run `foretune tune` first")
-    for file in files:
-        warn_of((*file.faults, *file.rule_faults), "this line is left out")
-    reports = [
-        DeviceReport(model, entries, rules_of(model, files)) for model, entries in entries_by_device(files).items()
-    ]
     if patterns := [name for name in split_names(args.op, "op") if name != "all"]:
-        reports = [narrowed for report in reports if (narrowed := _narrowed(report, patterns)).entries]
-        if not reports:
+        files = [narrowed for file in files if (narrowed := _narrowed(file, patterns)).entries]
+        if not files:
             raise UsageError(f"--op {quote(','.join(patterns))} matches no entry in these files")
-    pages = _write_reports(reports, args.out) if args.out else []
+    try:
+        pages = _write_pages(files, args.out) if args.out else []
+    except OSError as error:
+        raise FileError(located(args.out, 0, f"the report can't be written: {error.strerror}")) from error
     if args.json:
-        print(json.dumps({"devices": list(map(_as_json, reports)), "pages": list(map(str, pages))}, indent=2))
-    elif args.out:
-        for page in pages:
-            print_line(page)
+        print_json({"devices": list(map(as_json, files)), "pages": pages})
     else:
-        print_text("\n".join(render_report(report, {}) for report in reports).rstrip("\n"))
+        print_text("\n".join(map(str, pages)) or "\n\n".join(as_markdown(file, {}) for file in files))
     return 0
 
 
-def _narrowed(report: DeviceReport, patterns: Sequence[str]) -> DeviceReport:
-    ops = {problem.op for problem in report.entries if any(matches(pattern, problem.op) for pattern in patterns)}
-    entries = {problem: entry for problem, entry in report.entries.items() if problem.op in ops}
-    return DeviceReport(report.device, entries, {key: rule for key, rule in report.rules.items() if key.op in ops})
+def _narrowed(file: ConfigFile, patterns: list[str]) -> ConfigFile:
+    ops = {problem.op for problem in file.entries if any(matches(pattern, problem.op) for pattern in patterns)}
+    entries = {problem: entry for problem, entry in file.entries.items() if problem.op in ops}
+    return replace(file, entries=entries, rules={kind: rule for kind, rule in file.rules.items() if kind.op in ops})
 
 
-def _write_reports(reports: Sequence[DeviceReport], folder: Path) -> list[Path]:
-    can_draw = importlib.util.find_spec("matplotlib") is not None
-    if not can_draw:
-        print("The charts are left out: they need `pip install matplotlib`.", file=sys.stderr)
+def _write_pages(files: list[ConfigFile], folder: Path) -> list[Path]:
+    folder.mkdir(parents=True, exist_ok=True)
     pages: list[Path] = []
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        for report in reports:
-            # The device's file name is safe, whatever its own name holds.
-            page = (folder / report.device.file_name).with_suffix(".md")
-            if page in pages:
-                page = page.with_suffix(f".{len(pages)}.md")
-            charts = _write_charts(report, page) if can_draw else {}
-            page.write_bytes(render_report(report, charts).encode())
-            pages.append(page)
-    except OSError as error:
-        raise FileError(located(folder, 0, f"the report can't be written: {error.strerror}")) from error
+    for file in files:
+        # The device's file name is safe, whatever its own name holds.
+        page = (folder / file.device.file_name).with_suffix(".md")
+        pages.append(page.with_suffix(f".{len(pages)}.md") if page in pages else page)
+        pages[-1].write_bytes(f"{as_markdown(file, _write_charts(file, pages[-1]))}\n".encode())
     return pages
 
 
-def _write_charts(report: DeviceReport, page: Path) -> dict[str, list[str]]:
+def _write_charts(file: ConfigFile, page: Path) -> dict[str, list[str]]:
+    if importlib.util.find_spec("matplotlib") is None:
+        warn("the charts are left out: they need `pip install matplotlib`")
+        return {}
     from foretune.autotune.review.charts import draw_charts
 
-    names: dict[str, list[str]] = {}
-    counts = Counter[str]()
-    for topic, images in draw_charts(report).items():
+    by_topic, by_slug = defaultdict[str, list[str]](list), defaultdict[str, int](int)
+    for topic, image in draw_charts(file):
         # A topic may hold a kernel's name, which comes from a file.
         slug = re.sub(r"[^a-z0-9]+", "-", topic.lower())[:80].strip("-")
-        for image in images:
-            counts[slug] += 1
-            path = page.with_suffix(f".{slug}-{counts[slug]}.png")
-            path.write_bytes(image)
-            names.setdefault(topic, []).append(path.name)
-    return names
-
-
-def _as_json(report: DeviceReport) -> dict[str, Any]:
-    entries = [
-        {**problem_fields(problem), "winner": winning_strategy(entry), "speed_up": speed_up(entry)}
-        for problem, entry in sorted(report.entries.items())
-    ]
-    coverage = [
-        {"op": op, "dtype": dtype, "tuned": tuned, "default_shapes": total}
-        for op, dtypes in report.coverage().items()
-        for dtype, (tuned, total) in dtypes.items()
-    ]
-    return {
-        "device": asdict(report.device),
-        "entries": entries,
-        "coverage": coverage,
-        "rules": [rule_fields(rule) for _, rule in sorted(report.rules.items())],
-    }
+        by_slug[slug] += 1
+        path = page.with_suffix(f".{slug}-{by_slug[slug]}.png")
+        path.write_bytes(image)
+        by_topic[topic].append(path.name)
+    return by_topic

@@ -18,7 +18,7 @@ from foretune.autotune.review.figures import (
     kept_configs,
     rule_row,
 )
-from foretune.autotune.review.files import warn_of_typos_in
+from foretune.autotune.review.files import warn_of_typos
 from foretune.autotune.review.rules import rule_standing
 from foretune.autotune.selection import Selection, resized
 from foretune.autotune.tables import print_line, print_table
@@ -106,7 +106,7 @@ def _state(entry: Entry, model: DeviceModel) -> dict[str, str]:
 
 def _list_entries(selection: Selection, model: DeviceModel, quiet: bool) -> list[dict[str, Any]]:
     entries = entries_in_force(model)
-    warn_of_typos_in(entries)
+    warn_of_typos(entries)
     in_force(model).misses.warn_of_unread_files()
     found = [(entry, path) for entry, path in entries if selection.admits(entry.problem)]
     states = {entry.problem: _state(entry, model) for entry, _ in found}

@@ -48,19 +48,16 @@ def format_time(time: float | None) -> str:
     return f"{time:.0f}" if 1e4 <= time < 1e12 else f"{time:.4g}"
 
 
+def format_ratio(value: float | None) -> str:
+    return "-" if value is None else f"{value:.2f}x"
+
+
 def entry_row(entry: Entry, bytes_moved: int | None) -> list[str]:
     """A row of the tables of `tune` and `show`. The figures are our own kernel's, also where calls go to torch."""
-    time = entry.time_us
-    bandwidth = ratio(bytes_moved and bytes_moved / 1e3, time)
-    gains = (ratio(other, time) for other in (entry.default_us, entry.torch_us))
-    return [
-        *problem_columns(entry.problem),
-        format_config(entry),
-        format_time(time),
-        f"{bandwidth:.1f}" if bandwidth else "-",
-        *(f"{gain:.2f}x" if gain else "-" for gain in gains),
-        entry.use,
-    ]
+    bandwidth = ratio(bytes_moved and bytes_moved / 1e3, entry.time_us)
+    speed = format_time(entry.time_us), f"{bandwidth:.1f}" if bandwidth else "-"
+    gains = (format_ratio(ratio(other, entry.time_us)) for other in (entry.default_us, entry.torch_us))
+    return [*problem_columns(entry.problem), format_config(entry), *speed, *gains, entry.use]
 
 
 def kept_configs(rule: Rule) -> list[str]:
@@ -68,11 +65,5 @@ def kept_configs(rule: Rule) -> list[str]:
 
 
 def rule_row(rule: Rule) -> list[object]:
-    return [
-        rule.key.op,
-        rule.key.types,
-        len(rule.times),
-        len(rule.configs),
-        kept_configs(rule)[0],
-        ", ".join(map(str, rule.ranges)) or "-",
-    ]
+    ranges = ", ".join(map(str, rule.ranges)) or "-"
+    return [rule.key.op, rule.key.types, len(rule.times), len(rule.configs), kept_configs(rule)[0], ranges]

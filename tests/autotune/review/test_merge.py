@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from foretune.autotune.review.merge import unite
+from foretune.autotune.cli.merge import unite
 from foretune.kernels.configs.config_file import ConfigFile, read_config_file, render_config_file, save_entries
 from foretune.kernels.configs.entry import Fault
 from support.sample_files import CONFIG_SAMPLE, CURRENT, DEVICE, edited_copy, made_up_entry, seeded
@@ -37,8 +37,8 @@ files = st.builds(
 @seeded(80)
 @given(st.lists(files, min_size=2, max_size=4), st.data())
 def test_merge_is_the_same_in_any_order_and_drops_no_problem(given_files, data):
-    united = unite(given_files).file
-    assert render_config_file(unite(data.draw(st.permutations(given_files))).file) == render_config_file(united)
+    united = unite(given_files)[0]
+    assert render_config_file(unite(data.draw(st.permutations(given_files)))[0]) == render_config_file(united)
     assert united.entries.keys() == {problem for file in given_files for problem in file.entries}
 
 

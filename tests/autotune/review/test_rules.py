@@ -135,10 +135,9 @@ def test_workload_is_covered_inside_a_tuned_range(command, tmp_path):
 def test_report_draws_each_kept_configs_time_against_size(command, tmp_path):
     pytest.importorskip("matplotlib")
     from foretune.autotune.review.charts import _kept_charts
-    from foretune.autotune.review.report import DeviceReport
 
     file = read_config_file(save(tmp_path, torch_us={(16,): 3.0, (4096,): 5.0}))
-    (figure,) = _kept_charts(DeviceReport(DEVICE, file.entries, file.rules), "relu")
+    (figure,) = _kept_charts(file, "relu")
     assert {line.get_label(): line.get_xydata().tolist() for line in figure.axes[0].lines} == {
         "direct 64x1": [[16, 1], [4096, 6]],
         "direct 128x1": [[16, 2], [4096, 4]],
