@@ -1,5 +1,6 @@
 """What a backend provides. Nothing outside its folder knows more about it than this."""
 
+import functools
 import importlib
 import pkgutil
 import time
@@ -23,6 +24,9 @@ AGeometry = TypeVar("AGeometry")
 Form = Literal["source", "asm"]
 Sampler = Callable[[], float]
 """Takes one measurement: microseconds per call."""
+
+cached_config = functools.lru_cache(maxsize=1024, typed=True)(Config)
+"""For defaults, which every new shape asks for. Building a config takes several times as long as finding it."""
 
 
 class Template(ABC, Generic[AnOp, AGeometry]):

@@ -9,6 +9,7 @@ import functools
 import re
 import struct
 from collections.abc import Callable, Hashable, Sequence
+from types import MethodType
 from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import torch
@@ -119,8 +120,7 @@ class Binding(NamedTuple):
 def launch_of(binding: Binding) -> Launch:
     source, threads, work, parameters, scratch, outputs = binding
     words = (compiler.load(source), min(threads, usable_cores()), work >= _WORK_THAT_RELEASES_GIL, *parameters)
-    state = (struct.pack(f"{len(words)}q", *words), torch._C.TensorBase.data_ptr, _thread_limit, _refuse)
-    launch: Launch = _new_builtin(_method_address(), state, None)
+    launch: Launch = MethodType(_entry(), struct.pack(f"{len(words)}q", *words))
     if scratch:
         allocate = torch_internals.cpu_allocator((scratch,), (1,), torch.float32)
         launch = functools.partial(_with_scratch, launch, allocate)
@@ -155,22 +155,20 @@ def _refuse() -> NoReturn:
     raise UsageError("a kernel was given a tensor with no memory; was its storage freed or resized to 0?")
 
 
-_new_builtin = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)(
-    ("PyCFunction_NewEx", ctypes.pythonapi)
-)
-
-
 @functools.cache
-def _method_address() -> int:
-    """Of a `PyMethodDef` for the entry, which is four words: a name, a function, flags and a docstring."""
+def _entry() -> Callable[..., object]:
+    """The built-in function `launch(binding, out, tensors, scalars)`, whose `binding` is packed as bytes."""
     source = _entry_source(bool(_openmp()))
     # All are in Python's stable ABI.
     python = {name: ctypes.pythonapi[name] for name in re.findall(r"@(Py\w+)", source.ir)}
     name, function = ctypes.create_string_buffer(b"launch"), compiler.load(source, "launch", python | _openmp())
+    # A `PyMethodDef`, at which the function points until the interpreter is gone.
     method = (ctypes.c_void_p * 4)(ctypes.addressof(name), function, _METH_FASTCALL, None)
-    # Launches point at these until the interpreter is gone.
     ctypes.pythonapi.Py_IncRef(ctypes.py_object((name, method)))
-    return ctypes.addressof(method)
+    prototype = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)
+    helpers = torch._C.TensorBase.data_ptr, _thread_limit, _refuse
+    entry: Callable[..., object] = prototype(("PyCFunction_NewEx", ctypes.pythonapi))(method, helpers, None)
+    return entry
 
 
 def _openmp() -> dict[str, Any]:
@@ -183,9 +181,8 @@ def _openmp() -> dict[str, Any]:
 
 @functools.cache
 def _entry_source(threaded: bool) -> compiler.Source:
-    """`launch(out, tensors, scalars)`, whose `self` is the state that `launch_of` made."""
     f = Function("launch", "ptr", "ptr", "ptr", "i64")
-    state, arguments, argument_count = f.parameters
+    helpers, arguments, argument_count = f.parameters
     null = f.constant("ptr", 0)
 
     def item(sequence: Reg, index: Reg | int) -> Reg:
@@ -199,7 +196,7 @@ def _entry_source(threaded: bool) -> compiler.Source:
     def refuse_when(condition: Reg) -> None:
         with f.when(condition):
             with f.when(f.call("ptr", "PyErr_Occurred").compare("eq", null)):
-                call(item(state, 3), null)
+                call(item(helpers, 2), null)
             f.give_back(null)
 
     def positive_result(callable: Reg, argument: Reg) -> Reg:
@@ -215,9 +212,9 @@ def _entry_source(threaded: bool) -> compiler.Source:
         refuse_when(size.compare("ugt", MAX_TENSORS))
         return size
 
-    refuse_when(argument_count.compare("ne", 3))
-    out, tensors, scalars = (_word(arguments, index, "ptr") for index in range(3))
-    binding, data_ptr = f.call("ptr", "PyBytes_AsString", item(state, 0)), item(state, 1)
+    refuse_when(argument_count.compare("ne", 4))
+    packed, out, tensors, scalars = (_word(arguments, index, "ptr") for index in range(4))
+    binding, data_ptr = f.call("ptr", "PyBytes_AsString", packed), item(helpers, 0)
     frame = f.buffer(8 * (_COUNTER + 8))
     frame.at(_BINDING, "i64").store(binding)
     frame.at(_COUNTER, "i64").store(f.integer(0))
@@ -234,7 +231,7 @@ def _entry_source(threaded: bool) -> compiler.Source:
     if threaded:
         threads = _word(binding, _THREADS)
         with f.when(threads > 1):
-            workers.set(threads.min(positive_result(item(state, 2), null)))
+            workers.set(threads.min(positive_result(item(helpers, 1), null)))
     with f.when(_word(binding, _RELEASES_GIL) > 0):
         saved.set(f.call("ptr", "PyEval_SaveThread"))
     with f.when(workers.get() <= 1):

@@ -1,5 +1,6 @@
 """What the CPU's templates share. A template says which task a call takes, and the rest follows."""
 
+import bisect
 import functools
 from abc import abstractmethod
 from collections.abc import Iterable
@@ -64,4 +65,5 @@ def thread_counts(cores: int) -> tuple[int, ...]:
 
 def threads_for(work: float, grain: float, model: DeviceModel) -> int:
     """The most threads that each get `grain` of `work`."""
-    return max([count for count in thread_counts(model.units) if count == 1 or count * grain <= work])
+    counts = thread_counts(model.units)
+    return counts[max(bisect.bisect_right(counts, work // grain) - 1, 0)]

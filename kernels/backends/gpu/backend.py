@@ -102,11 +102,8 @@ def _compile_together(variants: set[Variant], device: torch.device) -> None:
         with contextlib.suppress(CompileError):  # Loading it will try again, and say why it fails.
             compile_variant(variant, target)
 
-    pool = ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), 32), "foretune-compile")
-    try:
+    with ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), 32), "foretune-compile") as pool:
         list(pool.map(compile_one, [variant for variant in variants if not is_loaded(variant, device)]))
-    finally:
-        pool.shutdown(cancel_futures=True)
 
 
 @functools.cache

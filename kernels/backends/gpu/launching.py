@@ -1,6 +1,7 @@
 """Loading variants on a device, and starting them there."""
 
 import functools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -32,7 +33,7 @@ class KernelCall(NamedTuple):
     variant: Variant
     blocks: int
     buffers: Sequence[int]
-    """What each pointer points into: a position among the call's outputs followed by its inputs, or `SCRATCH`."""
+    """For each of two or more pointers, a position among the call's outputs followed by its inputs, or `SCRATCH`."""
     numbers: Sequence[int]
     offsets: Sequence[int] = ()
     """How many bytes into its buffer each points, unless they all point at the start."""
@@ -62,23 +63,30 @@ def load(variant: Variant, device: torch.device) -> Any:
 
 
 class Launcher:
-    """Starts the kernels that `bind(aligned)` gives, in the device's current stream. It never waits for the device."""
+    """Starts the kernels that `bind(aligned)` gives, in the device's current stream. It never waits for the device.
+
+    A call lists addresses: that of scratch, those of its outputs and inputs, and last each that has an offset.
+    """
 
     def __init__(self, bind: Callable[[bool], list[KernelCall]], device: torch.device, aligned: bool = True) -> None:
         self._bind, self._device, self._index, calls = bind, device, index_of(device), bind(aligned)
-        self._scratch = max(call.scratch for call in calls)
+        self._scratch = max([call.scratch for call in calls])
+        self._shifts: list[tuple[int, int]] = []
+        self._must_be_aligned: list[int] = []
         self._launches: list[tuple[Any, ...]] = []
-        self._must_be_aligned: set[tuple[int, int]] = set()
         for variant, blocks, buffers, numbers, offsets, _ in calls:
+            places = [buffer + 1 for buffer in buffers]
+            for pointer, offset in enumerate(offsets):
+                if offset:
+                    self._shifts.insert(0, (places[pointer], offset))
+                    places[pointer] = -len(self._shifts)
+            self._must_be_aligned += [place for place, p in zip(places, variant.parameters, strict=False) if p.aligned]
             kernel = triton_internals.attributes(load(variant, device), "run", "function", "packed_metadata")
-            places = list(zip(buffers, offsets or [0] * len(buffers), strict=True))
-            self._must_be_aligned |= {place for place, p in zip(places, variant.parameters, strict=False) if p.aligned}
-            takes_scalars = any(parameter.type == "fp32" for parameter in variant.parameters)
-            is_batched = any(parameter.name == "first_block" for parameter in variant.parameters)
-            limit = THREADS_PER_LAUNCH // variant.threads if is_batched else max(blocks, 1)
+            pick = operator.itemgetter(*places)
+            limit = THREADS_PER_LAUNCH // variant.threads if variant.is_batched else max(blocks, 1)
             for first in range(0, blocks, limit):
-                rest = (first, *numbers) if is_batched else numbers
-                self._launches.append((*kernel, min(limit, blocks - first), places, takes_scalars, rest))
+                rest = (first, *numbers) if variant.is_batched else numbers
+                self._launches.append((*kernel, min(limit, blocks - first), pick, variant.takes_scalars, rest))
         self._current_device, self._current_stream = triton_internals.attributes(
             triton_internals.driver.active, "get_current_device", "get_current_stream"
         )
@@ -92,22 +100,23 @@ class Launcher:
             with torch.cuda.device(self._index):
                 self.launch(out, tensors, scalars)
             return
-        buffers = (*out, *tensors) if type(out) is tuple else (out, *tensors)
-        if self._scratch:
-            # From torch's allocator on each call, which is what makes it safe among streams and in graphs.
-            buffers += (buffers[0].new_empty(self._scratch, dtype=torch.float32),)
-        addresses = [x.data_ptr() for x in buffers]
-        for buffer, offset in self._must_be_aligned:
-            if (addresses[buffer] + offset) % VECTOR_BYTES:
+        outs = out if type(out) is tuple else (out,)
+        # From torch's allocator on each call, which is what makes it safe among streams and in graphs.
+        scratch = outs[0].new_empty(self._scratch, dtype=torch.float32) if self._scratch else None
+        addresses = [0 if scratch is None else scratch.data_ptr()]
+        for tensor in (*outs, *tensors):
+            addresses.append(tensor.data_ptr())
+        for place, offset in self._shifts:
+            addresses.append(addresses[place] + offset)
+        for place in self._must_be_aligned:
+            if addresses[place] % VECTOR_BYTES:
                 self._unaligned.launch(out, tensors, scalars)
                 return
         stream = self._current_stream(self._index)
-        for run, function, metadata, blocks, places, takes_scalars, numbers in self._launches:
-            arguments = [addresses[buffer] + offset for buffer, offset in places]
-            if takes_scalars:
-                arguments += scalars
+        for run, function, metadata, blocks, pick, takes_scalars, numbers in self._launches:
+            rest = (*scalars, *numbers) if scalars and takes_scalars else numbers
             # The three Nones are a profiler's metadata and hooks, which Triton's own runner prepares on every call.
-            run(blocks, 1, 1, stream, function, metadata, None, None, None, *arguments, *numbers)
+            run(blocks, 1, 1, stream, function, metadata, None, None, None, *pick(addresses), *rest)
 
 
 def ceil_div(count: int, size: int) -> int:

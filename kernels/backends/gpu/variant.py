@@ -48,6 +48,15 @@ class Variant:
     contracts: bool = False
     """Whether the compiler may turn a product and a sum into one instruction."""
 
+    @functools.cached_property
+    def takes_scalars(self) -> bool:
+        return any(parameter.type == "fp32" for parameter in self.parameters)
+
+    @functools.cached_property
+    def is_batched(self) -> bool:
+        """Whether a grid that is too large can be launched in parts."""
+        return any(parameter.name == "first_block" for parameter in self.parameters)
+
     @property
     def name(self) -> str:
         """The entry point, as a profiler shows it. A user's op may be called anything."""

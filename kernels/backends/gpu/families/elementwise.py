@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import torch
 
-from foretune.kernels.backends.base import powers_of_two
+from foretune.kernels.backends.base import cached_config, powers_of_two
 from foretune.kernels.backends.gpu import launching
 from foretune.kernels.backends.gpu.launching import KernelCall, ceil_div
 from foretune.kernels.backends.gpu.lowering import expression_source
@@ -80,7 +80,7 @@ class ElementwiseTemplate(GpuTemplate[Elementwise, Walk]):
         return list(dict.fromkeys([*configs, self.default(op, dtype, shape, model)]))
 
     def default(self, op: Elementwise, dtype: torch.dtype, shape: Shape, model: DeviceModel) -> Config:
-        return Config("register_copy", 256, VECTOR_BYTES // dtype.itemsize)
+        return cached_config("register_copy", 256, VECTOR_BYTES // dtype.itemsize)
 
     def likely_shapes(self, op: Elementwise) -> list[Shape]:
         return [(64,)] if len(op.axes) == 1 else [(2, 64), (1, 64), (2, 63)]

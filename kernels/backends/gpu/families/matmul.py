@@ -11,7 +11,7 @@ from typing import ClassVar, NamedTuple
 import torch
 from torch import Tensor
 
-from foretune.kernels.backends.base import Launch, powers_of_two, require
+from foretune.kernels.backends.base import Launch, cached_config, powers_of_two, require
 from foretune.kernels.backends.gpu.launching import KernelCall, ceil_div
 from foretune.kernels.backends.gpu.targets import VECTOR_BYTES, target_of
 from foretune.kernels.backends.gpu.template import GpuTemplate
@@ -130,7 +130,7 @@ def _on_aligned_inputs(launch: Launch, product: Product, out: Tensor, tensors: T
 
 def _config(strategy: str, threads: int, tiling: _Tiling) -> Config:
     count = tiling.m * tiling.n // threads
-    return Config(strategy, threads, count, tile_m=tiling.m, tile_k=tiling.k, stages=tiling.stages)
+    return cached_config(strategy, threads, count, tile_m=tiling.m, tile_k=tiling.k, stages=tiling.stages)
 
 
 def _tiling(config: Config) -> _Tiling:

@@ -5,12 +5,13 @@ axis that is contiguous in memory. Where the outputs are too few to fill the dev
 parts, and a second launch folds their float32 results in a fixed order.
 """
 
+import functools
 import math
 from typing import ClassVar, NamedTuple
 
 import torch
 
-from foretune.kernels.backends.base import powers_of_two, require
+from foretune.kernels.backends.base import cached_config, powers_of_two, require
 from foretune.kernels.backends.gpu.launching import SCRATCH, KernelCall, ceil_div
 from foretune.kernels.backends.gpu.targets import MAX_THREADS, VECTOR_BYTES, target_of
 from foretune.kernels.backends.gpu.template import GpuTemplate, vector_width
@@ -69,9 +70,8 @@ class ReductionTemplate(GpuTemplate[Reduction, Fold]):
     def default(self, op: Reduction, dtype: torch.dtype, shape: Shape, model: DeviceModel) -> Config:
         count, fold = 2 * VECTOR_BYTES // dtype.itemsize, Fold(*shape)
         # Few widths, since each is a compile.
-        configs = {
-            width: Config("register_copy", 256, count, tile_columns=width) for width in (128, 16, 1024, 256 * count, 4)
-        }
+        widths = (128, 16, 1024, 256 * count, 4)
+        configs = {width: cached_config("register_copy", 256, count, tile_columns=width) for width in widths}
         if fold.inner == 1:
             # A few steps along a short row beat one wide step, whose lanes would all have to be folded together.
             limits = ((4, 16), (16, 128), (128, 256 * count))
@@ -153,17 +153,21 @@ def _call(
     op: Reduction, role: str, source: torch.dtype, result: torch.dtype, fold: Fold, tile: _Tile, span: int
 ) -> KernelCall:
     """The kernel that folds the input in parts of `span` elements."""
-    parts, kernel = ceil_div(fold.reduced, span), "along_rows" if tile.along_rows else "down_columns"
-    if tile.along_rows:
-        numbers = {"span_vectors": span // tile.width, "outer": fold.outer, "reduced": fold.reduced}
-    else:
-        strips = ceil_div(fold.inner, tile.columns)
-        numbers = {"span": span, "reduced": fold.reduced, "inner": fold.inner // tile.width, "strips": strips}
+    parts = ceil_div(fold.reduced, span)
+    down = span, fold.reduced, fold.inner // tile.width, ceil_div(fold.inner, tile.columns)
+    numbers = (span // tile.width, fold.outer, fold.reduced) if tile.along_rows else down
+    variant = _variant(op, role, source, result, tile)
+    return KernelCall(variant, _extent(fold, tile)[0] * parts, (0, SCRATCH, 1), (parts, *numbers))
+
+
+@functools.lru_cache(maxsize=1024)
+def _variant(op: Reduction, role: str, source: torch.dtype, result: torch.dtype, tile: _Tile) -> Variant:
+    kernel = "along_rows" if tile.along_rows else "down_columns"
+    numbers = ("span_vectors", "outer", "reduced") if tile.along_rows else ("span", "reduced", "inner", "strips")
     pointers = pointer("out", result), pointer("partials", torch.float32), pointer("x", source, tile.width > 1)
     parameters = (*pointers, *sizes("first_block", "parts", *numbers))
     call = (
         f"reduction.{kernel}({', '.join(parameter.name for parameter in parameters)}, {op.combine!r}, "
         f'IDENTITY=float("{op.identity}"), ROWS={tile.rows}, COLUMNS={tile.columns}, WIDTH={tile.width})'
     )
-    variant = Variant(f"{op.name} {role} {kernel}", parameters, call, tile.threads, module="reduction")
-    return KernelCall(variant, _extent(fold, tile)[0] * parts, (0, SCRATCH, 1), (parts, *numbers.values()))
+    return Variant(f"{op.name} {role} {kernel}", parameters, call, tile.threads, module="reduction")

@@ -60,7 +60,7 @@ def test_a_quota_caps_the_threads(monkeypatch):
 
 def test_one_thread_does_it_all_without_openmp(monkeypatch):
     monkeypatch.setattr(runtime, "_openmp", dict)
-    monkeypatch.setattr(runtime, "_method_address", runtime._method_address.__wrapped__)
+    monkeypatch.setattr(runtime, "_entry", runtime._entry.__wrapped__)
     assert threads_that_run(16) == 1
 
 

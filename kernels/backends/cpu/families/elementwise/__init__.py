@@ -7,7 +7,7 @@ from typing import ClassVar
 import torch
 
 from foretune.kernels.backends.approximations import precision_of
-from foretune.kernels.backends.base import powers_of_two
+from foretune.kernels.backends.base import cached_config, powers_of_two
 from foretune.kernels.backends.cpu import compiler
 from foretune.kernels.backends.cpu.families.elementwise.tiles import tiles_source
 from foretune.kernels.backends.cpu.families.elementwise.walker import MAX_TILE, Walker, walker_parameters
@@ -49,15 +49,17 @@ class ElementwiseTemplate(CpuTemplate[Elementwise, Walk]):
         return configs
 
     def default(self, op: Elementwise, dtype: torch.dtype, shape: Shape, model: DeviceModel) -> Config:
-        threads = threads_for(math.prod(shape) * _cost(op, dtype), _WORK_PER_THREAD, model)
-        is_only_moving = _cost(op, dtype) <= _COST_OF_A_MOVE and math.prod(shape) >= _ELEMENTS_PAST_THE_CACHES
+        elements, cost = math.prod(shape), _cost(op, dtype)
+        threads = threads_for(elements * cost, _WORK_PER_THREAD, model)
+        is_only_moving = cost <= _COST_OF_A_MOVE and elements >= _ELEMENTS_PAST_THE_CACHES
         # A Zen 4 is up to a third quicker when left to its own prefetcher.
         knobs = {"prefetch": False} if is_like_zen_4(model) else {}
         if is_only_moving and dtype == torch.float32 and (model.arch == "x86_64-avx2" or is_like_zen_4(model)):
             # Measured on a Zen 3 and a Zen 4, where longer steps take up to a fifth longer once memory sets the pace.
-            return Config("register_copy", threads, _SHORT_STEP, **knobs)
+            return cached_config("register_copy", threads, _SHORT_STEP, **knobs)
         # Never streaming: only a measurement can tell whether the next op would have found the output in a cache.
-        return Config("register_copy", threads, max(4 * lanes_of(model.arch), CACHE_LINE // dtype.itemsize), **knobs)
+        step = max(4 * lanes_of(model.arch), CACHE_LINE // dtype.itemsize)
+        return cached_config("register_copy", threads, step, **knobs)
 
     def validate(self, op: Elementwise, dtype: torch.dtype, config: Config, model: DeviceModel) -> None:
         super().validate(op, dtype, config, model)

@@ -7,7 +7,7 @@ from typing import ClassVar
 
 import torch
 
-from foretune.kernels.backends.base import Launch
+from foretune.kernels.backends.base import Launch, cached_config
 from foretune.kernels.backends.cpu import compiler
 from foretune.kernels.backends.cpu.families.matmul.blocks import ProductTask, registers_of
 from foretune.kernels.backends.cpu.families.matmul.copies import MAX_BLOCK_K, reads_x_in_place
@@ -155,9 +155,8 @@ TEMPLATE = MatmulTemplate()
 
 def _config(op: Matmul, paired: bool, strategy: str, threads: int, width: int, **blocks: int) -> Config:
     # A transposed weight has no pairs along k where it lies.
-    if paired and not (op.transposed and strategy == "explicit_parallel"):
-        return Config(strategy, threads, width, **blocks, dot_products=True)
-    return Config(strategy, threads, width, **blocks)
+    pairs = {"dot_products": True} if paired and not (op.transposed and strategy == "explicit_parallel") else {}
+    return cached_config(strategy, threads, width, **blocks, **pairs)
 
 
 def _can_pair(dtype: torch.dtype, arch: str) -> bool:

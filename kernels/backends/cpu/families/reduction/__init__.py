@@ -8,7 +8,7 @@ import math
 
 import torch
 
-from foretune.kernels.backends.base import powers_of_two
+from foretune.kernels.backends.base import cached_config, powers_of_two
 from foretune.kernels.backends.cpu.families.reduction import tasks
 from foretune.kernels.backends.cpu.families.reduction.tasks import MAX_PANEL, RUN, Schedule
 from foretune.kernels.backends.cpu.host import lanes_of
@@ -46,7 +46,7 @@ class ReductionTemplate(CpuTemplate[Reduction, Fold]):
 
     def default(self, op: Reduction, dtype: torch.dtype, shape: Shape, model: DeviceModel) -> Config:
         threads = threads_for(_work(shape), _ELEMENTS_PER_THREAD, model)
-        return Config("register_copy", threads, 4 * lanes_of(model.arch))
+        return cached_config("register_copy", threads, 4 * lanes_of(model.arch))
 
     def likely_geometries(self, op: Reduction, dtype: torch.dtype, config: Config) -> list[Fold]:
         return [Fold(1, 4096, 1), Fold(1, 1, 4096), Fold(1, 1, 2), Fold(1, 1, 1)]

@@ -12,7 +12,7 @@ from typing import ClassVar
 import torch
 
 from foretune.kernels.backends.approximations import precision_of
-from foretune.kernels.backends.base import powers_of_two
+from foretune.kernels.backends.base import cached_config, powers_of_two
 from foretune.kernels.backends.cpu.families.rowwise.task import RowTask
 from foretune.kernels.backends.cpu.host import lanes_of
 from foretune.kernels.backends.cpu.runtime import Binding
@@ -50,14 +50,14 @@ class RowwiseTemplate(CpuTemplate[Rowwise, Rows]):
         (row_count, columns), lanes = shape, lanes_of(model.arch)
         threads = threads_for(math.prod(shape), _ELEMENTS_PER_THREAD, model)
         if columns < 2 * lanes:
-            return Config("direct", threads)
+            return cached_config("direct", threads)
         size = lanes * (2 if columns < 16 * lanes else 4)
         if row_count < threads and columns >= threads * _LEAST_COLUMNS_PER_THREAD:
-            return Config("explicit_parallel", threads, size)
+            return cached_config("explicit_parallel", threads, size)
         is_short = columns * dtype.itemsize <= _SHORT_ROW_BYTES
         is_worth_it = is_short or any(step.kind == "exp" for step in op.program.steps)
         prefetches = is_worth_it and math.prod(shape) * dtype.itemsize >= _LEAST_BYTES_TO_PREFETCH
-        return Config("register_copy", threads, size, **({"prefetch": True} if prefetches else {}))
+        return cached_config("register_copy", threads, size, **({"prefetch": True} if prefetches else {}))
 
     def likely_geometries(self, op: Rowwise, dtype: torch.dtype, config: Config) -> list[Rows]:
         return [Rows(1, _MAX_TILE, (), code) for code in op.likely_codes]

@@ -8,7 +8,7 @@ from typing import ClassVar
 
 import torch
 
-from foretune.kernels.backends.base import powers_of_two
+from foretune.kernels.backends.base import cached_config, powers_of_two
 from foretune.kernels.backends.gpu.families.reduction import column_sum
 from foretune.kernels.backends.gpu.families.rowwise import schedule
 from foretune.kernels.backends.gpu.families.rowwise.source import variant_of
@@ -60,12 +60,12 @@ class RowwiseTemplate(GpuTemplate[Rowwise, Rows]):
         if width <= min(_widest(op), _MOST_HELD // 2):
             size = max(width, _LEAST_TILE)
             threads = min(max(size // (8 if _sums_rows(op) else 16), 128), 512)
-            config = Config("register_copy", threads, size // threads)
+            config = cached_config("register_copy", threads, size // threads)
         elif shape[0] < schedule.FEW_ROWS and width > _MOST_HELD:
-            return Config("register_copy", 256, 8)
+            return cached_config("register_copy", 256, 8)
         else:
             # Large blocks keep few rows in flight, and so each stays in the cache between its passes.
-            config = Config("register_copy", 512 if _sums_rows(op) else 1024, VECTOR_BYTES // dtype.itemsize)
+            config = cached_config("register_copy", 512 if _sums_rows(op) else 1024, VECTOR_BYTES // dtype.itemsize)
         staged = _with(config, stages=3)
         return staged if _sums_rows(op) and _can_stage(op, dtype, staged, model) else config
 
