@@ -118,3 +118,14 @@ def test_every_family_gives_the_same_bits_in_any_rounding_mode(op, name):
     with setting(name):
         unusual = kernel.call(*call)
     assert torch.equal(usual, unusual)
+
+
+def test_a_maximum_that_is_returned_keeps_its_nan_though_a_softmax_shares_it(config):
+    @foretune.rowwise
+    def softmax_and_peak(x):
+        return foretune.softmax(x, -1), foretune.math.amax(x)
+
+    x = torch.randn(3, 40)
+    x[1, 7] = math.nan
+    peak = foretune.get_kernel("softmax_and_peak", x.dtype, x.shape, "cpu", config=config)(x)[1]
+    assert peak.isnan().view(-1).tolist() == [False, True, False]

@@ -1,4 +1,6 @@
 import concurrent.futures
+import ctypes
+import mmap
 import os
 import sys
 import threading
@@ -10,6 +12,9 @@ import foretune
 from foretune import Config
 from foretune.kernels.backends.cpu import compiler, host, runtime
 from support.programs import run_python
+
+MAP_FIXED = 0x10
+map_at = ctypes.CFUNCTYPE(ctypes.c_size_t, *[ctypes.c_size_t] * 6)(("mmap", ctypes.CDLL(None)))
 
 
 class CountsThreads(runtime.Task):
@@ -200,11 +205,16 @@ def test_sizes_threads_and_scalars_cause_no_compile(monkeypatch):
         assert run(size, 2, size / 7).shape == (size,)
 
 
-def test_more_than_two_to_the_31_elements():
-    size = 2**31 + 77
-    if host.free_memory() < 3 * size:
-        pytest.skip("needs 6 GiB")
-    x = torch.empty(size, dtype=torch.bfloat16)
+@pytest.mark.skipif(not hasattr(os, "memfd_create"), reason="needs Linux")
+def test_more_than_two_to_the_31_elements(never_torch):
+    size, chunk = 2**31 + 77, 2**24
+    x = torch.frombuffer(mmap.mmap(-1, 2 * size, mmap.MAP_PRIVATE), dtype=torch.bfloat16)
     places = torch.tensor([0, 2**30, 2**31 - 1, 2**31, size - 1])
+    # The chunks that nobody looks at are all the same memory, since faulting in 4 GiB takes many seconds.
+    with open(os.memfd_create("chunk"), "wb") as shared:
+        shared.truncate(chunk)
+        for index in set(range(2 * size // chunk)) - set((2 * places // chunk).tolist()):
+            address, flags = x.data_ptr() + index * chunk, mmap.MAP_SHARED | mmap.MAP_POPULATE | MAP_FIXED
+            assert map_at(address, chunk, mmap.PROT_READ | mmap.PROT_WRITE, flags, shared.fileno(), 0) == address
     x[places] = 5
     assert foretune.hardtanh(x, inplace=True)[places].tolist() == [1] * 5

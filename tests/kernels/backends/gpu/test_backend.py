@@ -27,8 +27,6 @@ from foretune.kernels.problem import Problem
 from support.gpu_calls import users_op
 from support.recording_driver import A100, H100, MI300X, recording
 
-pytestmark = pytest.mark.triton
-
 HALF, GPU = torch.float16, torch.device("cuda", 0)
 
 
@@ -56,6 +54,7 @@ def test_amd_warps_have_the_width_of_their_architecture(arch, width):
     assert target_of(DeviceModel("hip", "", arch, 1)).warp_size == width
 
 
+@pytest.mark.triton
 def test_the_compiler_is_the_triton_that_would_be_imported():
     assert BACKEND.compiler() == f"triton {triton.__version__}"
 
@@ -153,6 +152,7 @@ def test_an_output_is_made_on_its_own_gpu_whichever_is_current(monkeypatch, coun
         assert allocate() == (way, wanted.index)
 
 
+@pytest.mark.triton
 def test_screening_drops_what_spills_or_cannot_launch():
     good, invalid = Config("direct", 256), Config("direct", 4096)
     spills = Config("register_copy", 1024, 64, tile_m=256, tile_k=16, stages=1)
@@ -165,6 +165,7 @@ def test_screening_drops_what_spills_or_cannot_launch():
     assert gpu.launches == []
 
 
+@pytest.mark.triton
 def test_candidates_compile_at_the_same_time_and_only_once(recorded, monkeypatch):
     meeting, real = threading.Barrier(2, timeout=60), compiler.compile_variant
 

@@ -18,7 +18,7 @@ from foretune.kernels.ops import get_op
 from support.gpu_calls import ONE_OF_EACH, check, run, shifted, users_op
 from support.recording_driver import H100
 
-pytestmark = [pytest.mark.triton, pytest.mark.usefixtures("interpreted")]
+pytestmark = pytest.mark.usefixtures("interpreted")
 
 BLEND = users_op(lambda a, b, c, scale=2.0: a * scale + b - c)
 dtypes, offsets = st.sampled_from(DTYPES), st.sampled_from([0, 0, 0, 1, 8])
@@ -60,6 +60,7 @@ def test_biased_and_gated_rows_are_right_at_any_width(shape, config):
     check("silu_and_mul", torch.randn(rows, 2 * columns).half(), config=config)
 
 
+@pytest.mark.triton
 def test_three_axes_with_whole_vectors_are_right(interpreted):
     check("bias_add", torch.randn(5, 40, 48).half()[:, :33, 8:40], torch.randn(5, 1, 32).half())
     assert interpreted.launches[0].arguments["columns"] == 32 // 8
@@ -74,6 +75,7 @@ def test_multiplying_divides_exactly(size, index):
         assert near * multiplier >> shift == near // size
 
 
+@pytest.mark.triton
 @pytest.mark.parametrize(
     ("name", "shapes", "options"),
     [
@@ -109,10 +111,10 @@ def test_a_long_reduction_with_few_outputs_is_shared_out_and_folded_again(interp
     assert first.arguments["parts"] == second.arguments["reduced"] > 1
 
 
-@pytest.mark.parametrize("reduced", [1, 3, 7, 9, 15, 17, 4099])
+@pytest.mark.parametrize("reduced", [1, 3, 7, 9, 15, 17, 67, 259, 4099])
 def test_each_element_of_a_ragged_row_is_counted_once(reduced):
     x = torch.arange(19 * reduced).remainder(5).half().view(19, reduced) - 2
-    for columns in (4, 16, 4096):
+    for columns in (4, 16, 4096) if reduced < 4096 else (256, 4096):
         config = Config("register_copy", 256, 16, tile_columns=columns)
         assert torch.equal(run("sum", x, options=(1, False), config=config), x.sum(1))
 
@@ -127,6 +129,7 @@ def test_a_long_half_precision_sum_accumulates_in_float32():
     assert run("sum", torch.ones(2**16, dtype=torch.bfloat16), options=(0, False)) == 2**16
 
 
+@pytest.mark.triton
 @pytest.mark.parametrize("config", ONE_OF_EACH, ids=lambda config: config.strategy)
 @pytest.mark.parametrize("shape", [(1025,), (1025, 8)], ids=str)
 def test_amax_keeps_nan_and_stays_negative_without_it(shape, config):
@@ -147,5 +150,6 @@ def test_linear_is_right_for_any_shape_and_config(data, dtype, has_bias, shift, 
     check("linear", shifted(x, shift), weight, *[bias] * has_bias, config=config, offset=offset)
 
 
+@pytest.mark.triton
 def test_linear_covers_a_last_band_of_tiles_that_is_short():
     check("linear", torch.randn(16 * 11, 8), torch.randn(40, 8), config=Config("direct", 256))

@@ -27,8 +27,16 @@ both_vendors = pytest.mark.parametrize("model", [H100, MI300X], ids=lambda model
 HALF = torch.float16
 
 
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize("name", ACTIVATIONS)
+# The oldest Triton compiles each activation in one dtype, and the dtypes take turns.
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [
+        pytest.param(name, dtype, marks=[pytest.mark.any_triton] * (dtype != DTYPES[turn % 3]))
+        for turn, name in enumerate(ACTIVATIONS)
+        for dtype in DTYPES
+    ],
+    ids=str,
+)
 def test_activation_moves_128_bits_keeps_nan_and_spills_nothing(name, dtype):
     code, used = compiled(name, dtype, (2_048_001,), H100)
     assert (code.wide_loads, code.wide_stores, used.spilled, used.shared) == (1, 1, 0, 0)

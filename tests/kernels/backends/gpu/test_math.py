@@ -15,7 +15,7 @@ from foretune.kernels.ops import all_ops
 from foretune.kernels.ops.activations import ACTIVATIONS
 from support.gpu_calls import ONE_OF_EACH, check, run, users_op
 
-pytestmark = [pytest.mark.triton, pytest.mark.usefixtures("interpreted")]
+pytestmark = pytest.mark.usefixtures("interpreted")
 
 LARGE_BLOCKS = Config("register_copy", 1024, 32)
 SPECIALS = [math.nan, math.inf, -math.inf, 0.0, -0.0, 100.0, -100.0, 1e4, -1e4, 1e-7, -1e-7]
@@ -66,6 +66,7 @@ def test_half_precision_gradient_is_accurate_on_every_input(op, dtype):
     check(op, *tensors, config=LARGE_BLOCKS)
 
 
+@pytest.mark.triton
 @pytest.mark.parametrize(
     ("name", "scalars"),
     [("elu", (1e3,)), ("leaky_relu", (-2,)), ("hardtanh", (-math.inf, 0.25)), ("softplus", (0.01, 5.0))],
@@ -74,6 +75,7 @@ def test_scalars_reach_the_kernel(name, scalars):
     check(name, torch.linspace(-800, 800, 4001) ** 3 / 800**2, scalars=scalars)
 
 
+@pytest.mark.triton
 @pytest.mark.parametrize(
     ("function", "reference", "ulps"),
     [
@@ -103,6 +105,7 @@ def test_the_normal_tail_keeps_relative_accuracy_in_a_users_op():
     torch.testing.assert_close(run(users_op(lambda x: normal_cdf(x)), x).double(), exact, rtol=1e-5, atol=0)
 
 
+@pytest.mark.triton
 @pytest.mark.parametrize(
     "expression",
     [

@@ -11,6 +11,8 @@ pytest.importorskip("triton")
 
 from foretune.kernels.backends.gpu import launching
 from foretune.kernels.backends.gpu.backend import BACKEND
+from foretune.kernels.backends.gpu.families import reduction
+from foretune.kernels.backends.gpu.families.rowwise import schedule
 from foretune.kernels.config import Config, DeviceModel
 from foretune.kernels.dtypes import DTYPES
 from foretune.kernels.expression import functions as fn
@@ -19,13 +21,17 @@ from foretune.kernels.ops import get_op
 from foretune.kernels.ops.expression_op import read_definition
 from foretune.kernels.ops.rowwise import Rows
 from foretune.kernels.ops.rowwise_gradients import rowwise_op
+from support import row_calls
 from support.gpu_calls import check, run, shifted
 from support.recording_driver import H100, interpreting
-from support.row_calls import PATHS, ROW_OPS, VECTORS, check_example, inputs
-
-pytestmark = pytest.mark.triton
+from support.row_calls import ROW_OPS, VECTORS, check_example, inputs
 
 CPU, LAST_AXIS = torch.device("cpu"), (-1, 3, None)
+SPLIT = 1541
+"""The columns of a row that is split, under `_few_blocks`."""
+PATHS = row_calls.PATHS | {"split row": (VECTORS, (2, SPLIT))}
+# These two have every kind of input and result between them, so they also run on the oldest Triton.
+ON_EVERY_TRITON = ("cross_entropy", "rms_norm_backward")
 every_path = pytest.mark.parametrize("path", PATHS)
 
 
@@ -42,13 +48,24 @@ def _seeded():
     torch.manual_seed(0)
 
 
-@pytest.mark.parametrize("op", ROW_OPS, ids=lambda op: op.name)
+@pytest.fixture
+def _few_blocks(monkeypatch):
+    """The interpreter's time goes by blocks. Rows are split sooner, and columns are added up in wider strips."""
+    monkeypatch.setattr(schedule, "_FEWEST_STEPS", 3)
+    monkeypatch.setattr(reduction, "_FINISHING_COLUMNS", reduction._FINISHING_COLUMNS._replace(columns=512))
+
+
+@pytest.mark.usefixtures("_few_blocks")
+@pytest.mark.parametrize(
+    "op", [pytest.param(op, id=op.name, marks=[pytest.mark.triton] * (op.name in ON_EVERY_TRITON)) for op in ROW_OPS]
+)
 def test_every_op_is_right_on_every_path(interpreted, op):
     for turn, (config, shape) in enumerate(PATHS.values(), ROW_OPS.index(op)):
         # Special values would hide all of a sum over the rows, and all of a few rows.
         check_example(op, shape, DTYPES[turn % 3], config, special=shape[0] > 3 and turn % 4 < 2)
 
 
+@pytest.mark.usefixtures("_few_blocks")
 @settings(max_examples=25)
 @given(st.data(), st.sampled_from(ROW_OPS), st.sampled_from(DTYPES), st.sampled_from([0, 0, 0, 1]))
 def test_any_layout_and_config_is_right(data, op, dtype, offset):
@@ -63,6 +80,7 @@ def test_any_layout_and_config_is_right(data, op, dtype, offset):
         check(op, *tensors, options=op.example(shape).options, config=config, offset=data.draw(st.integers(0, 1)))
 
 
+@pytest.mark.usefixtures("_few_blocks")
 @every_path
 def test_a_users_op_and_its_gradients_take_inputs_per_row_and_per_column(interpreted, path):
     config, shape = PATHS[path]
@@ -75,6 +93,7 @@ def test_a_users_op_and_its_gradients_take_inputs_per_row_and_per_column(interpr
     assert peak.isnan().view(-1).tolist() == [True, *[False] * (shape[0] - 2), True]
 
 
+@pytest.mark.usefixtures("_few_blocks")
 @every_path
 def test_gradient_of_the_loss_may_be_written_over_the_logits(interpreted, path):
     op, (config, shape) = get_op("cross_entropy_backward"), PATHS[path]
@@ -84,7 +103,8 @@ def test_gradient_of_the_loss_may_be_written_over_the_logits(interpreted, path):
     assert torch.equal(tensors[0], expected)
 
 
-@pytest.mark.parametrize("columns", [257, 510, 511, 513, 1029, 4103])
+@pytest.mark.usefixtures("_few_blocks")
+@pytest.mark.parametrize("columns", [257, 510, 511, 513, 1029, SPLIT + 2])
 def test_each_element_of_a_ragged_row_is_counted_once_and_knows_its_column(interpreted, columns):
     def weighted(x):
         return x + rows.column(), rows.sum(x)
@@ -95,7 +115,8 @@ def test_each_element_of_a_ragged_row_is_counted_once_and_knows_its_column(inter
     assert torch.equal(total, x.sum(1))
 
 
-@pytest.mark.parametrize("columns", [5, 509, 1027, 4101])
+@pytest.mark.usefixtures("_few_blocks")
+@pytest.mark.parametrize("columns", [5, 509, 1027, SPLIT])
 def test_hard_rows_have_torchs_values(interpreted, columns):
     x = torch.randn(4, columns)
     x[0], x[1, 1:], x[2] = -math.inf, -math.inf, x[2] + 1e4

@@ -15,8 +15,6 @@ from foretune.autotune.failures import failure_of
 from foretune.kernels import errors
 from foretune.kernels.backends.gpu import timer
 
-pytestmark = pytest.mark.triton
-
 KERNEL_US, FLUSH_US, LAUNCH_US = 3.0, 100.0, 7.0
 
 

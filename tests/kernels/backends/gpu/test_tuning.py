@@ -20,8 +20,6 @@ from foretune.kernels.problem import Problem
 from support.recording_driver import recording
 from support.tuning import InProcessWorker
 
-pytestmark = pytest.mark.triton
-
 MODEL = DeviceModel("cuda", "Fictional GPU", "sm_90", 1)
 PROBLEM = Problem("relu", "float16", (50000,))
 CANDIDATES = [Config("direct", 1024), Config("explicit_parallel", 512, 16), Config("register_copy", 1024, 32)]
