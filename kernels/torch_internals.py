@@ -74,7 +74,12 @@ _without_transforms, _without_autocast = _need("torch._C:_DisableFuncTorch"), _n
 # These are read where they are used.
 _need("torch.autograd.forward_ad:_current_level")
 _need("torch:Tensor._base")
-_need("torch._C:TensorBase.data_ptr")
+
+NATIVE_LIBRARY = torch._C.__file__
+"""The file through which torch has loaded its OpenMP runtime."""
+
+data_ptr: Callable[[Tensor], int] = _need("torch._C:TensorBase.data_ptr")
+"""A tensor's address, whatever a program has put in the place of the method."""
 
 empty_strided_cuda: Callable[..., Tensor] | None = getattr(_guards, "_empty_strided_cuda", None)
 """Allocates on the current GPU, without torch's argument parser and dispatcher."""

@@ -32,10 +32,10 @@ def test_an_installed_wheel_finds_its_shipped_files_and_leaves_kernels_alone(clo
         wheel.extractall(tmp_path / "site")
     code = """
         import foretune.autotune.cli
-        from foretune.kernels import folders, store
-        from foretune.kernels.configs import lookup
+        from foretune.kernels import folders
+        from foretune.kernels.configs import config_file, lookup
         for path in sorted(folders.SHIPPED.glob("*.json")):
-            print({str(found) for _, found in lookup.entries_in_force(store.read_config_file(path).device)})
+            print({str(found) for _, found in lookup.entries_in_force(config_file.read_config_file(path).device)})
         print(folders.output_folder() == folders.user_folder())
     """
     shipped = [tmp_path / "site/foretune/tuned_configs" / path.name for path in ROOT.glob("tuned_configs/*.json")]

@@ -120,9 +120,3 @@ def _rebuild(
         with contextlib.suppress(DefinitionError):
             _publish(result._op)
     return result
-
-
-def _restore(op: Any, doc: str | None) -> UserOp:
-    """What the pickles of 0.1.0 name. There `autocasts` says whether the reference is the user's own."""
-    reference = op.reference if op.autocasts else None
-    return _rebuild("elementwise", op.name, op.signature, op.scalars, doc, op.program.steps, (-1,), reference)

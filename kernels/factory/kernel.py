@@ -10,13 +10,15 @@ import torch
 
 from foretune.kernels import backends
 from foretune.kernels.config import Config, DeviceModel, Shape
+from foretune.kernels.configs.entry import Entry
 from foretune.kernels.configs.lookup import Choice, Source, choose
-from foretune.kernels.configs.migrate import op_in_pickle
 from foretune.kernels.dtypes import DTYPES, parse_dtype
 from foretune.kernels.errors import UsageError
 from foretune.kernels.factory.call_site import CallSite
 from foretune.kernels.modes import current_mode
 from foretune.kernels.ops import Op, get_op
+from foretune.kernels.problem import Problem
+from foretune.kernels.spec import Knobs
 from foretune.kernels.torch_internals import never_compiled_alone
 
 Device = str | int | torch.device | None
@@ -70,14 +72,18 @@ class Kernel:
         return self.call(*self._op.bind(*args, **kwargs))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _restore, (f"foretune.{self._op.name}", self._choice, self._backend)
+        config, entry, path = self.config.as_dict(), self._choice.entry, self.path and str(self.path)
+        timed = entry and (entry.problem.op, entry.problem.dtype, entry.problem.shape, entry.time_us, entry.torch_us)
+        return _rebuild, (self._op.name, self._backend, config, self.source, path, self.uses_torch, timed)
 
     def __repr__(self) -> str:
         return f"Kernel({self._op.name}, {self.config}, source={self.source!r}, uses_torch={self.uses_torch})"
 
 
-def _restore(name: str, choice: Choice, backend: str) -> Kernel:
-    return Kernel(get_op(op_in_pickle(name)), choice, backend)
+def _rebuild(op: str, backend: str, config: Knobs, source: Source, path: Any, uses_torch: bool, timed: Any) -> Kernel:
+    """Pickles name this function, so its path and parameters can't change. `timed` is a problem and two times."""
+    entry = timed and Entry(Problem(*timed[:3]), config, time_us=timed[3], torch_us=timed[4])
+    return Kernel(get_op(op), Choice(Config(**config), source, path and Path(path), uses_torch, entry), backend)
 
 
 def get_kernel(

@@ -4,6 +4,7 @@ import typing
 
 from foretune import math, nn, profile
 from foretune.kernels.config import Config
+from foretune.kernels.configs import old_pickles as _old_pickles
 from foretune.kernels.dispatch.functional import FUNCTIONS as _FUNCTIONS
 from foretune.kernels.dispatch.user_ops import elementwise, rowwise
 from foretune.kernels.errors import ForetuneError, ForetuneWarning, NotTunedError
@@ -26,6 +27,8 @@ __all__ += ["ForetuneError", "ForetuneWarning", "NotTunedError"]
 # The ops, such as `relu` and `linear`.
 __all__ += list(_FUNCTIONS)
 globals().update(_FUNCTIONS)
+
+_old_pickles.install_aliases()
 
 if typing.TYPE_CHECKING:
 

@@ -1,6 +1,6 @@
 """What a release promises to keep: its pickles, its signatures and its flags.
 
-Run this file with a release on the path to freeze them: `python tests/support/release.py tests/samples/release-X`.
+To freeze a release's, run `python -m support.release samples/release-X`, in `tests`.
 """
 
 import argparse
@@ -20,16 +20,14 @@ from torch import nn
 import foretune
 from foretune import math as fm
 from foretune.autotune import cli
-from foretune.kernels import backends
+from foretune.kernels import backends, folders
+from foretune.kernels.configs.config_file import save_entries
+from foretune.kernels.configs.entry import Entry
 from foretune.kernels.problem import Problem
-from foretune.kernels.store import Entry, save_entries
+from support.rules import save_tuned
 
 PUBLIC_MODULES = ("foretune", "foretune.autotune", "foretune.math", "foretune.nn", "foretune.profile")
-# Those of 0.1.0, as its frozen pickles have them.
-TORCH_MODULES = (
-    *("ELU", "GELU", "SELU", "Hardsigmoid", "Hardswish", "Hardtanh", "LeakyReLU", "Linear"),
-    *("Mish", "ReLU", "ReLU6", "SiLU", "Sigmoid", "Softplus", "Tanh"),
-)
+ARGUMENTS = {"Linear": (8, 3), "LayerNorm": (8,), "RMSNorm": (8,), "Softmax": (-1,), "LogSoftmax": (-1,)}
 FOREIGN_ACTIVATIONS = ("gelu", "gelu_accurate", "gelu_fast", "gelu_new", "gelu_pytorch_tanh", "mish", "silu")
 CONFIG = foretune.Config("register_copy", 1, 16)
 
@@ -69,44 +67,76 @@ def flags():
 
 
 def torch_modules():
-    return nn.ModuleList(getattr(nn, name)(*[8, 3][: 2 * (name == "Linear")]) for name in TORCH_MODULES)
+    names = [name for name in foretune.nn.__all__ if name != "CrossEntropyLoss"]
+    return _patched(*[getattr(nn, name)(*ARGUMENTS.get(name, ())) for name in names])
 
 
 def foreign_modules():
     from transformers.activations import ACT2FN
+    from transformers.models.llama.modeling_llama import LlamaRMSNorm
     from transformers.pytorch_utils import Conv1D
 
-    return nn.ModuleList([Conv1D(3, 8), *(ACT2FN[name] for name in FOREIGN_ACTIVATIONS)])
+    return _patched(Conv1D(3, 8), LlamaRMSNorm(8), *(ACT2FN[name] for name in FOREIGN_ACTIVATIONS))
 
 
-def _pickles():
-    torch.manual_seed(0)
-    models = {"torch_modules": torch_modules(), "foreign_modules": foreign_modules()}
-    for model in models.values():
-        # As accelerate's hooks leave it.
-        model[-1]._old_forward = model[-1].forward
-        assert len(foretune.patch(model).swapped) == len(model)
+def _patched(*modules):
+    # As accelerate's hooks leave it.
+    modules[-1]._old_forward = modules[-1].forward
+    model = nn.ModuleList(modules)
+    assert len(foretune.patch(model).swapped) == len(modules)
+    return model
 
+
+def loss():
+    return _patched(nn.CrossEntropyLoss(ignore_index=2))[0]
+
+
+def kernels():
+    """With an exact entry, an explicit config, a config from a rule, and a default."""
+    model = backends.backend_named("cpu").identify(torch.device("cpu"))
+    with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
+        # A kernel holds the path of its file, and this one says nothing of the machine.
+        patch.setattr(folders, "SHIPPED", Path("sample"))
+        patch.delenv("FORETUNE_CONFIG_DIR", raising=False)
+        patch.chdir(folder)
+        times = {(20,): [1.0], (80,): [4.0]}
+        save_tuned(folders.SHIPPED, model, ("tanh", "float32"), [CONFIG.as_dict()], times, dict.fromkeys(times, 900.0))
+        entry = Entry(Problem("silu", "float32", (40,)), CONFIG.as_dict(), time_us=1.0, torch_us=2.0)
+        save_entries(folders.SHIPPED, model, [entry])
+        asked = ("silu", 40, None), ("elu", 40, CONFIG), ("tanh", 40, None), ("softmax", (5, 8), None)
+        return [foretune.get_kernel(op, torch.float32, shape, "cpu", config=config) for op, shape, config in asked]
+
+
+def user_op():
     @foretune.elementwise
     def frozen_blend(a, b, weight: float = 0.25):
         return a * fm.tanh(b) * weight + fm.maximum(b, 0)
 
-    # A kernel holds the path of its file, and this one says nothing of the machine.
-    with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
-        patch.setenv("FORETUNE_CONFIG_DIR", folder)
-        entry = Entry(Problem("silu", "float32", (40,)), CONFIG.as_dict(), time_us=1.0, torch_us=2.0)
-        save_entries(Path(folder), backends.backend_named("cpu").identify(torch.device("cpu")), [entry])
-        tuned = foretune.get_kernel("silu", torch.float32, 40, device="cpu")
-        object.__setattr__(tuned._choice, "path", Path("tuned_configs/sample.json"))
-    explicit = foretune.get_kernel("elu", torch.float32, 40, device="cpu", config=CONFIG)
-    functions = {name: f for name, f in vars(foretune).items() if getattr(f, "__module__", "").endswith("functional")}
-    return models | {"kernels": (tuned, explicit), "user_op": frozen_blend, "functions": functions}
+    return frozen_blend
+
+
+def row_op():
+    """With two results, and a kernel of it."""
+
+    @foretune.rowwise
+    def frozen_centre(x, scale: float = 1.0):
+        return (x - fm.mean(x)) * scale, x * x
+
+    return frozen_centre, foretune.get_kernel("frozen_centre", torch.float32, (5, 8), "cpu")
+
+
+def functions():
+    return {name: f for name, f in vars(foretune).items() if getattr(f, "__module__", "").endswith("functional")}
+
+
+PICKLED = torch_modules, foreign_modules, loss, kernels, user_op, row_op, functions
 
 
 if __name__ == "__main__":
     out = Path(sys.argv[1])
-    for name, thing in _pickles().items():
-        (out / f"{name}.pickle").write_bytes(pickle.dumps(thing, protocol=4))
+    torch.manual_seed(0)
+    for make in PICKLED:
+        (out / f"{make.__name__}.pickle").write_bytes(pickle.dumps(make(), protocol=4))
     for name, table in (("signatures", signatures()), ("flags", flags())):
         lines = ",\n".join(f"{json.dumps(key)}: {json.dumps(value)}" for key, value in table.items())
         (out / f"{name}.json").write_text(f"{{\n{lines}\n}}\n")

@@ -8,15 +8,9 @@ import subprocess
 import pytest
 
 from foretune.kernels.configs import atomic
-from foretune.kernels.configs.config_file import update_config_file
+from foretune.kernels.configs.config_file import check_can_save, read_config_file, save_entries, update_config_file
+from foretune.kernels.configs.workload import add_to_workload, read_workload
 from foretune.kernels.errors import FileError
-from foretune.kernels.store import (
-    add_to_workload,
-    check_can_save,
-    read_config_file,
-    read_workload,
-    save_entries,
-)
 from support.sample_files import CONFIG_SAMPLE, DEVICE, edited_copy, made_up_entry
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="needs fork and POSIX permissions")

@@ -240,7 +240,7 @@ def test_any_value_in_any_place_gives_a_result_or_our_own_error(tmp_path_factory
 def test_dtype_that_names_a_lazy_submodule_of_torch_imports_nothing(tmp_path):
     path = edited_copy(CONFIG_SAMPLE, tmp_path, "bfloat16", "onnx")
     program = (
-        "import sys; from foretune.kernels.store import read_config_file as read;"
+        "import sys; from foretune.kernels.configs.config_file import read_config_file as read;"
         "before = set(sys.modules); read(sys.argv[1]); print(set(sys.modules) - before)"
     )
     assert subprocess.check_output([sys.executable, "-c", program, path], text=True) == "set()\n"

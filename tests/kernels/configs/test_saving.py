@@ -6,16 +6,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from foretune.kernels.configs.config_file import check_can_save, read_config_file, save_entries
+from foretune.kernels.configs.entry import Entry
+from foretune.kernels.configs.workload import add_to_workload, read_workload
 from foretune.kernels.errors import FileError, UsageError
 from foretune.kernels.problem import Problem
-from foretune.kernels.store import (
-    Entry,
-    add_to_workload,
-    check_can_save,
-    read_config_file,
-    read_workload,
-    save_entries,
-)
 from support.sample_files import (
     CONFIG_SAMPLE,
     DEVICE,

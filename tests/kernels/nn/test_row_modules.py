@@ -7,9 +7,10 @@ from torch import nn
 
 import foretune
 from foretune.kernels import backends
+from foretune.kernels.configs.config_file import save_entries
+from foretune.kernels.configs.entry import Entry
 from foretune.kernels.factory import forget_plans
 from foretune.kernels.problem import Problem
-from foretune.kernels.store import Entry, save_entries
 from support.beside_torch import LOSS, MODULES, WIDTH, on_our_kernels, quarters
 
 X, TARGET = quarters(6, WIDTH), torch.tensor([0, 7, 2, -100, 2, 5])

@@ -10,9 +10,9 @@ import triton.language as tl  # noqa: E402
 
 import foretune  # noqa: E402
 from foretune.kernels.configs.size_range import SizeRange  # noqa: E402
+from foretune.kernels.configs.workload import read_workload  # noqa: E402
 from foretune.kernels.errors import DefinitionError, NotTunedError, UsageError  # noqa: E402
 from foretune.kernels.problem import Problem  # noqa: E402
-from foretune.kernels.store import read_workload  # noqa: E402
 from foretune.kernels.triton_kernels.choosing import LaunchChooser  # noqa: E402
 from foretune.kernels.triton_kernels.source import source_hash  # noqa: E402
 from support import user_kernels as user  # noqa: E402

@@ -11,8 +11,8 @@ import triton.language as tl  # noqa: E402
 import foretune  # noqa: E402
 from foretune.autotune.cli import main  # noqa: E402
 from foretune.autotune.targets.base import DeviceProblem  # noqa: E402
+from foretune.kernels.configs.workload import add_to_workload, read_workload  # noqa: E402
 from foretune.kernels.problem import Problem  # noqa: E402
-from foretune.kernels.store import add_to_workload, read_workload  # noqa: E402
 from support import user_kernels as user  # noqa: E402
 from support.recording_driver import interpreting  # noqa: E402
 from support.tuning import InProcessWorker, saved  # noqa: E402
