@@ -1,4 +1,7 @@
-"""Loading variants on a device, and starting them there."""
+"""Loading variants on a device, and starting them there.
+
+It goes around Triton's JIT, which would compile anew for sizes and alignments, and bind the arguments on every call.
+"""
 
 import functools
 import operator

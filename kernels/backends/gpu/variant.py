@@ -34,6 +34,7 @@ class Variant:
     """A kernel whose entry point makes one `call`.
 
     Constants are written into the source, so a launch passes only numbers, and Triton's cache key covers them all.
+    So is the op's math: two functions of one name that are passed as `tl.constexpr` can share an entry in that cache.
     """
 
     title: str
