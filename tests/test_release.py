@@ -32,7 +32,7 @@ def _own_registry(monkeypatch):
 def load(version, name):
     if version == "today":
         torch.manual_seed(0)
-        return pickle.loads(pickle.dumps(getattr(release, name)()))
+        return pickle.loads(pickle.dumps(release.PICKLED[name]()))
     return pickle.loads((SAMPLES / f"release-{version}" / f"{name}.pickle").read_bytes())
 
 

@@ -27,7 +27,7 @@ from foretune.kernels.problem import Problem
 from support.rules import save_tuned
 
 PUBLIC_MODULES = ("foretune", "foretune.autotune", "foretune.math", "foretune.nn", "foretune.profile")
-ARGUMENTS = {"Linear": (8, 3), "LayerNorm": (8,), "RMSNorm": (8,), "Softmax": (-1,), "LogSoftmax": (-1,)}
+ROW_MODULES = {"LayerNorm": 8, "RMSNorm": 8, "Softmax": -1, "LogSoftmax": -1}
 FOREIGN_ACTIVATIONS = ("gelu", "gelu_accurate", "gelu_fast", "gelu_new", "gelu_pytorch_tanh", "mish", "silu")
 CONFIG = foretune.Config("register_copy", 1, 16)
 
@@ -67,16 +67,27 @@ def flags():
 
 
 def torch_modules():
-    names = [name for name in foretune.nn.__all__ if name != "CrossEntropyLoss"]
-    return _patched(*[getattr(nn, name)(*ARGUMENTS.get(name, ())) for name in names])
+    """The activations and the linear layer."""
+    names = [name for name in foretune.nn.__all__ if name not in (*ROW_MODULES, "CrossEntropyLoss")]
+    return [getattr(nn, name)(*[8, 3][: 2 * (name == "Linear")]) for name in names]
 
 
 def foreign_modules():
+    """Those of transformers."""
     from transformers.activations import ACT2FN
-    from transformers.models.llama.modeling_llama import LlamaRMSNorm
     from transformers.pytorch_utils import Conv1D
 
-    return _patched(Conv1D(3, 8), LlamaRMSNorm(8), *(ACT2FN[name] for name in FOREIGN_ACTIVATIONS))
+    return [Conv1D(3, 8), *(ACT2FN[name] for name in FOREIGN_ACTIVATIONS)]
+
+
+def patched_torch_modules():
+    return _patched(*[getattr(nn, name)(argument) for name, argument in ROW_MODULES.items()], *torch_modules())
+
+
+def patched_foreign_modules():
+    from transformers.models.llama.modeling_llama import LlamaRMSNorm
+
+    return _patched(LlamaRMSNorm(8), *foreign_modules())
 
 
 def _patched(*modules):
@@ -129,14 +140,15 @@ def functions():
     return {name: f for name, f in vars(foretune).items() if getattr(f, "__module__", "").endswith("functional")}
 
 
-PICKLED = torch_modules, foreign_modules, loss, kernels, user_op, row_op, functions
+PICKLED = {"torch_modules": patched_torch_modules, "foreign_modules": patched_foreign_modules}
+PICKLED |= {make.__name__: make for make in (loss, kernels, user_op, row_op, functions)}
 
 
 if __name__ == "__main__":
     out = Path(sys.argv[1])
     torch.manual_seed(0)
-    for make in PICKLED:
-        (out / f"{make.__name__}.pickle").write_bytes(pickle.dumps(make(), protocol=4))
+    for name, make in PICKLED.items():
+        (out / f"{name}.pickle").write_bytes(pickle.dumps(make(), protocol=4))
     for name, table in (("signatures", signatures()), ("flags", flags())):
         lines = ",\n".join(f"{json.dumps(key)}: {json.dumps(value)}" for key, value in table.items())
         (out / f"{name}.json").write_text(f"{{\n{lines}\n}}\n")
