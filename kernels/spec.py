@@ -71,6 +71,10 @@ class KernelSpec(ABC):
     def check_problem(self, problem: Problem) -> None:  # noqa: B027
         """Raise a `UsageError` if no call could have this problem."""
 
+    def with_names(self, problem: Problem) -> Problem:
+        """`problem`, with its sizes called as the kernel calls them. Format 1 files didn't say."""
+        return problem
+
     def check_device(self, model: DeviceModel) -> None:  # noqa: B027
         """Raise a `UsageError` if it can't be tuned for `model`."""
 

@@ -2,10 +2,13 @@
 
 import contextlib
 import functools
+import random
 import sys
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -64,13 +67,23 @@ def compile_only_where_needed() -> None:
 
 @contextlib.contextmanager
 def own_random_stream() -> Iterator[None]:
-    """Have this thread's ops draw from generators of their own. Other threads go on with the global ones."""
-    # Not `with mode`, which sets flags for the whole process.
-    torch._C._push_on_torch_dispatch_stack(_OwnGenerators())
-    try:
+    """Have this thread draw from generators of its own: torch's, Python's and numpy's. Others go on as they were."""
+    thread = threading.current_thread()
+
+    def by_thread(own: Callable[..., Any], shared: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda *args, **kwargs: (own if threading.current_thread() is thread else shared)(*args, **kwargs)
+
+    with contextlib.ExitStack() as stack:
+        # The functions of these modules are the methods of one global generator.
+        for module, generator in ((random, random.Random(0)), (np.random, np.random.RandomState(0))):
+            for name, shared in list(vars(module).items()):
+                if type(getattr(shared, "__self__", None)) is type(generator):
+                    stack.callback(setattr, module, name, shared)
+                    setattr(module, name, by_thread(getattr(generator, shared.__name__), shared))
+        # Not `with mode`, which sets flags for the whole process.
+        torch._C._push_on_torch_dispatch_stack(_OwnGenerators())
+        stack.callback(torch._C._pop_torch_dispatch_stack, None)
         yield
-    finally:
-        torch._C._pop_torch_dispatch_stack(None)
 
 
 class _OwnGenerators(TorchDispatchMode):

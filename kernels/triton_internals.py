@@ -22,6 +22,7 @@ _MODULES = {
     "MockTensor": "triton.runtime.jit",
     "OutOfResources": "triton.runtime.errors",
     "PTXASError": "triton.runtime.errors",
+    "TensorDescriptor": "triton.tools.tensor_descriptor",
     "TritonError": "triton.errors",
     "driver": "triton.runtime",
     "knobs": "triton",

@@ -18,7 +18,7 @@ from foretune.kernels.configs.text import located
 from foretune.kernels.configs.validity import state_of, typo_in
 from foretune.kernels.configs.workload import read_workload
 from foretune.kernels.dtypes import DTYPES, dtype_name, parse_dtype, torch_dtype
-from foretune.kernels.errors import CompileError, FileError, ForetuneWarning, quote
+from foretune.kernels.errors import CompileError, FileError, ForetuneWarning, UsageError, quote
 from foretune.kernels.folders import cache_folder, make_folder
 from foretune.kernels.ops.registry import base_name
 from foretune.kernels.problem import Problem
@@ -65,16 +65,20 @@ def warmup(
                 undefined.append(quote(problem.op))
     if undefined:
         _warn(f"{', '.join(dict.fromkeys(undefined))} are not compiled; import the module that defines them (--import)")
-    failures = []
+    failures, skipped = [], {}
     for entry in builds.values():
         try:
             get_spec(entry.problem.op).prepare(entry.problem, entry.config, target, entry.example)
         except CompileError as error:
             failures.append(f"{entry.problem} with {entry.config}: {error}")
+        except UsageError as error:
+            skipped[entry.problem] = f"{quote(entry.problem.op)} is not compiled: {error}"
+    for message in dict.fromkeys(skipped.values()):
+        _warn(message)
     _check_cache()  # The disk may have filled meanwhile.
     if failures:
         raise CompileError(f"{len(failures)} of {len(builds)} configs didn't compile, first {failures[0]}")
-    return len(builds)
+    return len(builds) - len(skipped)
 
 
 def _tuned(model: DeviceModel) -> Iterator[Entry]:

@@ -16,16 +16,11 @@ from foretune.autotune.program.session import Session
 from foretune.autotune.run import budget
 from foretune.autotune.tables import plain
 from foretune.autotune.targets.base import DeviceProblem
-from foretune.autotune.targets.call import CallProblem
-from foretune.autotune.targets.registry import on_device
-from foretune.autotune.targets.triton_launch import LaunchProblem
-from foretune.kernels.backends import require_backend
+from foretune.autotune.targets.registry import device_like, in_program
 from foretune.kernels.config import DeviceModel
 from foretune.kernels.configs.fields import problem_fields
 from foretune.kernels.configs.in_force import in_force
 from foretune.kernels.configs.lookup import ConfigChooser
-from foretune.kernels.triton_kernels.choosing import LaunchChooser
-from foretune.kernels.triton_kernels.keys import device_of
 
 
 class ProgramCall:
@@ -35,17 +30,10 @@ class ProgramCall:
 
     def __init__(self, session: Session, chooser: ConfigChooser[Any], model: DeviceModel) -> None:
         self.session, self.chooser, self.model = session, chooser, model
-        self.problem, device = chooser.problem, chooser.device
-        if isinstance(chooser, LaunchChooser):
-            self.problem, device = chooser.sized_problem, device_of(chooser.arguments.values())
-        self.device = device or _device_like(model)
+        self.problem, self.device = chooser.problem, chooser.device or device_like(model)
 
     def subject(self, mark: Callable[[str], None]) -> DeviceProblem:
-        chooser, where = self.chooser, (self.problem, self.model, self.device)
-        if isinstance(chooser, LaunchChooser):
-            exempt = exempt_in(self.session, chooser.tunable.name, chooser.tunable.layout.parameters)
-            return LaunchProblem(chooser.tunable, *where, chooser.arguments, exempt, mark)
-        return CallProblem(chooser.spec, *where, chooser.arguments) if chooser.arguments else on_device(*where)
+        return in_program(self.chooser, self.model, functools.partial(exempt_in, self.session), mark)
 
     def is_late(self) -> bool:
         return budget.now() >= self.session.deadline
@@ -92,11 +80,3 @@ class ProgramCall:
     def _note(self, status: str, cause: str) -> None:
         fields = {**problem_fields(self.problem), "status": status, "cause": cause, "trials": 0, "failures": []}
         self.session.record_note((self.model, self.problem), {**fields, "device": asdict(self.model)})
-
-
-def _device_like(model: DeviceModel) -> torch.device:
-    """The current GPU if it is of this model, else any that is."""
-    if model.backend == "cpu" or not torch.cuda.is_available():
-        return torch.device("cpu")
-    devices = (torch.device("cuda", i) for i in (torch.cuda.current_device(), *range(torch.cuda.device_count())))
-    return next(device for device in devices if require_backend(device).identify(device) == model)

@@ -28,11 +28,9 @@ from foretune.autotune.run.task import TuningOutcome
 from foretune.autotune.run.worker import Args, ProblemError, Result
 from foretune.autotune.selection import Selection
 from foretune.autotune.targets.base import OPEN, SCREEN, DeviceProblem
-from foretune.autotune.targets.triton_launch import LaunchProblem
 from foretune.kernels import torch_internals, torch_overrides
 from foretune.kernels.config import DeviceModel
 from foretune.kernels.configs.in_force import Group, in_force
-from foretune.kernels.triton_kernels.candidates import ConfigList
 
 # Nobody knows how many problems are still to come.
 _SHARE_OF_TIME_LEFT = 0.25
@@ -106,16 +104,6 @@ def _tune_unless_done(
 _say_once = functools.cache(say)
 
 
-def _runs_users_functions(subject: DeviceProblem) -> bool:
-    if not isinstance(subject, LaunchProblem):
-        return False
-    tunable = subject.tunable
-    config_hooks = (
-        (config.pre_hook for config in tunable.candidates.configs) if isinstance(tunable.candidates, ConfigList) else ()
-    )
-    return any((tunable.reference, tunable.pre_hook, tunable.post_hook, *config_hooks))
-
-
 class ProgramWorker:
     """A `Worker` that is the program itself. It writes each step down, so that `foretune tune` can blame a death."""
 
@@ -132,7 +120,7 @@ class ProgramWorker:
             stack.enter_context(torch.no_grad())
             if subject.device.type == "cuda":
                 stack.enter_context(torch.cuda.device(subject.device))
-            if _runs_users_functions(subject):
+            if subject.may_draw_random:
                 stack.enter_context(torch_overrides.own_random_stream())
             stack.callback(self._free_copies)
             yield

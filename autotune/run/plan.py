@@ -4,7 +4,6 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
 from foretune.autotune.selection import Selection
-from foretune.autotune.targets.triton_kernel import is_launched_as
 from foretune.kernels.backends import backend_named
 from foretune.kernels.catalog import find_spec, get_spec
 from foretune.kernels.config import DeviceModel, Shape
@@ -13,7 +12,6 @@ from foretune.kernels.configs.validity import typo_in, why_undefined
 from foretune.kernels.errors import UsageError, quote, warn
 from foretune.kernels.ops import find_op
 from foretune.kernels.problem import Kind, Problem
-from foretune.kernels.triton_kernels.definition import Tunable
 
 NEAR = 1.5
 """Shapes within this ratio of each other share a winner, so a workload tunes only the costliest of them."""
@@ -53,7 +51,7 @@ def _why_untunable(problem: Problem) -> str | None:
         spellings = target.problems([problem.typed], [problem.shape])
     except UsageError as error:
         return str(error)
-    if problem in spellings or (isinstance(target, Tunable) and is_launched_as(target, problem)):
+    if problem in spellings:
         return None
     return f"no call has this problem; did you mean {quote(str(spellings[0]))}?"
 

@@ -46,6 +46,8 @@ class DeviceProblem(ABC):
     """How many configs to measure, unless the user says."""
     time_limit_s = 60.0
     """How long one step with one candidate may take, compiling included, before it counts as hung."""
+    may_draw_random = False
+    """Whether a user's function runs, which may draw from the global random generators."""
 
     @property
     def needs_evidence(self) -> bool:
@@ -61,8 +63,8 @@ class DeviceProblem(ABC):
     def kernel_hash(self) -> str:
         return self.spec.fingerprint(self.problem, self.model)
 
-    def example(self) -> Any:
-        """What the spec's `prepare` needs beside the problem, as plain data for the entry."""
+    def example(self, config: Knobs) -> Any:
+        """What the spec's `prepare` needs beside the problem, as plain data for the entry. Ask only after `open`."""
         return None
 
     def compiler(self) -> str:

@@ -8,8 +8,8 @@ import torch
 from foretune.autotune.targets.base import DeviceProblem
 from foretune.autotune.targets.call import CallProblem
 from foretune.autotune.targets.op import OpProblem
-from foretune.autotune.targets.triton_kernel import TritonProblem
-from foretune.autotune.targets.triton_launch import LaunchProblem
+from foretune.autotune.targets.triton_case import Program
+from foretune.autotune.targets.triton_kernel import InputsProblem, LaunchProblem
 from foretune.kernels.backends import require_backend
 from foretune.kernels.catalog import get_spec
 from foretune.kernels.config import DeviceModel
@@ -17,9 +17,10 @@ from foretune.kernels.configs.lookup import ConfigChooser
 from foretune.kernels.op_spec import OpSpec
 from foretune.kernels.problem import Problem
 from foretune.kernels.spec import KernelSpec
-from foretune.kernels.triton_kernels.definition import Tunable
+from foretune.kernels.triton_kernels.choosing import LaunchChooser
+from foretune.kernels.triton_kernels.definition import TritonSpec
 
-RUNNERS: dict[type[KernelSpec], Callable[..., DeviceProblem]] = {OpSpec: OpProblem, Tunable: TritonProblem}
+RUNNERS: dict[type[KernelSpec], Callable[..., DeviceProblem]] = {OpSpec: OpProblem, TritonSpec: InputsProblem}
 """Any other spec is run through its own `run`."""
 
 
@@ -42,8 +43,9 @@ def in_program(
     and raises a `CandidateError` if that one has ended a process before.
     """
     spec, where = chooser.spec, (chooser.problem, model, chooser.device or device_like(model))
-    if isinstance(spec, Tunable):
-        return LaunchProblem(spec, *where, chooser.arguments, exempt(spec.name, spec.layout.parameters), mark)
+    if isinstance(chooser, LaunchChooser):
+        program = Program(exempt(spec.name, chooser.spec.layout.parameters), mark)
+        return LaunchProblem(chooser.spec, *where, chooser.arguments, program)
     return CallProblem(spec, *where, chooser.arguments) if chooser.arguments else on_device(*where)
 
 

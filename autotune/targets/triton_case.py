@@ -20,10 +20,9 @@ from foretune.autotune.verify.tolerance import WithinTolerance, poison, usual_to
 from foretune.kernels.errors import DefinitionError
 from foretune.kernels.spec import knobs_key
 from foretune.kernels.triton_kernels.candidates import describe
-from foretune.kernels.triton_kernels.definition import Tunable
-from foretune.kernels.triton_kernels.keys import Arguments
+from foretune.kernels.triton_kernels.definition import TritonSpec
+from foretune.kernels.triton_kernels.keys import Launch, TritonConfig
 from foretune.kernels.triton_kernels.launcher import MAX_ATTEMPTS
-from foretune.kernels.triton_kernels.pruning import TritonConfig
 
 
 class Program(NamedTuple):
@@ -42,19 +41,17 @@ class LaunchCase:
     That is the default config, or the next if the default fails.
     """
 
-    def __init__(
-        self, tunable: Tunable, arguments: Arguments, slack: float = 0.0, program: Program | None = None
-    ) -> None:
-        self._tunable, self.arguments, self._program = tunable, arguments, program
-        self.runner = Runner(tunable, arguments, slack)
+    def __init__(self, spec: TritonSpec, launch: Launch, slack: float = 0.0, program: Program | None = None) -> None:
+        self._spec, self.launch, self._program = spec, launch, program
+        self.runner = Runner(spec, launch, slack)
         self._tensors = tensors = self.runner.memory.originals
-        self._declared = {*tunable.reset_to_zero, *tunable.restore_value}
-        values = self.runner.reference(next(self._defaults(), None)) if tunable.reference else {}
-        self._written = {slot for slot in tensors if slot[0] in tunable.usage.written or slot in values}
+        self._declared = {*spec.autotuner.reset_to_zero, *spec.autotuner.restore_value}
+        values = self.runner.reference(next(self._defaults(), None)) if spec.reference else {}
+        self._written = {slot for slot in tensors if slot[0] in spec.usage.written or slot in values}
         self._referenced = {slot for slot in tensors if slot in values}
         unchecked = {slot for slot in tensors if self._is_scratch(slot)}
         self._expected = {
-            slot: WithinTolerance(value, tensors[slot].dtype, tunable.tolerance)
+            slot: WithinTolerance(value, tensors[slot].dtype, spec.tolerance)
             for slot, value in values.items()
             if slot not in unchecked
         }
@@ -64,10 +61,10 @@ class LaunchCase:
         exact = {
             slot
             for slot, value in values.items()
-            if tunable.tolerance is not None or usual_tolerance(value.dtype) <= usual_tolerance(tensors[slot].dtype)
+            if spec.tolerance is not None or usual_tolerance(value.dtype) <= usual_tolerance(tensors[slot].dtype)
         }
         ignored = {*exact, *unchecked, *((name, ~index) for name, index in unchecked)}
-        self._dissenters = Dissenters(_tolerances(tunable, [*tensors.values(), *values.values()]), ignored)
+        self._dissenters = Dissenters(_tolerances(spec, [*tensors.values(), *values.values()]), ignored)
         self._compared = self._written - unchecked - self._inputs
         self.basis: TritonConfig | None = None
         self._results: Results | None = None
@@ -82,7 +79,7 @@ class LaunchCase:
         if self._program:
             return slot[0] in self._program.exempt
         is_spare = bool(self._referenced) and slot not in self._referenced and _is_uninitialised(self._tensors[slot])
-        return is_spare and slot[0] in self._declared | self._tunable.usage.read
+        return is_spare and slot[0] in self._declared | self._spec.usage.read
 
     def _is_input(self, slot: Slot) -> bool:
         """Whether the kernel's author has said that it isn't written. A program's tensors come with no such word."""
@@ -92,12 +89,12 @@ class LaunchCase:
 
     def _is_read(self, slot: Slot) -> bool:
         aliases = self.runner.memory.aliases(slot)
-        return any(alias not in self._written or alias[0] in self._tunable.usage.read for alias in aliases)
+        return any(alias not in self._written or alias[0] in self._spec.usage.read for alias in aliases)
 
     def _may_be_poisoned(self, slot: Slot) -> bool:
         """Whether nothing should depend on what an output holds, which may be the answer from an earlier launch."""
         tensor = self._tensors[slot]
-        if slot[0] in self._tunable.reset_to_zero or _is_blank(tensor):
+        if slot[0] in self._spec.autotuner.reset_to_zero or _is_blank(tensor):
             return False
         if slot not in self._expected:
             return tensor.dtype != torch.bool and not self._is_read(slot)
@@ -122,15 +119,14 @@ class LaunchCase:
             raise self._no_basis(cause)
 
     def _no_basis(self, cause: str) -> DefinitionError:
-        way_out = "" if self._tunable.is_adopted else "; give a reference="
+        way_out = "" if self._spec.is_adopted else "; give a reference="
         return DefinitionError(f"{cause}, so there is nothing to check against{way_out}")
 
     def _defaults(self) -> Iterator[TritonConfig]:
-        candidates = self._tunable.candidates
-        for config in itertools.islice(candidates.defaults(self.arguments), MAX_ATTEMPTS):
+        for config in itertools.islice(self._spec.defaults(self.launch), MAX_ATTEMPTS):
             with contextlib.suppress(CandidateError):  # It ended an earlier start of the program.
                 if self._program:
-                    self._program.mark(knobs_key(candidates.knobs_of(config)))
+                    self._program.mark(knobs_key(self._spec.candidates.knobs_of(config)))
                 yield config
 
     def run(self, config: TritonConfig, unzeroed: Collection[Slot] = ()) -> Effects:
@@ -153,9 +149,9 @@ class LaunchCase:
             self._take_as_basis(config, ran)
             return
         if differences := self._results.differences(self._runs_of(config), ran):
-            name = describe(self._tunable.candidates.knobs_of(config))
+            name = describe(self._spec.candidates.knobs_of(config))
             difference = next(iter(differences.values())) + self._advice(differences)
-            if "sum" in self._tunable.usage.calls and self._results.are_regrouped(ran, differences):
+            if "sum" in self._spec.usage.calls and self._results.are_regrouped(ran, differences):
                 raise CandidateError(Failure("layout", difference))
             cause = self._dissenters.cause_of(name, self._runs_of(config), ran, difference)
             raise CandidateError(Failure("disputed", cause))
@@ -188,12 +184,12 @@ class LaunchCase:
 
     def _may_start_otherwise(self, slot: Slot, ran: Effects) -> bool:
         """Whether an output may hold zeros or the answer by luck, or only because Triton resets it for a new key."""
-        given, tunable = self._tensors[slot], self._tunable
+        given, spec = self._tensors[slot], self._spec
         if slot in self._poisoned or not self._written.issuperset(self.runner.memory.aliases(slot)):
             return False
         if self._is_read(slot) and not (given.is_floating_point() or _is_uninitialised(given)):
             return False
-        if slot[0] in tunable.reset_to_zero or (tunable.pre_hook and self._is_read(slot)):
+        if slot[0] in spec.autotuner.reset_to_zero or (spec.hook("pre_hook") and self._is_read(slot)):
             return not same_bits(given, ran.before[slot])
         return slot not in ran.changed or given.dtype == torch.bool or _is_blank(ran.before[slot])
 
@@ -201,7 +197,7 @@ class LaunchCase:
         """Which elements of these outputs come out otherwise than in `ran`, if they start out poisoned."""
         after = self.run(config, unzeroed=slots).after if slots else {}
         # Loosely, since atomics may round differently each time.
-        loosely = Tolerances(max(usual_tolerance(torch.bfloat16), self._tunable.tolerance or 0.0))
+        loosely = Tolerances(max(usual_tolerance(torch.bfloat16), self._spec.tolerance or 0.0))
         return {slot: loosely.expect(ran.after[slot]).wrong(after[slot]) for slot in slots}
 
     def _hint(self, ran: Effects) -> str:
@@ -216,7 +212,7 @@ class LaunchCase:
 
     def _advice(self, slots: Collection[Slot]) -> str:
         if self._program:
-            flags = " ".join(dict.fromkeys(f"--exempt {self._tunable.name}:{name}" for name, _ in slots))
+            flags = " ".join(dict.fromkeys(f"--exempt {self._spec.name}:{name}" for name, _ in slots))
             return f"; if the layout of that output depends on the config, give {flags}"
         advice = "; a reference= that returns it in its own dtype would tell which is right"
         if self._referenced and self._referenced.isdisjoint(slots):
@@ -224,27 +220,27 @@ class LaunchCase:
         return advice
 
     def timed(self, config: TritonConfig) -> Timed:
-        tunable = self._tunable
+        spec = self._spec
         # Repeated launches would run a counter past the end of whatever it indexes.
         changed = {*self._referenced, *(self._results.expected if self._results else ())} - self._poisoned
-        counters = {slot for slot in changed if slot[0] in tunable.usage.read}
+        counters = {slot for slot in changed if slot[0] in spec.usage.read}
         restored = [
             slot
             for slot, tensor in self._tensors.items()
-            if slot[0] in tunable.restore_value or (slot in counters and not tensor.is_floating_point())
+            if slot[0] in spec.autotuner.restore_value or (slot in counters and not tensor.is_floating_point())
         ]
         return self.runner.timed(config, restored)
 
 
-def _tolerances(tunable: Tunable, tensors: Collection[Tensor]) -> Tolerances:
-    if tunable.tolerance is not None:
-        return Tolerances(tunable.tolerance)
+def _tolerances(spec: TritonSpec, tensors: Collection[Tensor]) -> Tolerances:
+    if spec.tolerance is not None:
+        return Tolerances(spec.tolerance)
     dtypes = {x.dtype for x in tensors if x.is_floating_point() and x.itemsize > 1}
     least = 0.0
-    if "dot" in tunable.usage.calls and torch.float32 in dtypes:
+    if "dot" in spec.usage.calls and torch.float32 in dtypes:
         # TF32 has the bits of a float16. It cuts the rest off, so its errors lean one way, as a lost term's do.
         dtypes.add(torch.float16)
-        least = 0.0 if "ieee" in inspect.getsource(tunable.function) else torch.finfo(torch.float16).eps
+        least = 0.0 if "ieee" in inspect.getsource(spec.jitted.fn) else torch.finfo(torch.float16).eps
     return Tolerances(None, least, max(map(usual_tolerance, dtypes), default=0.0))
 
 

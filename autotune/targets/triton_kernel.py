@@ -1,145 +1,75 @@
-"""Triton kernels with an `inputs` function, as things to tune."""
+"""Triton kernels as things to tune: on what `inputs` builds, or on copies of a running program's arguments."""
 
 import contextlib
 import functools
+import math
+import os
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
-from foretune.autotune.failures import Failure, failure_of
-from foretune.autotune.targets.base import DeviceProblem, Timed
-from foretune.autotune.targets.triton_case import LaunchCase
-from foretune.autotune.targets.triton_inputs import arguments_of, build_arguments, with_extreme_ends, without_the_device
+from foretune.autotune.failures import CandidateError, Failure, failure_of
+from foretune.autotune.targets.base import SCREEN, DeviceProblem, Timed
+from foretune.autotune.targets.triton_case import LaunchCase, Program
+from foretune.autotune.verify.guarded import Guarded, Slot, same_bits, tensors_by_slot, without_repeats
+from foretune.autotune.verify.tolerance import poison
 from foretune.kernels import triton_internals
+from foretune.kernels.backends import backend_named
 from foretune.kernels.config import Shape
-from foretune.kernels.dtypes import DTYPES, dtype_name
+from foretune.kernels.configs.entry import Entry
 from foretune.kernels.errors import DefinitionError, UsageError
-from foretune.kernels.problem import Kind, Problem
-from foretune.kernels.spec import Knobs, KnobSpace, knobs_key
-from foretune.kernels.triton_kernels.candidates import ConfigSpace, describe
-from foretune.kernels.triton_kernels.definition import Tunable
-from foretune.kernels.triton_kernels.keys import Arguments
-from foretune.kernels.triton_kernels.pruning import TritonConfig
-from foretune.kernels.triton_kernels.spelling import spell
+from foretune.kernels.spec import Arguments, Knobs, Space, knobs_key
+from foretune.kernels.triton_kernels.candidates import describe
+from foretune.kernels.triton_kernels.definition import TritonSpec
+from foretune.kernels.triton_kernels.examples import example_of, has_other_helpers
+from foretune.kernels.triton_kernels.keys import Launch, TritonConfig, flattened, tensor_of, tensors_in
+from foretune.kernels.triton_kernels.source import with_heuristics
+from foretune.kernels.triton_kernels.tunable_spec import TunableSpec
 
-
-def problems(tunable: Tunable, dtypes: Sequence[str], shapes: Sequence[Shape]) -> list[Problem]:
-    if tunable.clash:
-        raise UsageError(tunable.clash)
-    if tunable.inputs is None:
-        raise UsageError(
-            f"{tunable.name} can't be tuned without inputs=, a function that builds its arguments, "
-            "or inside a program that launches it: foretune tune -- COMMAND"
-        )
-    found = []
-    for dtype in dtypes or tunable.dtypes or map(dtype_name, DTYPES):
-        tunable.layout.parse_kind(kind := Kind.parse(tunable.name, dtype))
-        axes = tunable.layout.axes_of(kind)
-        if axes and not (shapes or tunable.shapes):
-            raise UsageError(
-                f"say which sizes of {tunable.name} to tune: --shape {'x'.join(axes)}, --workload FILE, "
-                "or shapes= in its decorator"
-            )
-        for shape in shapes or (tunable.shapes if axes else [()]):
-            tunable.layout.parse(kind.at(shape))
-            asked = kind.with_sizes(dict(zip(axes, shape, strict=True)))
-            found.append(_as_launched(tunable, asked, bool(dtypes or tunable.dtypes)))
-    return list(dict.fromkeys(found))
-
-
-def is_launched_as(tunable: Tunable, problem: Problem) -> bool:
-    """Whether a launch with the problem's inputs would look it up, if only by its older name."""
-    with contextlib.suppress(Exception):
-        without_the_device(lambda device: arguments_of(tunable, problem, device))
-        return True
-    return False
-
-
-@functools.lru_cache(maxsize=4096)
-def _as_launched(tunable: Tunable, asked: Problem, is_dtype_meant: bool) -> Problem:
-    """`asked`, with what its inputs add: `--dtype float16` needn't spell out that the indices are int32."""
-    layout = tunable.layout
-    # Whatever is wrong, tuning the problem as it was asked will meet it again and report it.
-    with contextlib.suppress(Exception):
-        built: Problem = without_the_device(lambda d: layout.problem_of(build_arguments(tunable, asked, d)))
-        (first, settings), (built_first, built_settings) = (layout.parse_kind(p) for p in (asked, built))
-        follows = all(spell(built_settings.get(n, built_first)) == spell(v) for n, v in settings.items())
-        if follows and built.shape == asked.shape and (first == built_first or not is_dtype_meant):
-            return built
-    return asked
-
-
-def _sketch(tunable: Tunable, problem: Problem) -> dict[str, Any]:
-    """Arguments that the kernel's rules can judge configs by. Their tensors may hold no values."""
-
-    def attempt(device: torch.device) -> dict[str, Any]:
-        arguments = arguments_of(tunable, problem, device)
-        if next(tunable.candidates.defaults(arguments), None) is None:
-            raise DefinitionError("no config is valid; `valid` and `early_config_prune` must leave one")
-        return arguments
-
-    arguments: dict[str, Any] = without_the_device(attempt)
-    return arguments
+_CANDIDATE_RUNS, _WINNER_RUNS, _DEFAULT_RUNS = 2, 4, 6
+_MOST_COMPILERS = 16
+_UNINITIALISED = (torch.empty, torch.empty_like, torch.empty_strided, Tensor.new_empty, Tensor.new_empty_strided)
 
 
 @dataclass(eq=False)
 class TritonProblem(DeviceProblem):
-    spec: Tunable
+    """What both ways share. A subclass gives the `launch` that configs are judged by, and opens the `_case`."""
+
+    spec: TritonSpec
 
     # A large tile may take ptxas minutes.
     time_limit_s = 180.0
 
-    @property
-    def tunable(self) -> Tunable:
-        return self.spec
-
-    @property
-    def _arguments(self) -> Arguments:
-        return self._sketch
-
     @functools.cached_property
-    def _sketch(self) -> Arguments:
-        if self.model.backend == "cpu":
-            raise UsageError(
-                "a Triton kernel is tuned on a GPU, and this device is the CPU; "
-                "run this where there is one, or give --ray ADDRESS"
-            )
-        return _sketch(self.tunable, self.problem)
+    def launch(self) -> Launch:
+        self.spec.check_device(self.model)
+        return self.spec.sketch(self.problem)
 
-    def candidates(self) -> list[Knobs] | KnobSpace:
-        candidates = self.tunable.candidates
-        if isinstance(candidates, ConfigSpace):
-            find = candidates.finder(self._arguments)
-            rule = (lambda knobs: find(knobs) is not None) if candidates.rule else None
-            return KnobSpace(candidates.stored_space, rule)
-        listed = map(candidates.knobs_of, candidates.worth_timing(self._arguments))
-        return list({knobs_key(knobs): knobs for knobs in listed}.values())
+    def candidates(self) -> Space:
+        return self.spec.space_for(self.launch)
 
     def default(self) -> Knobs:
-        candidates = self.tunable.candidates
-        return candidates.knobs_of(next(candidates.defaults(self._arguments)))
+        return self.spec.default_for(self.launch)
 
-    def remark(self) -> str:
-        if self.tunable.reference:
-            return ""
-        return "there is no reference, so candidates were only checked against each other"
-
-    def _refuse_the_interpreter(self) -> None:
-        # `triton.jit` reads the variable once, so the kernel stays interpreted if it is unset later.
-        if triton_internals.knobs.runtime.interpret or not isinstance(
-            self.tunable.jitted, triton_internals.JITFunction
-        ):
-            raise UsageError("TRITON_INTERPRET is set, and the interpreter's times say nothing of a GPU's; unset it")
+    def is_current(self, entry: Entry) -> bool:
+        return super().is_current(entry) and not has_other_helpers(entry.example, self.launch)
 
     def open(self) -> None:
-        self._refuse_the_interpreter()
-        self._case = LaunchCase(self.tunable, arguments_of(self.tunable, self.problem, self.device))
-        self._find = self.tunable.candidates.finder(self._case.arguments)
+        # `triton.jit` reads the variable once, so the kernel stays interpreted if it is unset later.
+        if triton_internals.knobs.runtime.interpret or not isinstance(self.spec.jitted, triton_internals.JITFunction):
+            raise UsageError("TRITON_INTERPRET is set, and the interpreter's times say nothing of a GPU's; unset it")
+        self._case = self._new_case()
+
+    def _new_case(self) -> LaunchCase:
+        raise NotImplementedError
 
     def _config(self, knobs: Knobs) -> TritonConfig:
-        if (config := self._find(knobs)) is None:
+        if (config := self.spec.find(knobs, self._case.launch)) is None:
             raise UsageError(f"{describe(knobs)} is not valid for these arguments")
         return config
 
@@ -149,31 +79,53 @@ class TritonProblem(DeviceProblem):
     def timed(self, config: Knobs) -> Timed:
         return self._case.timed(self._config(config))
 
+    def example(self, config: Knobs) -> Any:
+        arguments = self._case.runner.warm_up_arguments(self._config(config))
+        return example_of(with_heuristics(self.spec.heuristics, {}, arguments), config)
+
+
+@dataclass(eq=False)
+class InputsProblem(TritonProblem):
+    """A problem of a `tunable` kernel that was asked for by name."""
+
+    spec: TunableSpec
+
+    def remark(self) -> str:
+        return "" if self.spec.reference else "with no reference, candidates were only checked against each other"
+
+    def _inputs(self, shape: Shape) -> Launch:
+        with _PoisonUninitialised():
+            return self.spec.arguments(self.problem.at(shape), self.device)
+
+    def _new_case(self) -> LaunchCase:
+        return LaunchCase(self.spec, self._inputs(self.problem.shape))
+
+    def example(self, config: Knobs) -> Any:
+        """Warm-up builds the rest from `inputs`."""
+        return {name: word for name, word in super().example(config).items() if "@" in str(word)} or None
+
     def free_axes(self) -> list[int]:
         """Each value of a `tl.constexpr` is another kernel, of which no probe says anything."""
-        if self.tunable.inputs is None or self.problem.unkeyed:
-            return []
-        layout = self.tunable.layout
-        return [axis for axis, name in enumerate(layout.axes_of(self.problem)) if name not in layout.constexprs]
+        layout = self.spec.layout
+        axes = layout.axes_of(self.problem) if self.spec.inputs and not self.problem.unkeyed else []
+        return [axis for axis, name in enumerate(axes) if name not in layout.constexprs]
 
     def probe(self, shape: Shape, configs: Sequence[Knobs]) -> dict[str, Failure | None]:
-        arguments = arguments_of(self.tunable, self.problem.at(shape), self.device)
-        if self.tunable.candidates.finder(arguments)(configs[0]) is None:
+        if self.spec.find(configs[0], launch := self._inputs(shape)) is None:
             return {}
         with contextlib.suppress(DefinitionError):
-            results = self._check_all(with_extreme_ends(arguments), configs)
+            results = self._check_all(self.spec.made_up(_with_extreme_ends(launch.kwargs)), configs)
             if None in results.values():
                 return results
-        return self._check_all(arguments, configs)  # The kernel or its reference can't take such values.
+        return self._check_all(launch, configs)  # The kernel or its reference can't take such values.
 
-    def _check_all(self, arguments: Arguments, configs: Sequence[Knobs]) -> dict[str, Failure | None]:
-        find = self.tunable.candidates.finder(arguments)
+    def _check_all(self, launch: Launch, configs: Sequence[Knobs]) -> dict[str, Failure | None]:
         # With room for a kernel that has no masks to run to the end of its last tile.
-        case = LaunchCase(self.tunable, arguments, slack=0.25)
+        case = LaunchCase(self.spec, launch, slack=0.25)
         results: dict[str, Failure | None] = {}
         for place, knobs in enumerate(configs):
-            is_settled = self.tunable.reference and place > 1 and None in results.values()
-            if is_settled or (config := find(knobs)) is None:
+            is_settled = self.spec.reference and place > 1 and None in results.values()
+            if is_settled or (config := self.spec.find(knobs, launch)) is None:
                 continue
             try:
                 case.check(config)
@@ -185,3 +137,110 @@ class TritonProblem(DeviceProblem):
                 if not isinstance(error.__cause__, triton_internals.refusals()):
                     results[knobs_key(knobs)] = failure
         return results
+
+
+@dataclass(eq=False)
+class LaunchProblem(TritonProblem):
+    """The problem of a launch that a running program is making."""
+
+    arguments: Launch
+    program: Program
+
+    def __post_init__(self) -> None:
+        self.launch, spec = self.arguments, self.spec
+        config_hooks = (config.pre_hook for config in spec.autotuner.configs)
+        self.may_draw_random = any((spec.reference, spec.hook("pre_hook"), spec.hook("post_hook"), *config_hooks))
+
+    def _new_case(self) -> LaunchCase:
+        # A candidate that reached memory through an address would write to the program's own tensors.
+        for name in self.spec.layout.parameters:
+            if any(_hides_a_tensor(self.spec, name, value) for value in flattened([self.launch.get(name)])):
+                raise UsageError(f"{name} seems to hold the address of a tensor, which can't be copied")
+        storages = [tensor.untyped_storage() for tensor in tensors_in(*self.launch.values())]
+        # One copy to check on and one to time on. The copies of the outputs come on top.
+        needed = 2 * sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+        if needed > (free := backend_named(self.model.backend).free_memory(self.device)):
+            sizes = f"they take {needed / 2**30:,.2f} GiB, and {free / 2**30:,.2f} GiB is free"
+            raise CandidateError(Failure("out of memory", sizes))
+        return LaunchCase(self.spec, self.launch, program=self.program)
+
+    def screen(self) -> list[tuple[Knobs, str]]:
+        """Compile on many cores, which is most of the time that tuning takes. Errors are met again one by one."""
+        candidates, launches = self.candidates(), []
+        if isinstance(candidates, list) and len(candidates) <= self.trials:
+            for knobs in candidates:
+                with contextlib.suppress(Exception):
+                    self.program.mark(knobs_key(knobs))
+                    launches.append(self._case.runner.warm_up_arguments(self._config(knobs)))
+            self.program.mark(SCREEN)
+            with ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), _MOST_COMPILERS)) as pool:
+                list(pool.map(self._compile, launches))
+        return []
+
+    def _compile(self, arguments: Arguments) -> None:
+        self.program.mark(SCREEN)  # It raises if tuning is to stop, so the rest are not compiled.
+        with contextlib.suppress(Exception), torch.cuda.device(self.device.index if self.device.type == "cuda" else -1):
+            self.spec.autotuner.fn.run(**arguments)
+
+    def verify(self, config: Knobs, runs: int = _CANDIDATE_RUNS) -> None:
+        super().verify(config)
+        if (unsteady := self._unsteady(self._config(config), runs)) and (unsteady := unsteady - self._usually_unsteady):
+            cause = f"the bits of {min(unsteady)[0]} differ from run to run, and the default's don't"
+            raise CandidateError(Failure("unsteady", cause))
+
+    def confirm(self, config: Knobs) -> None:
+        self.verify(config, _WINNER_RUNS)
+
+    @functools.cached_property
+    def _usually_unsteady(self) -> set[Slot]:
+        return self._unsteady(self._case.basis, _DEFAULT_RUNS)
+
+    def _unsteady(self, config: TritonConfig, runs: int) -> set[Slot]:
+        """The outputs whose bits differ between runs. An exempt one counts too, since only its layout is excused."""
+        ran = self._case.run(config)
+        first, unsteady = {slot: without_repeats(ran.after[slot]).clone() for slot in ran.changed}, set()
+        for _ in range(runs - 1):
+            del ran
+            ran = self._case.run(config)
+            unsteady |= {slot for slot, x in first.items() if not same_bits(x, ran.after[slot])}
+        return unsteady
+
+
+def _hides_a_tensor(spec: TritonSpec, name: str, value: Any) -> bool:
+    # No count or time in milliseconds is this large, and a random seed seldom this small.
+    low, high = 2**32 if "pointer_type" in spec.usage.calls else 2**42, 2**48
+    if not isinstance(tensor := tensor_of(value), Tensor):
+        has_tensor = tensor is not None or any(isinstance(x, Tensor) for x in getattr(value, "__dict__", {}).values())
+        return has_tensor or (type(value) is int and low <= value < high)
+    if tensor.dtype not in (torch.int64, torch.uint64) or name not in spec.usage.read:
+        return False
+    numbers = tensor.view(torch.int64)
+    return 8 * int(((numbers >= low) & (numbers < high)).sum()) > numbers.numel()
+
+
+def _with_extreme_ends(arguments: Arguments) -> dict[str, Any]:
+    """A copy in which each input ends with its greatest value, after its least.
+
+    A config that loses a tail would otherwise get a maximum right by luck, and a long sum within the tolerance.
+    """
+    memory = Guarded(arguments)
+    copy = memory.bind(memory.copy())
+    for tensor in map(without_repeats, tensors_by_slot(copy).values()):
+        if tensor.is_floating_point() and tensor.itemsize > 1 and tensor.numel() > 2:
+            low, high = (float(end) for end in tensor.aminmax())
+            if low < high and math.isfinite(high - low):  # Otherwise it is an output, a constant or a mask.
+                row = tensor[(-1,) * (tensor.ndim - 1)]
+                # Signs stay as they were, since a kernel may take a logarithm.
+                row[-2:-1] = 2 * low if low < 0 else low / 2
+                row[-1] = 4 * high if high > 0 else high / 2
+    return copy
+
+
+class _PoisonUninitialised(TorchFunctionMode):
+    """Fresh memory may still hold a right answer, and then a kernel that writes nothing would pass."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if func in _UNINITIALISED:
+            result.detach().fill_(poison(result.dtype))
+        return result

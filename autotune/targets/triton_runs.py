@@ -15,14 +15,17 @@ from foretune.autotune.verify.guarded import Effects, Guarded, Slot, tensors_by_
 from foretune.autotune.verify.tolerance import poison
 from foretune.kernels import triton_internals
 from foretune.kernels.errors import CompileError, DefinitionError, ForetuneError
-from foretune.kernels.triton_kernels.definition import Tunable
-from foretune.kernels.triton_kernels.keys import Arguments, tensors_in
-from foretune.kernels.triton_kernels.pruning import TritonConfig
+from foretune.kernels.spec import Arguments
+from foretune.kernels.triton_kernels.autotuner_state import reset_to_zero
+from foretune.kernels.triton_kernels.definition import TritonSpec
+from foretune.kernels.triton_kernels.keys import TritonConfig
+from foretune.kernels.triton_kernels.tunable_spec import expected_of
 
 
 class Runner:
-    def __init__(self, tunable: Tunable, arguments: Arguments, slack: float) -> None:
-        self._tunable, self.memory = tunable, Guarded(arguments, slack, tunable.usage.written)
+    def __init__(self, spec: TritonSpec, arguments: Arguments, slack: float) -> None:
+        self._spec, self.memory = spec, Guarded(arguments, slack, spec.usage.written)
+        self._pre_hook, self._post_hook = spec.hook("pre_hook"), spec.hook("post_hook")
 
     def run(
         self, config: TritonConfig, poisoned: Mapping[Slot, Tensor | None], scale: float, unzeroed: Collection[Slot]
@@ -44,21 +47,20 @@ class Runner:
         with self._hooks(config, arguments, [without_repeats(tensors[slot]) for slot in unzeroed]):
             before = self.memory.snapshot(arenas)
             self._launch(config, arguments)
-            if self._tunable.post_hook:  # It may put back what the kernel wrote.
+            if self._post_hook:  # It may put back what the kernel wrote.
                 arenas = [arena.clone() for arena in arenas]
         return self.memory.effects(arenas, before)
 
     def reference(self, config: TritonConfig | None) -> dict[Slot, Tensor]:
         """The reference's results, for the arguments as the hooks leave them."""
         arguments = self.memory.bind(self.memory.copy())
-        with contextlib.nullcontext() if config is None else self._hooks(config, arguments), torch.no_grad():
+        with contextlib.nullcontext() if config is None else self._hooks(config, arguments):
             try:
-                values = self._tunable.expected(arguments)
+                return expected_of(self._spec, arguments)
             except ForetuneError:
                 raise
             except Exception as error:
-                raise DefinitionError(f"the reference of {self._tunable.name} failed: {first_line(error)}") from error
-            return {slot: value.clone() for slot, value in values.items()}
+                raise DefinitionError(f"the reference of {self._spec.name} failed: {first_line(error)}") from error
 
     def timed(self, config: TritonConfig, restored: Collection[Slot]) -> Timed:
         """As in Triton's autotuner, the time includes the hooks and putting tensors back."""
@@ -87,15 +89,14 @@ class Runner:
     @contextlib.contextmanager
     def _hooks(self, config: TritonConfig, arguments: Arguments, unzeroed: Collection[Tensor] = ()) -> Iterator[None]:
         """The only place that calls hooks, so that each `pre_hook` has its `post_hook`. They all get the same dict."""
-        tunable, named = self._tunable, {**arguments, **config.all_kwargs()}
+        named = {**arguments, **config.all_kwargs()}
         if config.pre_hook:
             config.pre_hook(named)
         kept = [(tensor, tensor.clone()) for tensor in unzeroed]
-        if tunable.pre_hook:
-            tunable.pre_hook(named)
+        if self._pre_hook:
+            self._pre_hook(named)
         else:
-            for tensor in tensors_in([arguments.get(name) for name in tunable.reset_to_zero]):
-                tensor.zero_()
+            reset_to_zero(self._spec, arguments)
         exception = None
         try:
             for tensor, value in kept:
@@ -105,8 +106,8 @@ class Runner:
             exception = error.__cause__ if isinstance(error, CompileError) else error
             raise
         finally:
-            if tunable.post_hook:
-                tunable.post_hook(named, exception=exception)
+            if self._post_hook:
+                self._post_hook(named, exception=exception)
             del exception  # Its traceback holds this frame, and the cycle would keep the copies alive.
 
     def _launch(self, config: TritonConfig, arguments: Arguments) -> None:
@@ -114,6 +115,6 @@ class Runner:
 
         try:
             # The arguments include the signature's defaults, which a config overrides.
-            self._tunable.kernel.run(**{**arguments, **config.all_kwargs()})
+            self._spec.autotuner.fn.run(**{**arguments, **config.all_kwargs()})
         except triton_internals.TritonError as error:
             raise CompileError(cause_of(error)) from error

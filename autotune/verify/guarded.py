@@ -10,7 +10,8 @@ from torch import Tensor
 
 from foretune.autotune.failures import WrongResultError
 from foretune.autotune.verify.tolerance import Expected
-from foretune.kernels.triton_kernels.keys import Arguments, tensors_in
+from foretune.kernels.spec import Arguments
+from foretune.kernels.triton_kernels.keys import tensors_in
 
 Slot = tuple[str, int]
 """An argument's name, and which of its tensors. The index `~i` stands for the storage around tensor `i`."""

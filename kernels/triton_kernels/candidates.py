@@ -1,205 +1,223 @@
-"""The configs that a user's kernel may run with: a list of `triton.Config`, or a space of knob values."""
+"""The configs that a kernel may run with: an autotuner's list, a space of knob values, or a plain kernel's options."""
 
+import copy
 import itertools
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence, Set
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from typing import Any
 
-from foretune.kernels.config import Knob
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from foretune.kernels import triton_internals
 from foretune.kernels.configs.evidence import identity
 from foretune.kernels.errors import DefinitionError, UsageError, quote, unknown
-from foretune.kernels.triton_kernels.keys import Arguments
-from foretune.kernels.triton_kernels.pruning import Pruning, Rule, TritonConfig
+from foretune.kernels.spec import Arguments, Knobs
+from foretune.kernels.triton_kernels.keys import Launch, TritonConfig
 from foretune.kernels.triton_kernels.spelling import as_knob
 
-Knobs = Mapping[str, Knob]
-"""A config as it stands in a file."""
-
-Finder = Callable[[Knobs], TritonConfig | None]
-"""Gives Triton's config for a file's, or None."""
-
 # What `triton.Config` takes beside its dict. With no value for the stages, Triton picks one for the device.
-_OPTIONS = {"num_warps": 4, "num_stages": None, "num_ctas": 1, "maxnreg": None}
+OPTIONS = {"num_warps": 4, "num_stages": None, "num_ctas": 1, "maxnreg": None}
 # Options that stand in a config's dict, beside the kernel's own arguments.
 _AMD_OPTIONS = ("waves_per_eu", "matrix_instr_nonkdim", "kpack")
+_PLAIN_OPTIONS = {"num_warps": (1, 2, 4, 8, 16, 32), "num_stages": (1, 2, 3, 4)}
+# What a tensor's shape, strides, device and dtype settle, by the names under which torch reports that it was read.
+_METADATA = (
+    *("shape", "size", "stride", "dim", "ndim", "numel", "nelement", "__len__", "is_contiguous", "nbytes"),
+    *("dtype", "element_size", "itemsize", "is_floating_point", "device", "get_device", "is_cuda", "is_cpu"),
+)
 
 
 class Candidates(ABC):
-    """`rule` is the kernel's `valid`."""
+    """None of these asks the kernel's `valid`."""
 
-    pruning: Pruning | None = None
-
-    def __init__(self, rule: Rule | None) -> None:
-        self.rule = rule
-        self.default: Knobs | None = None
-
-    @property
-    @abstractmethod
-    def values(self) -> Mapping[str, Sequence[Any]]:
-        """Every value of each knob."""
-
-    def complete_default(self, default: Any) -> Knobs:
-        """The candidate that the decorator's `default` stands for."""
-        is_config = hasattr(default, "all_kwargs")
-        if not (is_config or isinstance(default, Mapping)):
-            raise DefinitionError("default must be a dict of knob values or a triton.Config")
-        knobs = self._complete(default.all_kwargs() if is_config else default, is_config)
-        try:
-            self.validate(knobs)
-        except UsageError as error:
-            raise DefinitionError(f"the default is no candidate: {error}") from None
-        return knobs
-
-    def obeys_rule(self, config: TritonConfig, arguments: Arguments) -> bool:
-        return self.rule is None or bool(self.rule({**arguments, **config.all_kwargs()}))
+    values: Mapping[str, Sequence[Any]]
+    """Every value of each knob."""
+    is_pruned = False
+    tensors_read: frozenset[str] = frozenset()
+    """The arguments whose shape, strides or the like a `tunable` kernel's pruning has been seen to read."""
+    reads_values = False
+    """Whether it has been seen to read a tensor's values or address, which may differ at every launch."""
 
     @abstractmethod
-    def validate(self, knobs: Knobs, parameters: Collection[str] = ()) -> None:
-        """Raise a `UsageError` if no launch of a kernel with these `parameters` could have this config."""
+    def in_order(self, launch: Launch) -> Iterable[TritonConfig]:
+        """Those that `launch` may have. A space may have too many to list."""
 
     @abstractmethod
-    def knobs_of(self, config: TritonConfig) -> dict[str, Knob]:
+    def find(self, knobs: Knobs, launch: Launch) -> TritonConfig | None:
+        """Triton's config for a file's, if `launch` may have it."""
+
+    @abstractmethod
+    def check(self, knobs: Knobs) -> None:
+        """Raise a `UsageError` if no launch could have this config."""
+
+    def knobs_of(self, config: TritonConfig) -> Knobs:
         """The config as it stands in a file."""
-
-    @abstractmethod
-    def finder_before_rule(self, arguments: Arguments) -> Finder:
-        """Like `finder`, but without asking the rule."""
-
-    def finder(self, arguments: Arguments) -> Finder:
-        """Finds the configs that are valid for `arguments`."""
-        find = self.finder_before_rule(arguments)
-        return lambda knobs: c if (c := find(knobs)) is not None and self.obeys_rule(c, arguments) else None
-
-    @abstractmethod
-    def _in_order(self, arguments: Arguments) -> Iterable[TritonConfig]: ...
-
-    def _complete(self, settings: Mapping[str, Any], is_config: bool) -> Knobs:
-        return settings
-
-    def worth_timing(self, arguments: Arguments) -> list[TritonConfig]:
-        """The valid configs. A space may have too many to ask for this."""
-        return list(self._in_order(arguments))
-
-    def defaults(self, arguments: Arguments) -> Iterator[TritonConfig]:
-        """The configs that are valid for `arguments`. The default is the first of them that can be launched."""
-        named = None if self.default is None else self.finder(arguments)(self.default)
-        if named is not None:
-            yield named
-        yield from (config for config in self._in_order(arguments) if named is None or config != named)
+        return {name: as_knob(value) for name, value in config.all_kwargs().items() if value is not None}
 
 
 class ConfigList(Candidates):
-    pruning: Pruning
+    """An autotuner's configs, as its `prune_configs` leaves them."""
 
-    def __init__(self, configs: Sequence[TritonConfig], pruning: Pruning, rule: Rule | None) -> None:
-        super().__init__(rule)
-        self.configs, self.pruning = configs, pruning
-        for config in self.configs:
+    def __init__(self, autotuner: Any) -> None:
+        self._autotuner, self._configs = autotuner, list(autotuner.configs)
+        self.values = values = dict[str, list[Any]]()
+        for config in self._configs:
             if not hasattr(config, "all_kwargs"):
                 raise DefinitionError(f"configs must hold triton.Config objects, not {quote(repr(config))}")
-
-    @property
-    def values(self) -> Mapping[str, Sequence[Any]]:
-        values: dict[str, list[Any]] = {}
-        for config in self.configs:
             for name, value in config.all_kwargs().items():
                 values.setdefault(name, []).append(value)
-        return values
+        is_inherited = type(autotuner).prune_configs is triton_internals.Autotuner.prune_configs
+        self._may_make_configs = autotuner.early_config_prune is not None or not is_inherited
+        self.is_pruned = self._may_make_configs or autotuner.perf_model is not None
 
-    def validate(self, knobs: Knobs, parameters: Collection[str] = ()) -> None:
-        # A pruning function may return configs of its own making, so only a launch can tell.
-        if self.pruning.makes_configs and knobs:
-            possible = {*self.values, *parameters, *_OPTIONS, *_AMD_OPTIONS}
-            if knobs.keys() <= possible:
-                return
-        if identity(knobs) not in self._index(self.configs):
+    def in_order(self, launch: Launch) -> list[TritonConfig]:
+        """The configs that Triton would time. It never prunes a lone one."""
+        if len(self._configs) < 2 or not launch:
+            return self._configs
+        if launch.pruned is None:
+            copies = list(map(copy_config, self._configs))  # Some rules edit what they are given.
+            originals = dict(zip(map(id, copies), self._configs, strict=True))
+            kept = self._prune(twin_of(self._autotuner, configs=copies, nargs=dict(launch.positional)), launch)
+            launch.pruned = [old if (old := originals.get(id(new), new)) == new else new for new in kept]
+        return launch.pruned
+
+    def _prune(self, twin: Any, launch: Launch) -> list[TritonConfig]:
+        return list(twin.prune_configs(dict(launch.kwargs)))
+
+    def find(self, knobs: Knobs, launch: Launch) -> TritonConfig | None:
+        return self._among(self.in_order(launch), knobs)
+
+    def check(self, knobs: Knobs) -> None:
+        possible = {*self.values, *self._autotuner.arg_names, *OPTIONS, *_AMD_OPTIONS}
+        # Where pruning returns configs of its own making, only a launch can tell.
+        if not ((self._may_make_configs and knobs and knobs.keys() <= possible) or self._among(self._configs, knobs)):
             raise UsageError(f"{describe(knobs)} is not among the kernel's configs")
 
-    def set_by_all(self, arguments: Arguments) -> set[str]:
-        """The names that every config sets, once the pruning rule has made or edited them."""
-        names = [set(config.all_kwargs()) for config in self.pruning.allowed(self.configs, arguments)]
-        return set.intersection(*names) if names else set()
+    def _among(self, configs: Iterable[TritonConfig], knobs: Knobs) -> TritonConfig | None:
+        wanted = identity(knobs)
+        return next((config for config in configs if identity(self.knobs_of(config)) == wanted), None)
 
-    def knobs_of(self, config: TritonConfig) -> dict[str, Knob]:
-        return {name: as_knob(value) for name, value in config.all_kwargs().items() if value is not None}
 
-    def finder_before_rule(self, arguments: Arguments) -> Finder:
-        index = self._index(self.pruning.allowed(self.configs, arguments))
-        return lambda knobs: index.get(identity(knobs))
+class TunableList(ConfigList):
+    """A `tunable` kernel's, whose pruning also meets the arguments of `inputs`, and may have `valid` beside it."""
 
-    def _in_order(self, arguments: Arguments) -> list[TritonConfig]:
-        allowed = self.pruning.allowed(self.configs, arguments)
-        return [config for config in allowed if self.obeys_rule(config, arguments)]
+    def __init__(self, autotuner: Any, valid: Callable[[dict[str, Any]], object] | None) -> None:
+        super().__init__(autotuner)
+        self._valid = valid
 
-    def _complete(self, settings: Mapping[str, Any], is_config: bool) -> Knobs:
-        wanted = {name: as_knob(value) for name, value in settings.items()}
-        listed = map(self.knobs_of, self.configs)
-        return next((knobs for knobs in listed if all(knobs.get(n) == v for n, v in wanted.items())), wanted)
+    def _prune(self, twin: Any, launch: Launch) -> list[TritonConfig]:
+        rule, model = twin.early_config_prune, twin.perf_model
 
-    def _index(self, configs: Sequence[TritonConfig]) -> dict[Hashable, TritonConfig]:
-        return {identity(self.knobs_of(config)): config for config in reversed(configs)}
+        def ask_rule(configs: list[TritonConfig], positional: Arguments, /, **keywords: Any) -> Any:
+            # The tuner can't know which arguments go by keyword, so a rule must also do with all in both places.
+            ways = [(positional, keywords), (dict(launch), dict(launch))]
+            first, second = reversed(ways) if launch.is_made_up else ways
+            with _ReadWatcher(self, launch):
+                try:
+                    return list(rule(configs, first[0], **first[1]) or ())
+                except (KeyError, TypeError):
+                    return list(rule(configs, second[0], **second[1]) or ())
+
+        def estimate(**given: Any) -> Any:
+            """An invalid config must not take one of the `top_k` places."""
+            return model(**given) if self._valid is None or self._valid({**launch, **given}) else math.inf
+
+        vars(twin).update(early_config_prune=rule and ask_rule, perf_model=model and estimate)
+        try:
+            kept = super()._prune(twin, launch)
+        except triton_internals.AutotunerError:  # The rule has left nothing.
+            if not launch.is_made_up:
+                raise
+            return []
+        # The best estimate is the default.
+        return sorted(kept, key=lambda config: estimate(**launch.for_hooks(config))) if model and kept[1:] else kept
 
 
 class ConfigSpace(Candidates):
-    def __init__(self, space: Mapping[str, Iterable[Any]], rule: Rule | None) -> None:
-        super().__init__(rule)
+    """Every combination of the knobs' values."""
+
+    def __init__(self, space: Mapping[str, Iterable[Any]]) -> None:
         if not isinstance(space, Mapping) or not space:
             raise DefinitionError('space must be a dict of each knob\'s values, such as {"BLOCK": [64, 128]}')
-        self._values = {name: _values_of(name, values) for name, values in space.items()}
-        self._by_stored = {
-            name: {_typed(as_knob(value)): value for value in values} for name, values in self.values.items()
-        }
+        self.values = {name: _values_of(name, values) for name, values in space.items()}
+        # By `repr`, since 1, 1.0 and True are equal and compile to different kernels.
+        self._by_text = {name: {repr(as_knob(x)): x for x in values} for name, values in self.values.items()}
 
-    @property
-    def values(self) -> Mapping[str, Sequence[Any]]:
-        return self._values
+    def in_order(self, launch: Launch) -> Iterator[TritonConfig]:
+        return (_config(OPTIONS | settings) for settings in _combinations(self.values))
 
-    @property
-    def stored_space(self) -> dict[str, list[Knob]]:
-        """Each knob's values as they stand in a file."""
-        return {name: list(map(as_knob, values)) for name, values in self.values.items()}
+    def find(self, knobs: Knobs, launch: Launch) -> TritonConfig | None:
+        try:
+            return _config(OPTIONS | {name: known[repr(knobs.get(name))] for name, known in self._by_text.items()})
+        except KeyError:
+            return None
 
-    def validate(self, knobs: Knobs, parameters: Collection[str] = ()) -> None:
-        for name in knobs:
+    def check(self, knobs: Knobs) -> None:
+        for name in (*knobs, *self.values):
             if name not in self.values:
                 raise UsageError(unknown("knob", name, self.values))
-        for name, known in self._by_stored.items():
-            if _typed(knobs.get(name)) not in known:
+            if repr(knobs.get(name)) not in self._by_text[name]:
                 raise UsageError(f"{describe({name: knobs.get(name)})} is outside the kernel's space")
 
-    def knobs_of(self, config: TritonConfig) -> dict[str, Knob]:
+    def knobs_of(self, config: TritonConfig) -> Knobs:
         settings = config.all_kwargs()
         return {name: as_knob(settings.get(name)) for name in self.values}
 
-    def finder_before_rule(self, arguments: Arguments) -> Finder:
-        def find(knobs: Knobs) -> TritonConfig | None:
-            try:
-                return _config({n: known[_typed(knobs.get(n))] for n, known in self._by_stored.items()})
-            except KeyError:
-                return None
 
-        return find
+class PlainOptions(Candidates):
+    """A plain kernel's warps and stages. One that it has a parameter for is computed with, so it stays as given."""
 
-    def _in_order(self, arguments: Arguments) -> Iterator[TritonConfig]:
-        for values in itertools.product(*self.values.values()):
-            config = _config(dict(zip(self.values, values, strict=True)))
-            if self.obeys_rule(config, arguments):
-                yield config
+    def __init__(self, parameters: Sequence[str]) -> None:
+        self.values = {name: values for name, values in _PLAIN_OPTIONS.items() if name not in parameters}
 
-    def _complete(self, settings: Mapping[str, Any], is_config: bool) -> Knobs:
-        # A `triton.Config` has every option, whether or not its writer meant to set it.
-        unmeant = _OPTIONS.keys() - self.values.keys() if is_config else ()
-        firsts = {name: values[0] for name, values in self.values.items()}
-        return {name: as_knob(value) for name, value in {**firsts, **settings}.items() if name not in unmeant}
+    def in_order(self, launch: Launch) -> Iterator[TritonConfig]:
+        """The caller's own come first."""
+        given = {**OPTIONS, **launch}
+        callers = {name: int(given[name]) for name in self.values if given[name] is not None}
+        return map(_config, (callers, *_combinations(self.values)))
+
+    def find(self, knobs: Knobs, launch: Launch | None = None) -> TritonConfig | None:
+        are_counts = all(name in self.values and type(value) is int and value >= 0 for name, value in knobs.items())
+        return _config(knobs) if are_counts and knobs.get("num_warps", 1) in _PLAIN_OPTIONS["num_warps"] else None
+
+    def check(self, knobs: Knobs) -> None:
+        if self.find(knobs) is None:
+            raise UsageError(f"{describe(knobs)} is not a choice of {' and '.join(self.values)}")
 
 
 def describe(knobs: Knobs) -> str:
     return quote(" ".join(f"{name}={value}" for name, value in knobs.items()))
 
 
-def _typed(value: Knob) -> tuple[type, Knob]:
-    # 1, 1.0 and True are equal, and compile to different kernels.
-    return type(value), value
+def twin_of(autotuner: Any, **fields: Any) -> Any:
+    """A copy to call Triton's methods on, since other threads may be launching. `patch_triton` leaves it alone."""
+    twin = copy.copy(autotuner)
+    vars(twin).update(fields, is_twin=True)
+    return twin
+
+
+def copy_config(config: TritonConfig) -> TritonConfig:
+    # Not `copy.copy`: Triton's `__setstate__` drops any field that it doesn't know.
+    other = object.__new__(type(config))
+    vars(other).update(vars(config), kwargs=copy.copy(config.kwargs))
+    return other
+
+
+class _ReadWatcher(TorchFunctionMode):
+    def __init__(self, candidates: Candidates, launch: Launch) -> None:
+        super().__init__()
+        self._candidates, self._launch = candidates, launch
+
+    def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        # An attribute such as `shape` arrives as its descriptor's `__get__`.
+        name = getattr(func.__self__ if getattr(func, "__name__", "") == "__get__" else func, "__name__", "")
+        given = (*args, *(kwargs or {}).values())
+        if name not in _METADATA and any(isinstance(value, Tensor | tuple | list) for value in given):
+            self._candidates.reads_values = True
+        self._candidates.tensors_read |= {name for name, x in self._launch.items() if id(x) in map(id, given)}
+        return func(*args, **(kwargs or {}))
 
 
 def _values_of(name: str, values: Any) -> tuple[Any, ...]:
@@ -212,8 +230,13 @@ def _values_of(name: str, values: Any) -> tuple[Any, ...]:
     return ordered
 
 
-def _config(settings: dict[str, Any]) -> TritonConfig:
+def _combinations(values: Mapping[str, Sequence[Any]]) -> Iterator[dict[str, Any]]:
+    return (dict(zip(values, each, strict=True)) for each in itertools.product(*values.values()))
+
+
+def _config(settings: Arguments) -> TritonConfig:
+    """It sets no option that `settings` leaves out."""
     import triton
 
-    options = {name: settings.pop(name, default) for name, default in _OPTIONS.items()}
-    return triton.Config(settings, **options)
+    own = {name: value for name, value in settings.items() if name not in OPTIONS}
+    return triton.Config(own, **{name: settings.get(name) for name in OPTIONS})

@@ -9,168 +9,119 @@ import hashlib
 import re
 import weakref
 from collections.abc import Callable
-from types import SimpleNamespace
+from pathlib import Path
 from typing import Any
 
 import torch
+from torch import SymInt, Tensor
 
 from foretune.kernels import triton_internals
+from foretune.kernels.compiler_internals import TracedLaunch, edit_triton_launches
 from foretune.kernels.configs import lookup
-from foretune.kernels.errors import warn_once
 from foretune.kernels.folders import config_folders
 from foretune.kernels.modes import current_mode
-from foretune.kernels.triton_kernels.autotuner_state import Args, Kwargs, would_time
-from foretune.kernels.triton_kernels.choosing import model_of
+from foretune.kernels.triton_kernels.autotuner_state import would_time
+from foretune.kernels.triton_kernels.definition import TritonSpec
+from foretune.kernels.triton_kernels.keys import Args, Kwargs, Launch, TritonConfig, tensors_in
 from foretune.kernels.triton_kernels.launcher import Launcher
-from foretune.kernels.triton_kernels.pruning import LaunchArguments, TritonConfig
-from foretune.kernels.triton_kernels.resetting import define_op, trace_reset
 from foretune.kernels.triton_kernels.symbolic import chooser_for_symbols
 
-LauncherFinder = Callable[[Any, Args, Kwargs], Launcher | None]
+find_launcher: Callable[[Any, Args, Kwargs], Launcher | None] | None = None
+"""Finds the launchers of kernels that aren't `tunable`, while Triton is patched."""
 
-_find_launcher: LauncherFinder | None = None
 # Torch keeps every kernel that it is handed, and `wrap_triton` may come here at every launch.
 _with_one_config: weakref.WeakKeyDictionary[Launcher, dict[str, Any]] = weakref.WeakKeyDictionary()
 _best_config_is_read: weakref.WeakSet[Launcher] = weakref.WeakSet()
-
-
-def take_over(find_launcher: LauncherFinder | None) -> None:
-    """Say how to find the launchers of kernels that aren't `tunable`, or with None that they have none."""
-    global _find_launcher
-    _find_launcher = find_launcher
-    if not hook_into_torch() and find_launcher:
-        warn_once(
-            "this torch traces Triton kernels in a way that we don't know, so torch.compile may time their configs"
-        )
-
-
-def outside_the_graph(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    return torch.compiler.disable(function)(*args, **kwargs)
+_zeroed: set[tuple[Any, ...]] = set()
 
 
 def hook_into_torch() -> bool:
     """Whether traced launches now come here."""
-    _tag_compile_caches()
-    return _hook()
-
-
-@functools.cache
-def _hook() -> bool:
-    try:
-        from torch._higher_order_ops.triton_kernel_wrap import TritonHOPifier
-
-        torchs = TritonHOPifier.call_triton_kernel
-    except (ImportError, AttributeError):
-        return False
-
-    def call_triton_kernel(tracer: Any, variable: Any, args: Any, kwargs: Kwargs, frame: Any) -> Any:
-        return torchs(tracer, *_with_config(tracer, variable, args, kwargs, frame), frame)
-
-    define_op()
-    TritonHOPifier.call_triton_kernel = call_triton_kernel  # type: ignore[method-assign, assignment]
-    return True
-
-
-def _tag_compile_caches() -> None:
-    """Torch's cache of traced `triton_op`s goes by their source, so it would go on serving the configs of old files."""
-    digest = hashlib.sha256(f"{current_mode()} {_find_launcher is None} {lookup.tuner is None}".encode())
+    # Torch's cache of traced `triton_op`s goes by their source, so it would go on serving the configs of old files.
+    digest = hashlib.sha256(f"{current_mode()} {find_launcher is None} {lookup.tuner is None}".encode())
     for folder in config_folders():
         with contextlib.suppress(OSError):
             for path in sorted(folder.glob("*.json")):
                 digest.update(_digest_of(path, path.stat().st_mtime_ns) if path.is_file() else b"")
     theirs = re.sub(r"\+foretune-\w+", "", torch.compiler.config.cache_key_tag)
     torch.compiler.config.cache_key_tag = f"{theirs}+foretune-{digest.hexdigest()[:12]}"
+    _zeroing_op()  # Before anything is traced, since a graph from torch's cache may hold it.
+    return edit_triton_launches(_give_one_config)
 
 
 @functools.lru_cache(maxsize=256)
-def _digest_of(path: Any, stamp: int) -> bytes:
+def _digest_of(path: Path, stamp: int) -> bytes:
     return hashlib.sha256(path.read_bytes()).digest()
 
 
-def _with_config(tracer: Any, variable: Any, args: Any, kwargs: Kwargs, frame: Any) -> tuple[Any, Any, Kwargs]:
-    """What torch is to trace instead. `frame` is Dynamo's, and None under `wrap_triton`."""
+def _give_one_config(traced: TracedLaunch) -> None:
     import triton
 
-    kernel, launcher = variable.kernel, getattr(variable.kernel, "launcher", None)
-    if not isinstance(launcher, Launcher):
-        launcher = None
-    if variable.grid is None or not (launcher or _find_launcher):
-        return variable, args, kwargs
+    kernel, is_exporting = traced.kernel, torch.compiler.is_exporting()
     # While tuning, only a branch of `torch.cond` or the like is traced, and its graph can make an ordinary launch.
     is_simple = type(kernel) is triton_internals.Autotuner and not (kernel.early_config_prune or kernel.perf_model)
-    if lookup.tuner and frame and is_simple and not torch.compiler.is_exporting():
-        return variable, args, kwargs
-    example = _example if frame else lambda value: value
-    launch = (
-        tuple(map(example, args)),
-        {**{name: example(value) for name, value in kwargs.items()}, "grid": example(variable.grid), "warmup": False},
-    )
-    launcher = launcher or (_find_launcher and _find_launcher(kernel, *launch))
-    if not launcher:
-        return variable, args, kwargs
+    if lookup.tuner and traced.frame and is_simple and not is_exporting:
+        return
+    launcher = getattr(kernel, "launcher", None)
+    if not isinstance(launcher, Launcher):
+        launcher = find_launcher(kernel, *traced.values()) if find_launcher else None
+    if launcher is None:
+        return
+    spec = launcher.follow_edits()
+    launch = spec.launch_of(*traced.values())
+    tensors = tensors_in(*launch.values())
+    is_real = not torch.compiler.is_compiling() and all(type(x) in (Tensor, torch.nn.Parameter) for x in tensors)
     try:
-        config = _choose(launcher, *launch, frame)
+        config = spec.autotuner.best_config = _choose(launcher, launch, traced.frame, is_real)
     except Exception as error:
-        if frame is None:
-            raise
-        # The graph breaks, and the launch is an ordinary one, which raises any error as it is.
-        tracer.raise_unsupported(str(error))
-    tunable, examples = launcher.tunable, launcher.tunable.named(*launch)
-    if not _is_traced(examples):
-        launcher.state.enter(key := launcher.state.key(*launch), config, tunable, examples)
-        launcher.state.note(key, config, examples)
+        if traced.frame:  # The launch is then an ordinary one, which raises any error as it is.
+            traced.break_graph(str(error))
+        raise
+    if is_real:
+        launcher.state.enter(spec, config, launch)
+        launcher.state.note(config, launch)
     # An exported program must run without us.
-    elif tunable.reset_to_zero and not torch.compiler.is_exporting() and would_time(tunable, examples):
-        trace_reset(tunable, examples, dict(zip(kernel.arg_names, args, strict=False)) | kwargs, frame)
-    if launcher.is_plain:
-        config = _complete(config, launch[1])
-        kwargs = {name: value for name, value in kwargs.items() if name not in config.all_kwargs()}
+    elif spec.autotuner.reset_to_zero and not is_exporting and would_time(spec, launch):
+        _trace_reset(spec, launch, traced)
+    if spec.is_plain:  # Its config names only what was tuned, and Inductor wants every option.
+        given = {name: x for name, x in launch.kwargs.items() if name in ("num_warps", "num_stages") and x is not None}
+        config = triton.Config({}, **given | config.all_kwargs())
+        traced.kwargs = {name: value for name, value in traced.kwargs.items() if name not in config.all_kwargs()}
     known = _with_one_config.setdefault(launcher, {})
     if (text := repr(config.all_kwargs())) not in known:
-        known[text] = triton.autotune([config], key=[])(launcher.tunable.kernel)
-    return type(variable)(known[text], None, variable.grid), args, kwargs
+        known[text] = triton.autotune([config], key=[])(spec.autotuner.fn)
+    traced.replace_kernel(known[text])
 
 
-def _choose(launcher: Launcher, args: Args, kwargs: Kwargs, frame: Any) -> TritonConfig:
-    mode = current_mode()
-    launcher.follow_edits_if_any()
-    tunable = launcher.tunable
+def _choose(launcher: Launcher, launch: Launch, frame: Any, is_real: bool) -> TritonConfig:
+    spec, mode = launcher.spec, current_mode()
     if frame and "best_config" in frame.f_code.co_names:
         _best_config_is_read.add(launcher)
     # Remembered, because after the break Dynamo tries each function on the way to the launch.
     if frame and launcher in _best_config_is_read:
-        raise NotImplementedError(f"the function that launches {tunable.name} reads best_config, which no graph sets")
-    if (mode == "torch" and tunable.reference) or not isinstance(tunable.jitted, triton_internals.JITFunction):
-        raise NotImplementedError(f"{tunable.name} can't be in a graph in mode torch, or under TRITON_INTERPRET")
-    arguments = tunable.named(args, kwargs)
-    if _is_traced(arguments):
-        chooser = chooser_for_symbols(tunable, arguments, model_of(arguments), mode)
-    else:
-        chooser = launcher.chooser(args, kwargs)
-    config = launcher.kernel.best_config = next(chooser.choices(mode)).config
-    return config
+        raise NotImplementedError(f"the function that launches {spec.name} reads best_config, which no graph sets")
+    if (mode == "torch" and spec.reference) or not isinstance(spec.jitted, triton_internals.JITFunction):
+        raise NotImplementedError(f"{spec.name} can't be in a graph in mode torch, or under TRITON_INTERPRET")
+    chooser = launcher.chooser(launch) if is_real else chooser_for_symbols(spec, launch, mode)
+    return next(chooser.choices(mode)).config
 
 
-def _is_traced(arguments: LaunchArguments) -> bool:
-    real = (torch.Tensor, torch.nn.Parameter)
-    return torch.compiler.is_compiling() or any(type(value) not in real for value in arguments.tensors())
+def _trace_reset(spec: TritonSpec, launch: Launch, traced: TracedLaunch) -> None:
+    """Inductor zeroes the `reset_to_zero` tensors after it has timed configs, and we hand it only one."""
+    given = dict(zip(spec.autotuner.arg_names, traced.args, strict=False)) | traced.kwargs
+    sizes = [name for name in spec.layout.key if name in given and type(launch[name]) in (int, SymInt)]
+    kind = spec.layout.problem_of(launch | dict.fromkeys(sizes, 1)).typed
+    for name in spec.autotuner.reset_to_zero:
+        if isinstance(launch.get(name), Tensor) and not traced.is_new_zeros(given[name]):
+            traced.call_first(_zeroing_op(), given[name], f"{spec.name}:{name}:{kind}", [given[n] for n in sizes])
 
 
-def _complete(options: TritonConfig, kwargs: Kwargs) -> TritonConfig:
-    """A plain kernel's config names only what was tuned, and Inductor wants every option."""
-    import triton
+@functools.cache
+def _zeroing_op() -> Any:
+    @torch.library.custom_op("foretune_triton::zero_at_first_launch", mutates_args=["tensor"])
+    def zero_at_first_launch(tensor: Tensor, name: str, sizes: list[int]) -> None:
+        if (key := (name, tensor.device, *sizes)) not in _zeroed:
+            _zeroed.add(key)
+            tensor.zero_()
 
-    given = {name: kwargs[name] for name in ("num_warps", "num_stages") if kwargs.get(name) is not None}
-    return triton.Config({}, **given | options.all_kwargs())
-
-
-def _example(variable: Any) -> Any:
-    """The constant, fake tensor or symbolic number that one of Dynamo's variables stands for."""
-    variable = variable.realize()
-    if hasattr(variable, "get_tensor"):  # A tensor descriptor.
-        return SimpleNamespace(base=_example(variable.get_tensor()))
-    if "proxy" in vars(variable):
-        return variable.proxy.node.meta["example_value"]
-    if isinstance(vars(variable).get("items"), list):
-        return tuple(map(_example, variable.items))
-    return variable.as_python_constant() if variable.is_python_constant() else variable
+    return torch.ops.foretune_triton.zero_at_first_launch.default

@@ -8,10 +8,9 @@ from typing import Any
 from foretune.kernels import triton_internals
 from foretune.kernels.errors import DefinitionError, quote, unknown
 from foretune.kernels.ops.registry import find_op
-from foretune.kernels.triton_kernels.definition import Inputs, Reference, argument_names, as_list, layers_of
-from foretune.kernels.triton_kernels.pruning import Rule
-from foretune.kernels.triton_kernels.source import python_function
-from foretune.kernels.triton_kernels.spelling import plain_value, spell
+from foretune.kernels.triton_kernels.candidates import ConfigSpace
+from foretune.kernels.triton_kernels.source import layers_of
+from foretune.kernels.triton_kernels.spelling import as_list, plain_value, spell
 
 # How `triton.autotune` times and caches, which is the tuner's business here.
 _IGNORED = ("warmup", "rep", "use_cuda_graph", "do_bench", "cache_results")
@@ -28,10 +27,10 @@ def tunable(
     post_hook: Callable[..., object] | None = None,
     *,
     space: Mapping[str, Iterable[Any]] | None = None,
-    valid: Rule | None = None,
+    valid: Callable[[dict[str, Any]], object] | None = None,
     default: Any = None,
-    inputs: Inputs | None = None,
-    reference: Reference | None = None,
+    inputs: Callable[[dict[str, Any], Any, Any], Mapping[str, Any]] | None = None,
+    reference: Callable[[dict[str, Any]], Mapping[str, Any]] | None = None,
     tolerance: float | None = None,
     shapes: Iterable[int | Sequence[int]] = (),
     dtypes: Iterable[Any] = (),
@@ -54,37 +53,32 @@ def tunable(
     for option in ignored:
         if option not in _IGNORED:
             raise DefinitionError(unknown("option", option, inspect.signature(tunable).parameters.keys() - {"ignored"}))
-    hooks = {
-        "valid": valid,
-        "inputs": inputs,
-        "reference": reference,
-        "pre_hook": pre_hook,
-        "post_hook": post_hook,
-    }
-    for option, function in hooks.items():
+    hooks = {"pre_hook": pre_hook, "post_hook": post_hook}
+    functions = {"valid": valid, "inputs": inputs, "reference": reference}
+    for option, function in {**hooks, **functions}.items():
         if not (function is None or callable(function)):
             raise DefinitionError(f"{option} must be a function, not {quote(repr(function))}")
     if not (tolerance is None or (isinstance(tolerance, int | float) and 0 <= tolerance < 1)):
         raise DefinitionError(f"tolerance is relative, so it must be from 0 to under 1, not {tolerance!r}")
     _check_configs(configs, space, prune_configs_by or {})
-    metadata = {
-        "inputs": inputs,
-        "reference": reference,
+    names = {"key": key, "reset_to_zero": reset_to_zero, "restore_value": restore_value}
+    options = {
+        **hooks,
+        "configs": configs if isinstance(configs, list) else list(configs or ()),
+        "prune_configs_by": {field: value for field, value in (prune_configs_by or {}).items() if value is not None},
+    }
+    fields = {
+        **functions,
         "tolerance": tolerance,
+        "knob_space": None if space is None else ConfigSpace(space),
         "shapes": tuple(size if isinstance(size, tuple) else (size,) for size in map(plain_value, shapes)),
         "dtypes": tuple(dtype if isinstance(dtype, str) else spell(dtype) for dtype in as_list(dtypes)),
     }
-    listed = configs if isinstance(configs, list) else list(configs or ())
-    pruning = {field: value for field, value in (prune_configs_by or {}).items() if value is not None}
 
     def decorate(kernel: Any) -> Any:
         from foretune.kernels.triton_kernels.tunable_kernel import TunableKernel
 
-        op = _name_for(kernel, name)
-        tritons = {"key": key, "reset_to_zero": reset_to_zero, "restore_value": restore_value}
-        tritons = {option: argument_names(option, names, kernel) for option, names in tritons.items()}
-        options = {"configs": listed, "prune_configs_by": pruning, "pre_hook": pre_hook, "post_hook": post_hook}
-        return TunableKernel(kernel, tritons | options, op, space, valid, default, metadata)
+        return TunableKernel(kernel, names, options, default, {**fields, "name": _name_for(kernel, name)})
 
     return decorate
 
@@ -106,12 +100,12 @@ def _check_configs(configs: Any, space: Any, pruning: Mapping[str, Any]) -> None
 
 
 def _name_for(kernel: Any, name: str | None) -> str:
-    function = python_function(kernel)
-    if function is None or not hasattr(kernel, "arg_names"):
+    if not (hasattr(kernel, "arg_names") and hasattr(kernel, "fn")):
         raise DefinitionError("@foretune.tunable must stand above @triton.jit")
-    if any(isinstance(layer, triton_internals.Autotuner) for layer in layers_of(kernel)):
-        raise DefinitionError(f"{function.__name__} is tuned twice; tunable takes the place of triton.autotune")
-    op = function.__name__ if name is None else name
+    layers = layers_of(kernel)
+    op = layers[-1].fn.__name__ if name is None else name
+    if any(isinstance(layer, triton_internals.Autotuner) for layer in layers):
+        raise DefinitionError(f"{op} is tuned twice; tunable takes the place of triton.autotune")
     if not (isinstance(op, str) and re.fullmatch(r"\w[\w.-]*", op)):
         raise DefinitionError(f"name must be one word of letters, digits, dots, - and _, not {op!r}")
     if find_op(op) or op == "all":

@@ -1,250 +1,225 @@
-"""All that is known of a Triton kernel that has configs to choose from."""
+"""Triton kernels that don't know of Foretune, as specs: Triton's autotuners, and plain jit functions."""
 
 import functools
-import importlib
+import hashlib
 import inspect
-import os
-import shlex
-import warnings
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+import itertools
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
-from torch import Tensor
+import torch
 
-from foretune.kernels import triton_internals
-from foretune.kernels.config import DeviceModel, Shape
-from foretune.kernels.configs.lookup import selecting_words
-from foretune.kernels.errors import DefinitionError, ForetuneWarning, UsageError, quote, unknown
-from foretune.kernels.ops import Op, registry
+from foretune.kernels import catalog, triton_internals
+from foretune.kernels.config import DeviceModel
+from foretune.kernels.errors import CompileError, UsageError
+from foretune.kernels.ops import registry
 from foretune.kernels.problem import Problem
-from foretune.kernels.spec import KernelSpec, Space
-from foretune.kernels.triton_kernels.candidates import Candidates, Knobs
-from foretune.kernels.triton_kernels.keys import Arguments, KeyLayout, flattened, tensors_in
-from foretune.kernels.triton_kernels.pruning import LaunchArguments, TritonConfig
-from foretune.kernels.triton_kernels.source import host_hash, python_function, source_hash
+from foretune.kernels.spec import Arguments, KernelSpec, Knobs, KnobSpace, Space, knobs_key
+from foretune.kernels.triton_kernels import examples
+from foretune.kernels.triton_kernels.candidates import Candidates, ConfigList, ConfigSpace, PlainOptions
+from foretune.kernels.triton_kernels.keys import Args, KeyLayout, Kwargs, Launch, TritonConfig, largest, programs_in
+from foretune.kernels.triton_kernels.source import host_hash, layers_of, module_of, source_hash
+from foretune.kernels.triton_kernels.spelling import as_knob, spell
 from foretune.kernels.triton_kernels.usage import Usage, usage_of
 
-Inputs = Callable[[dict[str, Any], Any, Any], Mapping[str, Any]]
-"""`inputs(key, dtype, device)` gives a launch's arguments by name, and its `grid`."""
 
-Reference = Callable[[dict[str, Any]], Mapping[str, Any]]
-"""`reference(arguments)` gives the value of each output by name."""
-
-Output = tuple[str, int]
-"""An argument's name, and which of its tensors."""
-
-
-@dataclass(frozen=True, eq=False)
-class Tunable(KernelSpec):
-    """`kernel` is what the decorator was put on: a jit function, perhaps under `triton.heuristics`."""
-
-    is_adopted: ClassVar[bool] = False
+@dataclass(eq=False)
+class TritonSpec(KernelSpec):
+    """The kernel under one of Triton's autotuners. After an edit to that, `dataclasses.replace` gives its new spec."""
 
     name: str
-    kernel: Any
-    layout: KeyLayout
-    candidates: Candidates
-    reset_to_zero: tuple[str, ...] = ()
-    restore_value: tuple[str, ...] = ()
-    pre_hook: Callable[..., object] | None = None
-    post_hook: Callable[..., object] | None = None
-    inputs: Inputs | None = None
-    reference: Reference | None = None
+    autotuner: Any
+    valid: Callable[[dict[str, Any]], object] | None = None
+    reference: Callable[[dict[str, Any]], Any] | None = None
     tolerance: float | None = None
-    shapes: tuple[Shape, ...] = ()
-    dtypes: tuple[str, ...] = ()
 
-    @functools.cached_property
-    def function(self) -> Any:
-        return python_function(self.kernel)
+    is_adopted: ClassVar[bool] = True
+    is_plain: ClassVar[bool] = False
+    depends_on_device = True
 
-    @functools.cached_property
-    def jitted(self) -> Any:
-        """What `triton.jit` returned."""
-        return layers_of(self.kernel)[-1]
+    def __post_init__(self) -> None:
+        *above, self.jitted = layers_of(self.autotuner)
+        self.heuristics = [layer for layer in above if isinstance(layer, triton_internals.Heuristics)]
+        self.candidates = self._candidates()
+        # What a config or a heuristic below sets is unknown when the config is chosen, so Triton leaves it out too.
+        supplied = {*self.candidates.values, *(name for layer in self.heuristics for name in layer.values)}
+        passed = {name: p for name, p in inspect.signature(self.jitted.fn).parameters.items() if name not in supplied}
+        key = tuple(name for name in self.autotuner.keys if name in passed)
+        constexprs = frozenset(_constexprs_of(self.jitted))
+        self.layout = KeyLayout(self.name, key, tuple(passed), constexprs, has_sizes=not self.is_plain)
+        self._defaults = {name: p.default for name, p in passed.items() if p.default is not p.empty}
+
+    def _candidates(self) -> Candidates:
+        return ConfigList(self.autotuner)
+
+    # These wait until they are needed, since the functions that a kernel calls may be defined further down its file.
 
     @functools.cached_property
     def usage(self) -> Usage:
         return usage_of(self.jitted)
 
     @functools.cached_property
-    def bounds(self) -> tuple[str, ...]:
+    def bounds(self) -> list[str]:
         """The parameters outside the key that limit a loop or a mask."""
-        return tuple(name for name in self.layout.parameters if name in self.usage.bounds - set(self.layout.key))
+        return [name for name in self.layout.parameters if name in self.usage.bounds - set(self.layout.key)]
 
     @functools.cached_property
     def kernel_hash(self) -> str:
-        # Not before it is needed: the functions that a kernel calls may be defined further down its file.
-        knob_values = (value for values in self.candidates.values.values() for value in values)
-        layers = (layer for layer in layers_of(self.kernel) if isinstance(layer, triton_internals.Heuristics))
-        functions = [heuristic for layer in layers for heuristic in layer.values.values()]
-        if self.inputs:  # Probes skip the sizes that these exclude.
-            pruning = self.candidates.pruning
-            functions += [self.candidates.rule, *(pruning.functions if pruning else ())]
-        return f"{source_hash(self.jitted, knob_values)}-{host_hash(self.layout.key, functions)}"
+        body = source_hash(self.jitted, itertools.chain(*self.candidates.values.values()))
+        return f"{body}-{host_hash(self.layout.key, self._host_functions())}"
 
-    @functools.cached_property
-    def parameter_defaults(self) -> dict[str, Any]:
-        parameters = inspect.signature(self.function).parameters
-        defaults = {name: parameters[name].default for name in self.layout.parameters}
-        return {name: value for name, value in defaults.items() if value is not inspect.Parameter.empty}
+    def _host_functions(self) -> list[Any]:
+        return [heuristic for layer in self.heuristics for heuristic in layer.values.values()]
 
-    @property
-    def origin(self) -> str:
-        """Where it is defined. Unlike the module's name, this stays the same when the file is run as a script."""
-        return f"{self.function.__qualname__} in {os.path.realpath(self.function.__code__.co_filename)}"
+    # A launch.
 
-    @functools.cached_property
-    def origins(self) -> dict[str, None]:
-        """Those of all the kernels that have this name. They share the dict."""
-        return {}
+    def hook(self, name: str) -> Callable[..., object] | None:
+        """The author's `pre_hook` or `post_hook`. Triton's own only zero and restore the arguments that it lists."""
+        return getattr(self.autotuner, name) if getattr(self.autotuner, f"user_defined_{name}") else None
 
-    @property
-    def clash(self) -> str | None:
-        if len(self.origins) < 2:
-            return None
-        origins = " and ".join(self.origins)
-        return f"kernels share the name {quote(self.name)}: {origins}; give one of them another with name="
+    def launch_of(self, args: Args, kwargs: Kwargs) -> Launch:
+        return Launch(self.autotuner.arg_names, self._defaults, args, kwargs)
 
-    def named(self, args: Sequence[Any], kwargs: Arguments) -> LaunchArguments:
-        """A launch's arguments by name, with the defaults of those that it leaves out."""
-        launch = LaunchArguments(
-            {**self.parameter_defaults, **dict(zip(self.kernel.arg_names, args, strict=False)), **kwargs}
-        )
-        launch.args, launch.kwargs = args, kwargs
-        return launch
+    def problem_of(self, launch: Arguments) -> Problem:
+        """The problem of a launch, with the sizes that its key leaves out."""
+        sizes = {name: launch[name] for name in self.bounds if type(launch.get(name)) is int}
+        sizes |= {"numel": largest(launch.values()), "grid": programs_in(launch.get("grid"))}
+        rounded = {name: 1 << (max(size, 1) - 1).bit_length() for name, size in sizes.items()}
+        keyed = self.layout.problem_of(launch)
+        return keyed.with_sizes(dict(zip(keyed.key, keyed.shape, strict=True)), rounded)
+
+    def is_valid(self, config: TritonConfig, launch: Launch) -> bool:
+        return self.valid is None or not launch or bool(self.valid({**launch, **config.all_kwargs()}))
+
+    def find(self, knobs: Knobs, launch: Launch) -> TritonConfig | None:
+        """Triton's config for a file's, if it is valid for `launch`."""
+        config = self.candidates.find(knobs, launch)
+        return config if config is not None and self.is_valid(config, launch) else None
+
+    def configs(self, launch: Launch) -> Iterator[TritonConfig]:
+        """Those that are valid for `launch`."""
+        return (config for config in self.candidates.in_order(launch) if self.is_valid(config, launch))
+
+    def defaults(self, launch: Launch) -> Iterable[TritonConfig]:
+        """The default is the first of these that can be launched."""
+        return self.configs(launch)
+
+    def space_for(self, launch: Launch) -> Space:
+        if isinstance(self.candidates, ConfigSpace):
+            stored = {name: list(map(as_knob, values)) for name, values in self.candidates.values.items()}
+            return KnobSpace(stored, self.valid and (lambda knobs: self.find(knobs, launch) is not None))
+        return list({knobs_key(knobs): knobs for knobs in map(self.candidates.knobs_of, self.configs(launch))}.values())
+
+    def default_for(self, launch: Launch) -> Knobs:
+        return self.candidates.knobs_of(next(iter(self.defaults(launch))))
+
+    def sketch(self, problem: Problem) -> Launch:
+        """As much as is known of a launch that has `problem`. An empty one rules no config out."""
+        return Launch((), {}, (), {})
+
+    def tune_command(self, problem: Problem) -> str:
+        return "foretune tune -- COMMAND"
+
+    # As a `KernelSpec`. Any problem will do, since a library's next release may change its parameters.
 
     def check_device(self, model: DeviceModel) -> None:
         if model.backend == "cpu":
-            raise UsageError("a Triton kernel can't be tuned for a CPU")
+            raise UsageError("a Triton kernel is tuned on a GPU, not a CPU; tune where there is one, or give --ray")
 
-    def check_problem(self, problem: Problem) -> None:
-        if not self.clash:  # Otherwise the line may be either kernel's.
-            self.layout.parse(problem)
-
-    def fingerprint(self, problem: Problem, model: DeviceModel) -> str:
-        if self.clash:
-            raise UsageError(self.clash)
-        return self.kernel_hash
-
-    def problems(self, dtypes: Sequence[str], shapes: Sequence[Shape]) -> list[Problem]:
-        return importlib.import_module("foretune.autotune.targets.triton_kernel").problems(self, dtypes, shapes)
+    def with_names(self, problem: Problem) -> Problem:
+        axes = tuple(self.layout.axes_of(problem))
+        return replace(problem, key=axes) if len(axes) == len(problem.keyed.shape) else problem
 
     def space(self, problem: Problem, model: DeviceModel) -> Space:
-        return (
-            importlib.import_module("foretune.autotune.targets.registry").on_device(problem, model, None).candidates()
-        )
+        return self.space_for(self.sketch(problem))
 
     def default(self, problem: Problem, model: DeviceModel) -> Knobs:
-        sketch = importlib.import_module("foretune.autotune.targets.triton_kernel")._sketch(self, problem)
-        return self.candidates.knobs_of(next(self.candidates.defaults(sketch)))
+        return self.default_for(self.sketch(problem))
 
     def allows(self, problem: Problem, config: Knobs, model: DeviceModel) -> bool:
         """Only a launch can tell what pruning leaves."""
         return True
 
     def check_config(self, problem: Problem, config: Knobs, model: DeviceModel) -> None:
-        self.validate_config(config)
+        self.candidates.check(config)
 
-    def validate_config(self, knobs: Knobs) -> None:
-        self.candidates.validate(knobs, self.kernel.arg_names)
+    def fingerprint(self, problem: Problem, model: DeviceModel) -> str:
+        return self.kernel_hash
 
-    def run_config_hook(self, config: TritonConfig, arguments: Arguments) -> None:
-        if config.pre_hook is not None:
-            config.pre_hook({**arguments, **config.all_kwargs()})
+    def prepare(self, problem: Problem, config: Knobs, device: torch.device, example: Any = None) -> None:
+        if not isinstance(example, dict):
+            raise UsageError(f"its entry has no example of a launch; run `{self.tune_command(problem)}` to add one")
+        # An option that is text may name a file or a compiler's flags, which a config file has no say in.
+        known = {name: x for name, x in example.items() if name in self.jitted.arg_names or type(x) in (int, bool)}
+        self._compile(self.jitted, lambda: {"grid": (1,), **examples.rebuilt(config | known)}, device)
 
-    def expected(self, arguments: Arguments) -> dict[Output, Tensor]:
-        """What the reference says that each output must hold after a launch."""
-        assert self.reference is not None
-        results = self.reference(dict(arguments))
-        what = f"the reference of {self.name}"
-        if not isinstance(results, Mapping) or not results:
-            raise DefinitionError(f'{what} must return each output by name, as in {{"out": a @ b}}')
-        tensors = {name: found for name, value in arguments.items() if (found := tensors_in(value))}
-        expected = {}
-        for name, result in results.items():
-            if name not in tensors:
-                raise DefinitionError(f"{what}: {unknown('tensor argument', str(name), tensors)}")
-            # An argument that is a tuple of tensors gets a tuple of values.
-            values = [value for value in flattened([result]) if value is not None] or [None]
-            if len(values) != len(tensors[name]):
-                raise DefinitionError(f"{what} must give {name} {len(tensors[name])} tensors, not {len(values)}")
-            for index, (value, tensor) in enumerate(zip(values, tensors[name], strict=True)):
-                if not isinstance(value, Tensor) or value.shape != tensor.shape:
-                    given = list(value.shape) if isinstance(value, Tensor) else type(value).__name__
-                    raise DefinitionError(f"{what} must give {name} the shape {list(tensor.shape)}, not {given}")
-                expected[name, index] = value
-        return expected
+    def _compile(self, kernel: Any, arguments: Callable[[], Kwargs], device: torch.device) -> None:
+        from foretune.kernels.backends.gpu.compiler import cause_of
 
-    def tune_command(self, problem: Problem) -> str:
-        if self.inputs is None:
-            return "foretune tune -- COMMAND"
-        module = self.function.__module__
-        source = self.function.__code__.co_filename if module == "__main__" else module
-        return shlex.join(["foretune", "tune", "--import", source, *selecting_words(problem)])
+        try:
+            with torch.cuda.device(device.index if device.type == "cuda" else -1):
+                triton_internals.load(kernel, (), arguments())
+        except UsageError:
+            raise
+        except Exception as error:  # Triton's errors have no common base.
+            raise CompileError(cause_of(error)) from error
 
 
-def fields_of(autotuner: Any, name: str, candidates: Candidates) -> dict[str, Any]:
-    """The fields of a `Tunable` that Triton's autotuner holds."""
-    key = [parameter for parameter in autotuner.keys if parameter in autotuner.arg_names]
-    return {
-        "name": name,
-        "kernel": autotuner.fn,
-        "layout": layout_of(autotuner.fn, name, key, candidates.values),
-        "candidates": candidates,
-        "reset_to_zero": tuple(autotuner.reset_to_zero),
-        "restore_value": tuple(autotuner.restore_value),
-        # Its own hooks zero and restore the arguments that it lists, unless the author replaced them.
-        "pre_hook": autotuner.pre_hook if autotuner.user_defined_pre_hook else None,
-        "post_hook": autotuner.post_hook if autotuner.user_defined_post_hook else None,
-    }
+class PlainSpec(TritonSpec):
+    """A jit function. Its key is all its constexprs, which must match exactly, as its caller's options suit them."""
+
+    is_plain = True
+
+    @classmethod
+    def of(cls, name: str, jitted: Any) -> "PlainSpec":
+        """Its autotuner is ours. It has one config, so it caches and resets nothing."""
+        import triton
+
+        autotuner = triton.autotune([triton.Config({})], [])(jitted)
+        autotuner.keys = [*_constexprs_of(jitted), *PlainOptions(jitted.arg_names).values]
+        return cls(name, autotuner)
+
+    def _candidates(self) -> Candidates:
+        return PlainOptions(self.jitted.arg_names)
+
+    def defaults(self, launch: Launch) -> Iterable[TritonConfig]:
+        return itertools.islice(self.configs(launch), 1)
 
 
-def layers_of(kernel: Any) -> list[Any]:
-    """A kernel's decorators, from the outermost to what `triton.jit` returned."""
-    layers = [kernel]
-    while not inspect.isfunction(layers[-1].fn):
-        layers.append(layers[-1].fn)
-    return layers
+def _constexprs_of(jitted: Any) -> list[str]:
+    return [name for name, p in inspect.signature(jitted.fn).parameters.items() if "constexpr" in str(p.annotation)]
 
 
-def layout_of(kernel: Any, name: str, key: Sequence[str], knobs: Collection[str]) -> KeyLayout:
-    """What a config or a heuristic below sets is unknown when the config is chosen, so Triton leaves it out too."""
-    heuristics = (layer for layer in layers_of(kernel) if isinstance(layer, triton_internals.Heuristics))
-    supplied = {*knobs, *(parameter for layer in heuristics for parameter in layer.values)}
-    parameters = inspect.signature(python_function(kernel)).parameters
-    return KeyLayout(
-        name,
-        key=tuple(parameter for parameter in key if parameter not in supplied),
-        parameters=tuple(parameter for parameter in parameters if parameter not in supplied),
-        constexprs=frozenset(p.name for p in parameters.values() if "constexpr" in str(p.annotation)),
-    )
+def name_of(kernel: Any) -> str:
+    """The kernel's module, and the variable that holds it there. One that none holds is told apart by a digest."""
+    jitted = layers_of(kernel)[-1]
+    function = jitted.fn
+    for variable in (function.__name__, *function.__globals__):
+        if under_heuristics(function.__globals__.get(variable)) is kernel:
+            return f"{module_of(function)}.{variable}"
+    configs = [sorted(map(spell, config.all_kwargs().items())) for config in getattr(kernel, "configs", ())]
+    identity = source_hash(jitted), sorted(configs), list(getattr(kernel, "keys", ()))
+    digest = hashlib.sha256(ascii(identity).encode()).hexdigest()[:6]
+    return f"{module_of(function)}.{function.__qualname__.replace('.<locals>', '')}-{digest}"
 
 
-def argument_names(option: str, names: Sequence[str] | None, kernel: Any) -> list[str]:
-    """The distinct `names`, which `option` gave and which must be the kernel's arguments."""
-    listed = as_list(names or ())
-    for name in listed:
-        if name not in kernel.arg_names:
-            raise DefinitionError(f"{option}: {unknown('argument', str(name), kernel.arg_names)}")
-    return list(dict.fromkeys(listed))
+def under_heuristics(kernel: Any) -> Any:
+    heuristics = triton_internals.Heuristics
+    while issubclass(type(kernel), heuristics):
+        kernel = kernel.fn
+    return kernel
 
 
-def as_list(values: Any) -> list[Any]:
-    return [values] if isinstance(values, str) or not isinstance(values, Iterable) else list(values)
-
-
-def register(tunable: Tunable) -> None:
-    """A kernel takes the place of one from the same origin, as when its file is run again."""
-    old = registry.find(tunable.name)
-    if isinstance(old, Op):
-        return
-    known = old.origins if isinstance(old, Tunable) else {}
-    is_new = tunable.origin not in known
-    known[tunable.origin] = None
-    vars(tunable)["origins"] = known
-    registry.register(tunable)
-    if is_new and tunable.clash:
-        # Not an error: they may be in two libraries, and both must go on running.
-        warnings.warn(tunable.clash, ForetuneWarning, stacklevel=7)
+@catalog.finders.append
+def _find_if_imported(name: str) -> TritonSpec | None:
+    """The kernel that `name_of` calls `name`. Nothing is imported."""
+    module, _, variable = name.rpartition(".")
+    if module in sys.modules and "triton" in sys.modules:
+        kernel = under_heuristics(vars(sys.modules[module]).get(variable))
+        if isinstance(kernel, triton_internals.JITFunction):
+            return registry.register(PlainSpec.of(name, kernel))
+        if isinstance(kernel, triton_internals.Autotuner) and not hasattr(kernel, "launcher"):
+            return registry.register(TritonSpec(name, kernel))
+    return None

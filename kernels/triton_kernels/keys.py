@@ -1,4 +1,4 @@
-"""A launch's key as a `Problem`, and back.
+"""A launch's arguments, and its key as a `Problem`.
 
 The sizes are the key's whole numbers of 1 or more. The main dtype is that of the first floating-point tensor. The
 settings are each tensor of another dtype, each tuple of tensors, each pointer that is None, and each key value that
@@ -6,7 +6,7 @@ is no size. The unkeyed sizes are the kernel's bounds, the elements of its large
 """
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,12 +15,31 @@ from torch import Tensor
 
 from foretune.kernels.errors import UsageError, unknown
 from foretune.kernels.problem import Kind, Problem
+from foretune.kernels.spec import Arguments
 from foretune.kernels.triton_kernels.spelling import plain_value, read, spell, text_of
 
-Arguments = Mapping[str, Any]
-"""A launch's arguments by name."""
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
+TritonConfig = Any
 
 _NO_TENSORS = "none"
+
+
+class Launch(dict[str, Any]):
+    """A launch's arguments by name, with the `defaults` of those that it leaves out. `kwargs` has its grid."""
+
+    is_made_up = False
+    """Whether `inputs` built it, so that nobody knows which arguments a caller would pass by position."""
+    pruned: list[TritonConfig] | None = None
+    """What pruning made of the kernel's configs, once it has been asked."""
+
+    def __init__(self, names: Sequence[str], defaults: Arguments, args: Args, kwargs: Kwargs) -> None:
+        self.args, self.kwargs, self.positional = args, kwargs, dict(zip(names, args, strict=False))
+        super().__init__({**defaults, **self.positional, **kwargs})
+
+    def for_hooks(self, config: TritonConfig) -> Kwargs:
+        """What Triton gives a hook."""
+        return {**self.positional, **self.kwargs, **config.all_kwargs()}
 
 
 @dataclass(frozen=True)
@@ -34,43 +53,15 @@ class KeyLayout:
     has_sizes: bool = True
     """False if even the key's whole numbers must match exactly."""
 
-    def with_extra_sizes(self, problem: Problem, arguments: Arguments, bounds: Iterable[str]) -> Problem:
-        """The `problem` of a launch, with the sizes that its key leaves out."""
-        sizes = [(name, arguments[name]) for name in bounds if type(arguments.get(name)) is int]
-        tensors = (value for name, value in arguments.items() if name != "grid")
-        sizes += [("numel", largest(tensors)), ("grid", programs_in(arguments.get("grid")))]
-        rounded = {name: 1 << (max(size, 1) - 1).bit_length() for name, size in sizes}
-        return problem.with_sizes(dict(zip(problem.key, problem.shape, strict=True)), rounded)
-
-    def problems_of(self, arguments: Arguments) -> list[Problem]:
-        """A launch's problem, and then what version 0.1.0 called it if that differs, whose entries still apply.
-
-        That version didn't look inside tuples.
-        """
-        problem, tuples = self.problem_of(arguments), self._tuples(arguments)
-        return [problem, self._problem(arguments, {})] if tuples else [problem]
-
     def problem_of(self, arguments: Arguments) -> Problem:
-        """The problem of a launch. `arguments` includes the defaults."""
-        return self._problem(arguments, self._tuples(arguments))
-
-    def _tuples(self, arguments: Arguments) -> dict[str, list[Any]]:
-        """The dtypes in each tuple of tensors, with None for a missing one. A tuple in the key is spelt in full."""
-        tuples = {}
-        for name in self.parameters:
-            if isinstance(value := arguments.get(name), tuple | list) and name not in self.key:
-                dtypes = [dtype_of(item) for item in flattened(value) if item is None or dtype_of(item) is not None]
-                if any(dtype is not None for dtype in dtypes):
-                    tuples[name] = dtypes
-        return tuples
-
-    def _problem(self, arguments: Arguments, tuples: Mapping[str, list[Any]]) -> Problem:
-        sizes: dict[str, int] = {}
+        """The problem of a launch, by its key alone."""
         dtypes = {n: dtype for n in self.parameters if (dtype := dtype_of(arguments.get(n))) is not None}
-        present = [*dtypes.values(), *(dtype for inner in tuples.values() for dtype in inner if dtype is not None)]
+        # A tuple in the key is spelt in full.
+        tuples = {n: inner for n in self.parameters if n not in self.key and (inner := _dtypes_in(arguments.get(n)))}
+        present = [dtype for dtype in flattened([*dtypes.values(), *tuples.values()]) if dtype is not None]
         floats = [dtype for dtype in present if getattr(dtype, "is_floating_point", True)]
         first = next(map(spell, floats or present), _NO_TENSORS)
-        settings = {}
+        settings, sizes = {}, {}
         for name in self.parameters:
             value = arguments.get(name)
             if name in dtypes:
@@ -101,10 +92,8 @@ class KeyLayout:
 
     def parse_kind(self, kind: Kind) -> tuple[Any, dict[str, Any]]:
         """The main dtype, and the values of the settings."""
-        first = read(kind.dtype)
-        if kind.dtype == _NO_TENSORS:
-            first = None
-        elif type(first).__name__ != "dtype":
+        first = None if kind.dtype == _NO_TENSORS else read(kind.dtype)
+        if kind.dtype != _NO_TENSORS and type(first).__name__ != "dtype":
             known = {spell(value) for value in vars(torch).values() if isinstance(value, torch.dtype)}
             raise UsageError(unknown("dtype", kind.dtype, known))
         settings = {}
@@ -139,9 +128,9 @@ def flattened(values: Iterable[Any]) -> Iterator[Any]:
             yield value
 
 
-def tensors_in(value: Any) -> list[Tensor]:
-    """The tensors that an argument is, wraps or lists."""
-    return [tensor for item in flattened([value]) if isinstance(tensor := tensor_of(item), Tensor)]
+def tensors_in(*values: Any) -> list[Tensor]:
+    """The tensors that arguments are, wrap or list."""
+    return [tensor for item in flattened(values) if isinstance(tensor := tensor_of(item), Tensor)]
 
 
 def largest(values: Iterable[Any]) -> int:
@@ -158,18 +147,15 @@ def programs_in(grid: Any) -> int:
 
 def device_of(values: Iterable[Any]) -> torch.device | None:
     """The device of the first tensor that is not in the host's memory, else of any."""
-    device = None
-    for value in values:
-        tensor = value if isinstance(value, Tensor) else getattr(value, "base", None)
-        if isinstance(tensor, Tensor):
-            device = tensor.device
-            if not tensor.is_cpu:
-                break
-        elif isinstance(value, (tuple, list)):
-            device = device_of(value) or device
-            if device is not None and device.type != "cpu":
-                break
-    return device
+    devices = [tensor.device for tensor in tensors_in(*values)]
+    return min(devices, key=lambda device: device.type == "cpu", default=None)
+
+
+def _dtypes_in(value: Any) -> list[Any]:
+    """The dtypes in a tuple of tensors, with None for a missing one. Empty for anything else."""
+    items = flattened(value) if isinstance(value, tuple | list) else ()
+    dtypes = [dtype_of(item) for item in items if item is None or dtype_of(item) is not None]
+    return dtypes if any(dtype is not None for dtype in dtypes) else []
 
 
 def _is_size(value: Any) -> bool:

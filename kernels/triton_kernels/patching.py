@@ -2,12 +2,14 @@
 
 import functools
 import importlib.util
+import math
 import threading
 import weakref
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
+import torch
 from torch.compiler import is_dynamo_compiling
 
 from foretune.kernels import triton_internals
@@ -15,13 +17,15 @@ from foretune.kernels.configs import lookup
 from foretune.kernels.configs.in_force import in_force
 from foretune.kernels.errors import UnknownTritonError, warn_once
 from foretune.kernels.factory.call_site import register_plan_holder
+from foretune.kernels.modes import current_mode
 from foretune.kernels.triton_kernels import compiling
-from foretune.kernels.triton_kernels.adopted import define_autotuned, define_plain, is_plain, name_of
-from foretune.kernels.triton_kernels.autotuner_state import Args, Kwargs
+from foretune.kernels.triton_kernels.autotuner_state import is_refusal, run_once
+from foretune.kernels.triton_kernels.candidates import twin_of
 from foretune.kernels.triton_kernels.choosing import model_of
-from foretune.kernels.triton_kernels.definition import layers_of
+from foretune.kernels.triton_kernels.definition import PlainSpec, TritonSpec, name_of, under_heuristics
+from foretune.kernels.triton_kernels.keys import Args, Kwargs, TritonConfig
 from foretune.kernels.triton_kernels.launcher import Launcher
-from foretune.kernels.triton_kernels.subclasses import Offer
+from foretune.kernels.triton_kernels.source import layers_of, with_heuristics
 
 _LAUNCHER = "_foretune_launcher"
 """The attribute in which a kernel keeps its launcher."""
@@ -73,7 +77,9 @@ class _Patch:
         for kind, name, ours in changes:
             setattr(kind, name, ours)
         register_plan_holder(self)
-        compiling.take_over(self._launcher_for)
+        compiling.find_launcher = self._launcher_for
+        if not compiling.hook_into_torch():
+            warn_once("this torch traces Triton kernels in an unknown way, so torch.compile may time their configs")
 
     def undo(self) -> None:
         # A library that has wrapped one of our methods since keeps its wrapper, and ours just passes calls on.
@@ -85,7 +91,8 @@ class _Patch:
         for kernel in list(self._kernels.values()):
             if launcher := vars(kernel).pop(_LAUNCHER, None):
                 launcher.state.withdraw()
-        compiling.take_over(None)
+        compiling.find_launcher = None
+        compiling.hook_into_torch()
 
     def forget_plans(self) -> None:
         """A plain kernel may have entries now."""
@@ -99,13 +106,13 @@ class _Patch:
             if isinstance(kernel, triton_internals.Autotuner):
                 if len(kernel.configs) < 2 or not self._is_on or vars(kernel).keys() & {"is_twin", "launcher"}:
                     return None
-                if launcher is None or launcher.kernel is not kernel:  # A copy has its original's attributes.
-                    launcher = Launcher(kernel, functools.partial(define_autotuned, kernel, name_of(kernel)))
+                if launcher is None or launcher.autotuner is not kernel:  # A copy has its original's attributes.
+                    launcher = Launcher(TritonSpec(name_of(kernel), kernel))
             elif launcher is None and _AS_WRITTEN not in vars(kernel):
-                name, model = name_of(kernel), model_of(dict(enumerate(args)) | kwargs)
+                name, model = name_of(kernel), model_of((*args, *kwargs.values()))
                 is_wanted = lookup.tuner is not None and lookup.tuner.names(name)
                 if is_wanted or (model and in_force(model).has_entries_of(name)):
-                    launcher = _plain_launcher(kernel, name)
+                    launcher = Launcher(PlainSpec.of(name, kernel))
             self._keep(kernel, launcher)
         return launcher
 
@@ -117,9 +124,9 @@ class _Patch:
         @functools.wraps(tritons)
         def run(kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
             launcher = kernel.__dict__.get(_LAUNCHER)
-            if launcher is None or launcher.kernel is not kernel:
+            if launcher is None or launcher.autotuner is not kernel:
                 if is_dynamo_compiling():
-                    return compiling.outside_the_graph(run, kernel, *args, **kwargs)
+                    return torch.compiler.disable(run)(kernel, *args, **kwargs)
                 launcher = self._launcher_for(kernel, args, kwargs)
             return launcher.launch(args, kwargs) if launcher else tritons(kernel, *args, **kwargs)
 
@@ -131,7 +138,7 @@ class _Patch:
         def prune_configs(kernel: Any, kwargs: Kwargs) -> Any:
             args = tuple((getattr(kernel, "nargs", None) or {}).values())
             if "warmup" in kwargs and (launcher := self._launcher_for(kernel, args, kwargs)):
-                self._thread.offer = Offer(launcher, args, kwargs)
+                self._thread.offer = _Offer(launcher, args, kwargs)
                 return list(self._thread.offer.configs)
             return tritons(kernel, kwargs)
 
@@ -148,7 +155,6 @@ class _Patch:
 
     def _with_grid(self, tritons: Callable[..., Any]) -> Callable[..., Any]:
         """`kernel[grid]`, which unlike `run` is not on the path of an autotuner's launches."""
-
         partial = functools.partial
 
         def with_grid(kernel: Any, grid: Any) -> Any:
@@ -165,23 +171,45 @@ class _Patch:
 
     def _run_plain(self, kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling():
-            return compiling.outside_the_graph(self._run_plain, kernel, *args, **kwargs)
+            return torch.compiler.disable(self._run_plain)(kernel, *args, **kwargs)
         if not self._is_on:
             return kernel.run(*args, **kwargs)
         if launcher := kernel.__dict__.get(_LAUNCHER):
             return launcher.launch(args, kwargs)
         *heuristics, jitted = layers_of(kernel)
-        launcher = self._launcher_for(jitted, args, kwargs) if is_plain(kernel) else None
-        if launcher is None:
-            self._keep(kernel, None)
-            return kernel.run(*args, **kwargs)
-        for layer in heuristics:
-            for name, heuristic in layer.values.items():
-                kwargs[name] = heuristic({**dict(zip(layer.arg_names, args, strict=False)), **kwargs})
-        return launcher.launch(args, kwargs)
+        is_plain = under_heuristics(kernel) is jitted and isinstance(jitted, triton_internals.JITFunction)
+        if is_plain and (launcher := self._launcher_for(jitted, args, kwargs)):
+            positional = dict(zip(jitted.arg_names, args, strict=False))
+            return launcher.launch(args, with_heuristics(heuristics, positional, kwargs))
+        self._keep(kernel, None)
+        return kernel.run(*args, **kwargs)
 
 
-def _plain_launcher(jitted: Any, name: str) -> Launcher:
-    plain = define_plain(jitted, name)
-    stand_in = SimpleNamespace(configs=[], keys=[*plain.layout.key, *plain.candidates.values], cache=None)
-    return Launcher(stand_in, lambda: plain)
+class _Offer:
+    """The configs that a subclass with its own `run` gets for a launch: our choice, and the others in case that fails.
+
+    It may store their times, so none is invented. The first config that runs gets a true one, and the rest get NaN.
+    """
+
+    def __init__(self, launcher: Launcher, args: Args, kwargs: Kwargs) -> None:
+        chooser = launcher.chooser(launcher.follow_edits().launch_of(args, kwargs))
+        first = next(chooser.choices(current_mode()))
+        others = [choice.config for choice in chooser.choices("default") if choice.config != first.config]
+        self.configs = [launcher.state.mark(config) for config in (first.config, *others)]
+        self._autotuner, self._entry = launcher.autotuner, first.entry if first.source == "exact" else None
+        self._winner: TritonConfig | None = None
+
+    def times(self, config: TritonConfig, bench: Callable[[Any], Any]) -> Any:
+        """What `_bench` returns for one of `configs`. `bench(autotuner)` calls Triton's own."""
+        if self._winner is not None and config is not self._winner:
+            return [math.nan] * 3
+        autotuner, entry = self._autotuner, self._entry if config is self.configs[0] else None
+        if entry:
+            autotuner, inner = twin_of(autotuner, do_bench=run_once), autotuner.fn
+            if not autotuner.user_defined_post_hook:  # Which would need a trial run to clean up after.
+                # Only to see that the config still fits the device, which a new compiler may change.
+                autotuner.fn = SimpleNamespace(run=lambda *args, **kwargs: triton_internals.load(inner, args, kwargs))
+        if is_refusal(times := bench(autotuner)):
+            return times
+        self._winner = config
+        return [entry.time_us / 1000] * 3 if entry and entry.time_us else times

@@ -1,4 +1,4 @@
-"""The hash of a kernel's source.
+"""A kernel's decorators, and the hash of its source.
 
 Triton's own cache key won't do: it holds the line number, differs between releases, and is absent in the interpreter.
 """
@@ -11,18 +11,34 @@ import inspect
 import linecache
 import textwrap
 from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
+from foretune.kernels.spec import Arguments
 from foretune.kernels.triton_kernels.spelling import plain_value, spell
 
 _MISSING = object()
 
 
-def python_function(kernel: Any) -> Any:
-    """The function under a kernel's decorators, or None if there is none."""
-    while kernel is not None and not inspect.isfunction(kernel):
-        kernel = getattr(kernel, "fn", None)
-    return kernel
+def layers_of(kernel: Any) -> list[Any]:
+    """A kernel's decorators, from the outermost to what `triton.jit` returned."""
+    return [kernel] if inspect.isfunction(kernel.fn) else [kernel, *layers_of(kernel.fn)]
+
+
+def with_heuristics(layers: Iterable[Any], positional: Arguments, kwargs: Arguments) -> dict[str, Any]:
+    """`kwargs`, after these `triton.heuristics` have added their values."""
+    result = dict(kwargs)
+    for layer in layers:
+        for name, heuristic in layer.values.items():
+            result[name] = heuristic({**positional, **result})
+    return result
+
+
+def module_of(function: Any) -> str:
+    """The name that a function's module has when it is imported, even while it runs as a script."""
+    if function.__module__ not in ("__main__", "__mp_main__"):
+        return str(function.__module__)
+    return getattr(function.__globals__.get("__spec__"), "name", None) or Path(function.__code__.co_filename).stem
 
 
 def source_hash(kernel: Any, knob_values: Iterable[Any] = ()) -> str:
@@ -56,9 +72,8 @@ def _functions_in(source: str) -> dict[int, list[str]]:
                 found.setdefault(node.lineno, []).append(_canonical(node.body))
             elif isinstance(node, ast.FunctionDef):
                 body = node.body[ast.get_docstring(node) is not None :]
-                found.setdefault(min([node.lineno, *(each.lineno for each in node.decorator_list)]), []).append(
-                    _canonical(body)
-                )
+                first_line = min([node.lineno, *(each.lineno for each in node.decorator_list)])
+                found.setdefault(first_line, []).append(_canonical(body))
     return found
 
 

@@ -5,6 +5,7 @@ import enum
 import math
 import numbers
 import re
+from collections.abc import Iterable
 from typing import Any
 from urllib.parse import quote
 
@@ -18,11 +19,15 @@ SCALARS = frozenset((int, float, bool, str, type(None)))
 
 def plain_value(value: Any) -> Any:
     """`value` without a `tl.constexpr` around it, and with numpy's scalars as Python's."""
-    if _is_tritons(value, "constexpr"):
+    if is_tritons(value, "constexpr"):
         return plain_value(value.value)
     if isinstance(value, tuple | list):
         return tuple(map(plain_value, value))
     return value.item() if type(value).__module__ == "numpy" and value.ndim == 0 else value
+
+
+def as_list(values: Any) -> list[Any]:
+    return [values] if isinstance(values, str) or not isinstance(values, Iterable) else list(values)
 
 
 def spell(value: Any) -> str:
@@ -66,7 +71,7 @@ def text_of(value: Any) -> str:
         return repr(value)
     if isinstance(value, torch.dtype):
         return dtype_name(value)
-    if _is_tritons(value, "dtype"):
+    if is_tritons(value, "dtype"):
         return f"tl.{value}"
     if isinstance(value, tuple):
         items = [repr(item) if type(item) is str else text_of(item) for item in value]
@@ -77,5 +82,5 @@ def text_of(value: Any) -> str:
     return "@" + (name if isinstance(name, str) else re.sub(r" at 0x[0-9a-fA-F]+", "", repr(value)))
 
 
-def _is_tritons(value: Any, class_name: str) -> bool:
+def is_tritons(value: Any, class_name: str) -> bool:
     return type(value).__name__ == class_name and type(value).__module__.startswith("triton.")

@@ -6,89 +6,68 @@ that the entry was checked for. The kernel's own rules get the symbols themselve
 """
 
 import itertools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import SymBool, SymFloat, SymInt
 
-from foretune.kernels.config import DeviceModel
+from foretune.kernels.compiler_internals import Symbols, always_holds, evaluate
 from foretune.kernels.configs.entry import Entry
 from foretune.kernels.triton_kernels.choosing import LaunchChooser
-from foretune.kernels.triton_kernels.definition import Tunable
-from foretune.kernels.triton_kernels.keys import dtype_of, flattened, tensor_of
-from foretune.kernels.triton_kernels.pruning import LaunchArguments
+from foretune.kernels.triton_kernels.definition import TritonSpec
+from foretune.kernels.triton_kernels.keys import Launch, dtype_of, flattened, tensor_of
 
 # Dynamo compiles sizes of 0 and 1 apart.
 _SMALLEST, _LARGEST = 2, 2**40
 _STEP = 1.5
 _GUESSED_SIZE = 4096
-"""For a size that depends on a tensor's values, and so has no example."""
+"""For a size that depends on a tensor's values."""
 
 
-def chooser_for_symbols(
-    tunable: Tunable, arguments: LaunchArguments, model: DeviceModel | None, mode: str
-) -> LaunchChooser:
-    layout = tunable.layout
+def chooser_for_symbols(spec: TritonSpec, launch: Launch, mode: str) -> LaunchChooser:
+    layout = spec.layout
     for name in layout.key:
         # These must match exactly, and asking for the value guards on it.
-        if isinstance(value := arguments.get(name), SymBool | SymFloat):
-            arguments[name] = bool(value) if isinstance(value, SymBool) else float(value)
+        if isinstance(value := launch.get(name), SymBool | SymFloat):
+            launch[name] = bool(value) if isinstance(value, SymBool) else float(value)
         elif isinstance(value, SymInt) and name in layout.constexprs:
-            arguments[name] = int(value)
-    counted = {*layout.key, *tunable.bounds, "grid"}
-    sized = {name: value for name, value in arguments.items() if name in counted or not isinstance(value, SymInt)}
-    environments = {symbol: size.node.shape_env for size in _sizes(sized) for symbol in size.node.expr.free_symbols}
-    examples = {symbol: _example(symbol, environment) for symbol, environment in environments.items()}
-    values = {symbol: _GUESSED_SIZE if example is None else example for symbol, example in examples.items()}
+            launch[name] = int(value)
+    counted = {*layout.key, *spec.bounds, "grid"}
+    sized = {name: value for name, value in launch.items() if name in counted or not isinstance(value, SymInt)}
+    sizes = (value if tensor_of(value) is None else tensor_of(value).numel() for value in flattened(sized.values()))
+    symbols = Symbols(size for size in sizes if isinstance(size, SymInt))
+    values = {symbol: _GUESSED_SIZE if size is None else size for symbol, size in symbols.traced.items()}
 
     def confine(entry: Entry) -> bool:
-        from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true
-
-        # An exported program may get no guard, so it takes an entry only if its declared range lies in the span.
-        holds = statically_known_true if torch.compiler.is_exporting() else guard_or_false
         key = entry.problem.keyed
-        sizes = [arguments[name] for name in layout.axes_of(key)]
-        bounds = zip(sizes, *(entry.checked or (key.shape, key.shape)), strict=True)
-        return all(holds(size >= low) and holds(size <= high) for size, low, high in bounds if isinstance(size, SymInt))
+        spans = zip(map(launch.get, layout.axes_of(key)), *(entry.checked or (key.shape, key.shape)), strict=True)
+        return all(always_holds(n >= a) and always_holds(n <= b) for n, a, b in spans if isinstance(n, SymInt))
 
     def chooser_at(changes: Mapping[Any, int]) -> LaunchChooser:
-        concrete = {name: _concrete(value, values | dict(changes)) for name, value in sized.items()}
-        return LaunchChooser(tunable, arguments, model, concrete={**arguments, **concrete}, confine=confine)
+        concrete = {name: _concrete(value, {**values, **changes}) for name, value in sized.items()}
+        return LaunchChooser(spec, launch, concrete=launch | concrete, confine=confine)
 
     # An exported program must hold for the whole range that its author declared.
     if mode in ("tuned", "strict") and not torch.compiler.is_exporting():
-        here = chooser_at({}).configs_on_file()
-        for symbol in sorted(examples, key=str):
-            if (example := examples[symbol]) is not None:
+        here = chooser_at({}).config_on_file()
+        for symbol, traced in symbols.traced.items():
 
-                def is_alike(size: int, symbol: Any = symbol) -> bool:
-                    return chooser_at({symbol: size}).configs_on_file() == here
+            def is_alike(size: int, symbol: Any = symbol) -> bool:
+                return chooser_at({symbol: size}).config_on_file() == here
 
-                if (low := _reach(is_alike, example, 1 / _STEP)) is not None:
-                    environments[symbol].evaluate_expr(symbol >= low)
-                if (high := _reach(is_alike, example, _STEP)) is not None:
-                    environments[symbol].evaluate_expr(symbol <= high)
+            if traced is not None and (low := _reach(is_alike, traced, 1 / _STEP)) is not None:
+                symbols.guard(symbol, symbol >= low)
+            if traced is not None and (high := _reach(is_alike, traced, _STEP)) is not None:
+                symbols.guard(symbol, symbol <= high)
     return chooser_at({})
-
-
-def _sizes(arguments: Mapping[str, Any]) -> Iterator[SymInt]:
-    for value in flattened(arguments.values()):
-        size = value if (tensor := tensor_of(value)) is None else tensor.numel()
-        if isinstance(size, SymInt):
-            yield size
-
-
-def _example(symbol: Any, environment: Any) -> int | None:
-    known = environment.backed_var_to_val if hasattr(environment, "backed_var_to_val") else environment.var_to_val
-    return int(known[symbol]) if symbol in known else None
 
 
 def _concrete(value: Any, values: Mapping[Any, int]) -> Any:
     """As much of an argument as its problem depends on, with `values` in place of the symbols."""
     if isinstance(value, SymInt):
-        return int(value.node.expr.xreplace(values))
+        return evaluate(value, values)
     if isinstance(value, tuple | list):
         return tuple(_concrete(item, values) for item in value)
     if (tensor := tensor_of(value)) is not None:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import triton
 
-from foretune.autotune.targets.triton_launch import LaunchProblem
+from foretune.autotune.targets.triton_kernel import LaunchProblem
 from support.user_kernels import autotuned, blocks, launch
 
 fault, starts = sys.argv[1], Path(sys.argv[2])

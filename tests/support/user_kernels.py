@@ -18,9 +18,8 @@ from foretune.kernels.configs.entry import Entry
 from foretune.kernels.configs.size_range import SizeRange
 from foretune.kernels.factory import forget_plans
 from foretune.kernels.ops import registry
-from foretune.kernels.triton_kernels.adopted import name_of
-from foretune.kernels.triton_kernels.definition import Tunable, layers_of
-from foretune.kernels.triton_kernels.source import source_hash
+from foretune.kernels.triton_kernels.definition import TritonSpec, name_of
+from foretune.kernels.triton_kernels.source import layers_of, source_hash
 from support.problems import problem_of
 from support.recording_driver import H100, interpreting
 
@@ -118,7 +117,7 @@ def launch(kernel, n, dtype=torch.float32):
 
 def as_tuned(problem):
     """What tuning a well-written kernel records: its code's hash, and with `inputs` a span to 4 times its sizes."""
-    if isinstance(kernel := registry.find(problem.op), Tunable):
+    if isinstance(kernel := registry.find(problem.op), TritonSpec):
         code = kernel.kernel_hash
     else:
         module, _, variable = problem.op.partition("-")[0].rpartition(".")

@@ -69,6 +69,7 @@ def test_another_threads_random_draws_are_those_of_a_run_without_tuning(join):
         if arguments["x"] is not x:
             in_another_thread(draw)
             torch.randn_like(torch.rand(2).normal_()), torch.randint(5, (2,)), torch.dropout(x, 0.5, True)
+            random.random(), random.gauss(0, 1), np.random.rand(), np.random.normal()
 
     draws, x = [], torch.ones(9)
     join(), seed()

@@ -10,8 +10,8 @@ triton = pytest.importorskip("triton")
 import triton.language as tl  # noqa: E402
 
 from foretune.autotune.failures import failure_of  # noqa: E402
-from foretune.autotune.targets.triton_kernel import TritonProblem  # noqa: E402
-from foretune.autotune.targets.triton_launch import LaunchProblem  # noqa: E402
+from foretune.autotune.targets.triton_case import Program  # noqa: E402
+from foretune.autotune.targets.triton_kernel import InputsProblem, LaunchProblem  # noqa: E402
 from foretune.autotune.verify.guarded import Guarded  # noqa: E402
 from foretune.kernels.ops.registry import find  # noqa: E402
 from support import user_kernels as user  # noqa: E402
@@ -33,10 +33,10 @@ def opened(kernel, configs, arguments, in_program=True, exempt=(), **options):
     make = arguments if callable(arguments) else lambda: arguments
     options = {"reference": None, "inputs": lambda *_: {"grid": (1,), **make()}} | options
     user.define(kernel, name="judged", configs=configs, **options)
-    tunable = find("judged")
-    given = tunable.named((), {"grid": (1,), "warmup": False, **make()})
-    place = (tunable, tunable.layout.problem_of(given), H100, CPU)
-    subject = LaunchProblem(*place, given, exempt, lambda step: None) if in_program else TritonProblem(*place)
+    spec = find("judged")
+    given = spec.launch_of((), {"grid": (1,), "warmup": False, **make()})
+    place = (spec, spec.layout.problem_of(given), H100, CPU)
+    subject = LaunchProblem(*place, given, Program(exempt, lambda step: None)) if in_program else InputsProblem(*place)
     subject.open()
     return subject
 
@@ -46,7 +46,7 @@ def failures(kernel, configs, *args, **options):
     subject, found = opened(kernel, configs, *args, **options), []
     for config in configs:
         try:
-            found.append(subject.verify(subject.tunable.candidates.knobs_of(config)))
+            found.append(subject.verify(subject.spec.candidates.knobs_of(config)))
         except Exception as error:
             found.append(failure_of(error))
     return found

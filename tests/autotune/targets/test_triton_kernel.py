@@ -1,5 +1,6 @@
 """A user's kernel through the command line: tune, file, lookup and launch."""
 
+import gc
 import json
 import os
 import runpy
@@ -100,7 +101,7 @@ def test_config_that_is_fast_but_wrong_is_rejected(run, config_dir, fault, refer
     status, said = run(f"tune {ONE} --json")
     assert FAULTS[fault] in said or (fault, reference) == (user.EDITS_INPUT, None)
     if reference or fault == user.OVERRUNS:
-        assert (status, winners(config_dir)) == (0, {"double float32 256": 64})
+        assert (status, winners(config_dir)) == (0, {"double float32 n=256": 64})
         assert ("only checked against each other" in said) == (reference is None)
     elif fault == user.SKIPS_TAIL:  # All agree at this size, and nothing says who is right at a ragged one.
         assert (status, str(saved(config_dir)[0].checked)) == (0, "256")
@@ -136,7 +137,7 @@ def test_output_that_already_holds_the_answer_hides_nothing(run, config_dir):
 
     define(configs=with_fault(user.IDLE), inputs=answered)
     assert run(f"tune {ONE}")[0] == 0
-    assert winners(config_dir) == {"double float32 256": 64}
+    assert winners(config_dir) == {"double float32 n=256": 64}
 
 
 @pytest.mark.parametrize("reference", [lambda args: {"out": args["out"] + args["x"]}, None])
@@ -146,7 +147,7 @@ def test_kernel_that_works_in_place_is_tuned_on_copies(run, config_dir, timer, o
     own = {"grid": grid, "x": x, "out": out, "n": 256}
     define(user.accumulate, name="double", inputs=lambda *_: own, reference=reference, **{option: ["out"]})
     status, said = run(f"tune {ONE}")
-    assert (status, winners(config_dir)) == (0, {"double float32 256": 64}), said
+    assert (status, winners(config_dir)) == (0, {"double float32 n=256": 64}), said
     assert (set(x.tolist()), set(out.tolist())) == ({1}, {5})
     # After two timed runs, as after one.
     assert set(timer.timed[-1]["out"].tolist()) == {6 if option == "restore_value" else 1}
@@ -176,7 +177,7 @@ def test_winner_needs_no_zeros_that_the_program_does_without(run, config_dir, re
     options = {"configs": blocks(*sizes), "reset_to_zero": ["out"], "inputs": inputs, "reference": reference}
     define(double_in_parts, name="double", **options)
     status, said = run(f"tune {ONE} --json")
-    assert (status, winners(config_dir)) == (0, {"double float32 256": winner}), said
+    assert (status, winners(config_dir)) == (0, {"double float32 n=256": winner}), said
     assert ("a launch doesn't zero it" in said) == (winner == 32)
 
 
@@ -187,7 +188,7 @@ def test_winner_that_triton_refuses_at_a_ragged_size_is_kept(run, config_dir):
         return user.HONEST
 
     define(triton.heuristics({"FAULT": fits})(user.double))
-    assert (run(f"tune {ONE}")[0], winners(config_dir)) == (0, {"double float32 256": 64})
+    assert (run(f"tune {ONE}")[0], winners(config_dir)) == (0, {"double float32 n=256": 64})
 
 
 @pytest.mark.parametrize("is_still_set", [True, False])
@@ -201,13 +202,24 @@ def test_interpreted_kernel_is_never_timed(run, config_dir, timer, monkeypatch, 
     assert "TRITON_INTERPRET" in said
 
 
+@pytest.mark.any_triton
+def test_heuristics_above_a_kernel_are_found_after_the_collector_was_frozen(run, config_dir):
+    kernel = triton.heuristics({"n": lambda args: len(args["x"])})(define(inputs=changed(n=None)))
+    gc.freeze()
+    try:
+        assert (run(f"tune {ONE}")[0], winners(config_dir)) == (0, {"double float32 n=256": 64}), kernel
+        assert gc.get_freeze_count()
+    finally:
+        gc.unfreeze()
+
+
 def test_aliases_and_offsets_survive_copying(run, config_dir):
     def in_place(key, dtype, device):
         x = torch.randn(key["n"] + 3, dtype=dtype, device=device)[3:]
         return {"grid": grid, "x": x, "out": x, "n": key["n"]}
 
     define(inputs=in_place)
-    assert (run(f"tune {ONE}")[0], winners(config_dir)) == (0, {"double float32 256": 64})
+    assert (run(f"tune {ONE}")[0], winners(config_dir)) == (0, {"double float32 n=256": 64})
 
 
 def test_only_configs_that_survive_pruning_are_timed(run, timer):
@@ -271,7 +283,7 @@ def test_recorded_workload_is_enough_to_rebuild_inputs(run, config_dir, tmp_path
         assert list(blocks_used()) == [32] * 3
     assert run(f"tune --workload {workload}")[0] == run(f"check --workload {workload}")[0] == 0
     assert list(blocks_used()) == [64] * 3
-    assert "shifted float32:bias=None:SIGN=minus 100" in winners(config_dir)
+    assert "shifted float32 SIGN=minus bias=None n=100" in winners(config_dir)
 
 
 @pytest.mark.any_triton
@@ -313,14 +325,14 @@ def test_interrupted_run_resumes(run, config_dir, timer):
     timer.cost, timer.timed = cost, []
     assert run(f"tune {ONE}")[0] == 0
     # The one that was left, before the leader that it is compared with.
-    assert (timer.timed[0]["BLOCK"], winners(config_dir)) == (128, {"double float32 256": 64})
+    assert (timer.timed[0]["BLOCK"], winners(config_dir)) == (128, {"double float32 n=256": 64})
 
 
 def test_tuned_range_serves_all_its_sizes_in_strict_mode(run, config_dir):
     kernel = define(valid=lambda meta: meta["BLOCK"] <= max(meta["n"], 32))
     status, said = run("tune --op double --dtype float32 --shape 60..68")
     assert status == 0, said
-    assert list(winners(config_dir)) == [f"double float32 {n}" for n in (60, 68)]
+    assert list(winners(config_dir)) == [f"double float32 n={n}" for n in (60, 68)]
     with interpreting(), foretune.mode("strict"):
         assert [launch(kernel, n) for n in (61, 63, 67)] == [32, 32, 64]
     assert "span: 64..272" in run("show --op double --dtype float32 --shape 67")[1]
@@ -338,7 +350,7 @@ def test_candidate_that_kills_its_worker_is_outlived(run, config_dir, tmp_path, 
         "define(configs=blocks(32) + blocks(128, pre_hook=lambda args: os._exit(7)) + blocks(64))\n"
     )
     status, said = run(f"tune --import {module} {ONE} --json", worker=None)
-    assert (status, winners(config_dir)) == (0, {"double float32 256": 64}), said
+    assert (status, winners(config_dir)) == (0, {"double float32 n=256": 64}), said
     assert "exited with status 7" in said
 
 
@@ -353,7 +365,7 @@ def changed(**changes):
         ({"key": ["n", "FAULT"]}, 2, "is [n, FAULT]"),
         ({"inputs": changed(grid=None)}, 1, 'under "grid"'),
         ({"inputs": changed(out=None, ouput=1)}, 1, "lack out"),
-        ({"inputs": changed(n=5)}, 1, "built double float32 5"),
+        ({"inputs": changed(n=5)}, 1, "built double float32 n=5"),
         ({"inputs": lambda *_: 1 / 0}, 1, "ZeroDivisionError"),
         ({"valid": lambda meta: False}, 1, "no config is valid"),
         ({"reference": lambda args: args["x"]}, 1, "each output by name"),

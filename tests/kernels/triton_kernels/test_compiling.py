@@ -43,8 +43,7 @@ def make(request, config_dir):
         problems = {n: sized(name, n) for n in winners}
         if options.get("key") == []:
             problems = {
-                n: p._replace(dtype="float32:+n+numel+grid", shape=(p.shape[1], *p.shape[1:]))
-                for n, p in problems.items()
+                n: p.with_sizes({}, {"n": p.shape[1], "numel": p.shape[1], "grid": 1}) for n, p in problems.items()
             }
         save(config_dir, {problems[n]: stored(block) for n, block in winners.items()})
         return kernel
@@ -132,7 +131,7 @@ def test_dynamic_graph_is_held_to_the_kernels_pruning(make, launches):
 
 @pytest.mark.parametrize("how", ["static", "dynamic", "triton_op"])
 def test_argument_is_zeroed_at_the_first_launch_of_a_key_as_in_triton(make, how, request, monkeypatch):
-    monkeypatch.setattr("foretune.kernels.triton_kernels.resetting._launched", set(), raising=False)
+    monkeypatch.setattr("foretune.kernels.triton_kernels.compiling._zeroed", set())
     kernel = make({}, kernel=user.accumulate, reset_to_zero=["out"])
 
     def add(x: torch.Tensor, out: torch.Tensor) -> None:

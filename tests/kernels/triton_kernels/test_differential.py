@@ -18,10 +18,10 @@ from triton.runtime.autotuner import Autotuner  # noqa: E402
 
 import foretune  # noqa: E402
 from foretune.kernels.configs.lookup import ConfigChooser  # noqa: E402
-from foretune.kernels.problem import Problem  # noqa: E402
-from foretune.kernels.triton_kernels.adopted import name_of  # noqa: E402
+from foretune.kernels.triton_kernels.definition import name_of  # noqa: E402
 from foretune.kernels.triton_kernels.source import source_hash  # noqa: E402
 from support import user_kernels as user  # noqa: E402
+from support.problems import problem_of  # noqa: E402
 from support.recording_driver import interpreting  # noqa: E402
 
 pytestmark = [pytest.mark.triton, pytest.mark.filterwarnings("ignore::foretune.ForetuneWarning")]
@@ -192,7 +192,7 @@ def define(program, way):
 
 def save_entries(program, name, folder):
     dtype = f"float32{'' if _counts_launches(program) else ':launches=None'}:+numel+grid"
-    entries = {Problem(name, dtype, (n, 64, 1)): user.stored(block) for n, block in program.entries.items()}
+    entries = {problem_of(name, dtype, (n, 64, 1)): user.stored(block) for n, block in program.entries.items()}
     user.save(folder, entries, kernel_hash=source_hash(tile_sum))
 
 

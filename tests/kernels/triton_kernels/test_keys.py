@@ -1,14 +1,15 @@
+import json
+
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 from foretune.autotune.arguments import split_names
-from foretune.kernels.configs.fields import parse_problem
+from foretune.kernels.configs.fields import parse_problem, problem_fields
 from foretune.kernels.errors import UsageError
+from foretune.kernels.problem import Kind
 from foretune.kernels.triton_kernels.keys import KeyLayout
-
-pytestmark = pytest.mark.triton
 
 LAYOUT = KeyLayout("op", ("n", "FLAG"), ("index", "x", "bias", "n", "FLAG", "OTHER"), frozenset({"FLAG", "OTHER"}))
 HALF = torch.zeros(1, dtype=torch.float16)
@@ -31,14 +32,14 @@ def problem(**arguments):
 @pytest.mark.parametrize(
     ("arguments", "text"),
     [
-        ({}, "op float16 8x2"),
-        ({"OTHER": None}, "op float16 8x2"),
-        ({"FLAG": True}, "op float16:FLAG=True 8"),
-        ({"FLAG": 0}, "op float16:FLAG=0 8"),
-        ({"FLAG": "relu"}, "op float16:FLAG=relu 8"),
-        ({"FLAG": len}, "op float16:FLAG=@len 8"),
-        ({"bias": None}, "op float16:bias=None 8x2"),
-        ({"index": HALF.int(), "bias": HALF.float()}, "op float16:index=int32:bias=float32 8x2"),
+        ({}, "op float16 n=8 FLAG=2"),
+        ({"OTHER": None}, "op float16 n=8 FLAG=2"),
+        ({"FLAG": True}, "op float16 FLAG=True n=8"),
+        ({"FLAG": 0}, "op float16 FLAG=0 n=8"),
+        ({"FLAG": "relu"}, "op float16 FLAG=relu n=8"),
+        ({"FLAG": len}, "op float16 FLAG=@len n=8"),
+        ({"bias": None}, "op float16 bias=None n=8 FLAG=2"),
+        ({"index": HALF.int(), "bias": HALF.float()}, "op float16 bias=float32 index=int32 n=8 FLAG=2"),
     ],
 )
 def test_problem_of_a_launch(arguments, text):
@@ -48,21 +49,22 @@ def test_problem_of_a_launch(arguments, text):
 @given(scalars | st.tuples(st.integers(), st.text(max_size=3)))
 def test_any_key_value_comes_back_from_the_file_and_the_command_line(value):
     made = problem(FLAG=value)
-    assert parse_problem(made._asdict()) == made
-    assert split_names([made.dtype], "dtype") == [made.dtype]
-    key, dtype = LAYOUT.parse(made.dtype, made.shape)
+    assert parse_problem(json.loads(json.dumps(problem_fields(made)))) == made
+    assert (split_names([made.typed], "dtype"), Kind.parse("op", made.typed)) == ([made.typed], made.kind)
+    key, dtype = LAYOUT.parse(made)
     assert (repr(key), dtype) == (repr({"n": 8, "FLAG": value}), torch.float16)
 
 
+@pytest.mark.triton
 def test_tritons_own_values_are_understood():
     triton = pytest.importorskip("triton")
     from triton.tools.tensor_descriptor import TensorDescriptor
 
     tl = triton.language
     assert problem(FLAG=tl.constexpr(2)) == problem()
-    assert LAYOUT.parse(*problem(FLAG=tl.float32)[1:])[0]["FLAG"] == tl.float32
-    assert problem(bias=TensorDescriptor.from_tensor(torch.zeros(16), [16])).dtype == "float16:bias=float32"
-    assert problem(bias=triton.reinterpret(HALF, tl.int16)).dtype == "float16:bias=tl.int16"
+    assert LAYOUT.parse(problem(FLAG=tl.float32))[0]["FLAG"] == tl.float32
+    assert problem(bias=TensorDescriptor.from_tensor(torch.zeros(16), [16])).typed == "float16:bias=float32"
+    assert problem(bias=triton.reinterpret(HALF, tl.int16)).typed == "float16:bias=tl.int16"
 
 
 @pytest.mark.parametrize(
@@ -76,4 +78,4 @@ def test_tritons_own_values_are_understood():
 )
 def test_problem_that_no_launch_has_is_refused(dtype, shape, words):
     with pytest.raises(UsageError, match=words):
-        LAYOUT.parse(dtype, shape)
+        LAYOUT.parse(Kind.parse("op", dtype).at(shape))

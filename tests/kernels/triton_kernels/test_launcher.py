@@ -99,13 +99,6 @@ class TestLookup:
             assert [launch(kernel, n) for n in (96, 128, 96, 128)] == [32, 64, 32, 64]
         assert len(caught) == 1
 
-    def test_warmup_does_not_ask_for_a_kernel_that_is_imported(self, config_dir, monkeypatch):
-        monkeypatch.setattr("foretune.kernels.warmup.all_specs", list)
-        save(config_dir, {at(100): stored(64), at(100, op="absent"): stored(64)})
-        define()
-        with pytest.warns(foretune.ForetuneWarning, match='entries of "absent" are not compiled'):
-            foretune.warmup("cpu")
-
     def test_entry_that_is_no_candidate_gives_one_warning_and_the_default(self, config_dir):
         save(config_dir, {at(100): stored(48)})
         kernel = define()
@@ -115,7 +108,7 @@ class TestLookup:
 
     def test_a_key_is_looked_up_once(self, monkeypatch):
         calls, real = [], LaunchChooser.choices
-        monkeypatch.setattr(LaunchChooser, "choices", lambda *args: calls.append(args[0].problem) or real(*args))
+        monkeypatch.setattr(LaunchChooser, "choices", lambda *args: calls.append(args[0].problem.keyed) or real(*args))
         kernel = define()
         for n in (10, 10, 11, 10, 11):
             launch(kernel, n)
@@ -159,7 +152,7 @@ class TestLookup:
     def test_config_that_the_performance_model_rules_out_is_not_served_from_an_entry(self, config_dir):
         pruning = {"perf_model": lambda n, BLOCK, **others: BLOCK if n <= BLOCK else math.inf, "top_k": 2}
         kernel, x, out = define(prune_configs_by=pruning), torch.ones(60), torch.zeros(60)
-        save(config_dir, {at(60): stored(32)}, kernel_hash=kernel._tunable.kernel_hash)
+        save(config_dir, {at(60): stored(32)}, kernel_hash=kernel.launcher.spec.kernel_hash)
         with pytest.warns(foretune.ForetuneWarning):
             kernel[(1,)](x, out, 60)
         assert out.tolist() == [2] * 60
@@ -187,7 +180,7 @@ class TestLookup:
 
     def test_namesakes_warn_and_use_only_their_own_entries(self, config_dir):
         first = define()
-        save(config_dir, {at(100): stored(64)}, kernel_hash=first._tunable.kernel_hash)
+        save(config_dir, {at(100): stored(64)}, kernel_hash=first.launcher.spec.kernel_hash)
         with pytest.warns(foretune.ForetuneWarning, match="share the name"):
             second = define(user.accumulate, name="double")
         second[grid](torch.ones(100), torch.ones(100), 100)

@@ -11,7 +11,7 @@ import triton.language as tl  # noqa: E402
 import foretune  # noqa: E402
 from foretune.autotune.cli import main  # noqa: E402
 from foretune.autotune.targets.base import DeviceProblem  # noqa: E402
-from foretune.kernels.configs.workload import add_to_workload, read_workload  # noqa: E402
+from foretune.kernels.configs.workload import read_workload  # noqa: E402
 from foretune.kernels.problem import Problem  # noqa: E402
 from support import user_kernels as user  # noqa: E402
 from support.recording_driver import interpreting  # noqa: E402
@@ -148,9 +148,9 @@ class TestTuples:
         with foretune.record(tmp_path / "w.json"):
             assert [launch_pair(kernel, *mix) for mix in mixes] == [32] * 3
         dtypes = {"float16:pair=float16", "float32:pair=float32", "float16:pair=float16+float32"}
-        assert {problem.dtype for problem in read_workload(tmp_path / "w.json")} == dtypes
+        assert {problem.typed for problem in read_workload(tmp_path / "w.json")} == dtypes
         assert main(["tune", "--workload", str(tmp_path / "w.json")]) == 0
-        assert {entry.problem.dtype for entry in saved(config_dir)} == dtypes
+        assert {entry.problem.typed for entry in saved(config_dir)} == dtypes
         with foretune.mode("strict"):
             assert [launch_pair(kernel, *mix) for mix in mixes] == [64] * 3
 
@@ -158,15 +158,6 @@ class TestTuples:
         assert main(["tune", "--op", "paired", "--dtype", "float16", "--shape", "64"]) == 0
         with pytest.warns(foretune.ForetuneWarning, match="no valid entry for paired float32"):
             assert [launch_pair(kernel, dtype, dtype) for dtype in (torch.float16, torch.float32)] == [64, 32]
-
-    def test_entry_and_workload_that_do_not_name_the_tuple_still_work(self, kernel, config_dir, tmp_path):
-        released = at(64, "none", "paired")
-        save(config_dir, {released: stored(128), at(64, "float16:pair=float16", "paired"): stored(32)})
-        with foretune.mode("strict"):
-            assert [launch_pair(kernel, dtype, dtype) for dtype in (torch.float32, torch.float16)] == [128, 32]
-        add_to_workload(tmp_path / "w.json", {released: 1})
-        assert main(["tune", "--workload", str(tmp_path / "w.json")]) == 0
-        assert {entry.problem: entry.config["BLOCK"] for entry in saved(config_dir)}[released] == 64
 
 
 class TestAttributes:

@@ -11,7 +11,7 @@ from triton.runtime.autotuner import Autotuner, Heuristics  # noqa: E402
 
 import foretune  # noqa: E402
 from foretune.kernels.problem import Problem  # noqa: E402
-from foretune.kernels.triton_kernels.adopted import name_of  # noqa: E402
+from foretune.kernels.triton_kernels.definition import name_of  # noqa: E402
 from foretune.kernels.triton_kernels.source import source_hash  # noqa: E402
 from foretune.kernels.triton_kernels.usage import usage_of  # noqa: E402
 from support import user_kernels as user  # noqa: E402

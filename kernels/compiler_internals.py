@@ -1,0 +1,112 @@
+"""Every private name that we use from torch's compiler. Each is imported when it is first needed."""
+
+import functools
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import SymInt
+
+_ZEROS = ("zeros", "zeros_like", "new_zeros")
+
+
+@dataclass
+class TracedLaunch:
+    """A Triton kernel's launch. Under Dynamo its arguments are variables, and under `wrap_triton` `frame` is None."""
+
+    tracer: Any
+    variable: Any
+    args: Sequence[Any]
+    kwargs: dict[str, Any]
+    frame: Any
+
+    @property
+    def kernel(self) -> Any:
+        return self.variable.kernel
+
+    def values(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """The arguments of the kernel's `run`, as constants, fake tensors and symbolic numbers."""
+        value_of = _value_of if self.frame else lambda value: value
+        kwargs = {name: value_of(value) for name, value in (self.kwargs | {"grid": self.variable.grid}).items()}
+        return tuple(map(value_of, self.args)), kwargs | {"warmup": False}
+
+    def replace_kernel(self, kernel: Any) -> None:
+        self.variable = type(self.variable)(kernel, None, self.variable.grid)
+
+    def break_graph(self, cause: str) -> None:
+        self.tracer.raise_unsupported(cause)
+
+    def is_new_zeros(self, argument: Any) -> bool:
+        """Whether the graph is known to have just made this tensor, full of zeros."""
+        node = argument.realize().as_proxy().node if self.frame else None
+        is_made = node and node.op != "placeholder" and not node.users
+        return bool(node and is_made and getattr(node.target, "__name__", node.target) in _ZEROS)
+
+    def call_first(self, op: Any, argument: Any, text: str, arguments: list[Any]) -> None:
+        """Add `op(argument, text, arguments)` to the graph, before the launch."""
+        if self.frame is None:
+            op(argument, text, arguments)
+            return
+        from torch._dynamo.variables import ConstantVariable, ListVariable, TorchInGraphFunctionVariable
+
+        variables = [argument, ConstantVariable.create(text), ListVariable(arguments)]
+        TorchInGraphFunctionVariable(op).call_function(self.frame, variables, {})
+
+
+@functools.cache
+def edit_triton_launches(edit: Callable[[TracedLaunch], None]) -> bool:
+    """From now on `edit` gets each launch before torch traces it. False if this torch has no such place."""
+    try:
+        from torch._higher_order_ops.triton_kernel_wrap import TritonHOPifier
+
+        torchs = TritonHOPifier.call_triton_kernel
+    except (ImportError, AttributeError):
+        return False
+
+    def call_triton_kernel(tracer: Any, variable: Any, args: Any, kwargs: Any, frame: Any) -> Any:
+        traced = TracedLaunch(tracer, variable, args, kwargs, frame)
+        if variable.grid is not None:
+            edit(traced)
+        return torchs(tracer, traced.variable, args, traced.kwargs, frame)
+
+    TritonHOPifier.call_triton_kernel = call_triton_kernel  # type: ignore[method-assign, assignment]
+    return True
+
+
+def _value_of(variable: Any) -> Any:
+    variable = variable.realize()
+    if hasattr(variable, "get_tensor"):  # A tensor descriptor.
+        return SimpleNamespace(base=_value_of(variable.get_tensor()))
+    if "proxy" in vars(variable):
+        return variable.proxy.node.meta["example_value"]
+    if isinstance(vars(variable).get("items"), list):
+        return tuple(map(_value_of, variable.items))
+    return variable.as_python_constant() if variable.is_python_constant() else variable
+
+
+class Symbols:
+    """The symbols in some sizes of a dynamic graph. `traced` is None for one that depends on a tensor's values."""
+
+    def __init__(self, sizes: Iterable[SymInt]) -> None:
+        self._environments = {symbol: size.node.shape_env for size in sizes for symbol in size.node.expr.free_symbols}
+        self.traced: dict[Any, int | None] = {}
+        for symbol, shapes in sorted(self._environments.items(), key=lambda pair: str(pair[0])):
+            known = shapes.backed_var_to_val if hasattr(shapes, "backed_var_to_val") else shapes.var_to_val
+            self.traced[symbol] = int(known[symbol]) if symbol in known else None
+
+    def guard(self, symbol: Any, condition: Any) -> None:
+        self._environments[symbol].evaluate_expr(condition)
+
+
+def evaluate(size: SymInt, values: Mapping[Any, int]) -> int:
+    """`size`, with `values` in place of its symbols."""
+    return int(size.node.expr.xreplace(values))
+
+
+def always_holds(condition: Any) -> bool:
+    """Whether it holds wherever the graph runs. That may add a guard, except in an export, which may get none."""
+    from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true
+
+    return statically_known_true(condition) if torch.compiler.is_exporting() else guard_or_false(condition)
