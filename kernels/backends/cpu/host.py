@@ -12,8 +12,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import torch
-
+from foretune.kernels import torch_internals
 from foretune.kernels.config import DeviceModel
 
 # OpenMP's policies that don't spread threads: one pins none, and the other pins them all to the first place.
@@ -76,7 +75,7 @@ def openmp_functions(*names: str) -> dict[str, Any]:
     """These functions of the OpenMP runtime that torch has loaded, or nothing if it lacks one."""
     try:
         # A library's handle also finds the symbols of what it is linked to.
-        library = ctypes.CDLL(torch._C.__file__, mode=getattr(os, "RTLD_NOLOAD", 0))
+        library = ctypes.CDLL(torch_internals.NATIVE_LIBRARY, mode=getattr(os, "RTLD_NOLOAD", 0))
         return {name: library[name] for name in names}
     except (OSError, AttributeError):
         return {}

@@ -54,7 +54,7 @@ class Task:
     @classmethod
     def written(cls: type[ATask], *arguments: Hashable) -> ATask:
         """The task for these arguments, with its `source`. It is written once."""
-        task: ATask = _written((cls, *arguments))
+        task: ATask = _written(cls, arguments)  # type: ignore[arg-type]
         return task
 
     def __init__(self) -> None:
@@ -97,8 +97,8 @@ class Task:
 
 
 @functools.lru_cache(maxsize=1024)
-def _written(call: tuple[Any, ...]) -> Any:
-    task = call[0](*call[1:])
+def _written(kind: Any, arguments: tuple[Hashable, ...]) -> Any:
+    task = kind(*arguments)
     task.source = compiler.Source(module_of(task.f), task.is_left_to_llvm)
     return task
 
@@ -166,7 +166,7 @@ def _entry() -> Callable[..., object]:
     method = (ctypes.c_void_p * 4)(ctypes.addressof(name), function, _METH_FASTCALL, None)
     ctypes.pythonapi.Py_IncRef(ctypes.py_object((name, method)))
     prototype = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)
-    helpers = torch._C.TensorBase.data_ptr, _thread_limit, _refuse
+    helpers = torch_internals.data_ptr, _thread_limit, _refuse
     entry: Callable[..., object] = prototype(("PyCFunction_NewEx", ctypes.pythonapi))(method, helpers, None)
     return entry
 
