@@ -2,7 +2,6 @@
 
 import difflib
 import json
-import re
 import warnings
 from collections.abc import Hashable, Iterable
 
@@ -55,7 +54,7 @@ def warn_once(message: str, cause: Hashable = None) -> None:
     """Warn once in this process of `cause`, or else of `message`, whatever the warning filters say."""
     if (cause or message) not in _warned:
         _warned.add(cause or message)
-        warnings.warn(message, ForetuneWarning, stacklevel=2)
+        warn(message)
 
 
 def unknown(kind: str, name: str, known: Iterable[str]) -> str:
@@ -66,25 +65,17 @@ def unknown(kind: str, name: str, known: Iterable[str]) -> str:
 
 def suggestion(name: str, known: Iterable[str]) -> str:
     """The likeliest correction of `name` as the end of a message, or nothing if none of `known` is like it."""
-    choices = sorted(known)
-    close = misspelt(name, choices) or next(iter(difflib.get_close_matches(name[:80].lower(), choices, n=1)), None)
+    close = _closest(name, known, 0.6)
     return f"; did you mean {quote(close)}?" if close else ""
 
 
 def misspelt(name: str, known: Iterable[str]) -> str | None:
-    """The one of `known` that `name` is all but surely a slip for. `my_relu` and `relu6` are no slips for `relu`."""
+    """The one of `known` that `name` is all but surely a slip for. A new letter, as in `celu`, makes a new word."""
+    letters = set(filter(str.isalnum, name.lower()))
+    alike = (each for each in known if letters <= set(each.lower()) and abs(len(each) - len(name)) < 2)
+    return _closest(name, alike, 0.75)
 
-    def letters(text: str) -> str:
-        return re.sub(r"[\W_]", "", text[:80].lower())
 
-    typed, choices = letters(name), {letters(choice): choice for choice in known}
-    if typed in choices:
-        return choices[typed]
-    # Letters that are swapped, doubled or dropped. A new letter more likely makes a new word, as in `celu`.
-    alike = [
-        choice
-        for choice in choices
-        if sorted(choice) == sorted(typed) or (abs(len(choice) - len(typed)) == 1 and set(typed) <= set(choice))
-    ]
-    close = difflib.get_close_matches(typed, alike, n=1, cutoff=0.75)
-    return choices[close[0]] if close else None
+def _closest(name: str, known: Iterable[str], cutoff: float) -> str | None:
+    choices = {choice.lower(): choice for choice in known}
+    return next((choices[close] for close in difflib.get_close_matches(name[:80].lower(), choices, 1, cutoff)), None)

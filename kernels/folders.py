@@ -22,14 +22,14 @@ class _NamedFolder:
         # Unlike pathlib's, this expanduser doesn't raise where there is no home folder.
         self._text = os.path.expanduser(text)
         self._path = self._from_here()
-        self.is_settled = os.path.isabs(self._text) or os.path.isdir(self._text)
+        self._is_settled = os.path.isabs(self._text) or os.path.isdir(self._text)
 
     def path(self) -> Path:
-        if not self.is_settled:
+        if not self._is_settled:
             if self._path.is_absolute() and os.path.isdir(self._path):
-                self.is_settled = True
+                self._is_settled = True
             elif os.path.isdir(self._text):  # The program has gone to the folder that the name was meant for.
-                self._path, self.is_settled = self._from_here(), True
+                self._path, self._is_settled = self._from_here(), True
         return self._path
 
     def _from_here(self) -> Path:
@@ -39,30 +39,21 @@ class _NamedFolder:
             return Path(self._text)
 
 
-class _Search:
-    """The folders for one state of the environment. Lookup asks for them at every new shape."""
+@functools.lru_cache(maxsize=1)
+def _folders_for(named: str, data_home: str | None) -> tuple[list[_NamedFolder], Path]:
+    """The named folders and the user's. `data_home` is an argument only so that a change to it is noticed."""
+    return [_NamedFolder(part) for part in named.split(os.pathsep) if part], user_folder()
 
-    def __init__(self, named: str, shipped: Path) -> None:
-        self.named = [_NamedFolder(part) for part in named.split(os.pathsep) if part]
-        self._shipped = shipped
-        self._settled: list[Path] = []
 
-    def folders(self) -> list[Path]:
-        if self._settled:
-            return self._settled
-        folders = list(dict.fromkeys([*(folder.path() for folder in self.named), self._user, self._shipped]))
-        if all(folder.is_settled for folder in self.named):
-            self._settled = folders
-        return folders
-
-    @functools.cached_property
-    def _user(self) -> Path:
-        return user_folder()
+def _search() -> tuple[list[Path], Path]:
+    named, users = _folders_for(os.environ.get("FORETUNE_CONFIG_DIR", ""), os.environ.get("XDG_DATA_HOME"))
+    return [folder.path() for folder in named], users
 
 
 def config_folders() -> list[Path]:
-    """The folders that lookup searches, first match first. The list is shared, so don't change it."""
-    return _search().folders()
+    """The folders that lookup searches, first match first."""
+    named, users = _search()
+    return list(dict.fromkeys([*named, users, SHIPPED]))
 
 
 def own_folders() -> list[Path]:
@@ -72,8 +63,8 @@ def own_folders() -> list[Path]:
 
 def output_folder() -> Path:
     """Where `tune` writes when it isn't told."""
-    if named := _search().named:
-        return named[0].path()
+    if named := _search()[0]:
+        return named[0]
     in_checkout = (SHIPPED.parent / "pyproject.toml").is_file() and (SHIPPED.parent / "kernels").is_dir()
     return SHIPPED if in_checkout else user_folder()
 
@@ -115,7 +106,7 @@ def write_whole(path: Path, content: bytes) -> None:
 
 def warn_of_lost_folders() -> None:
     """Warn, once each, of whatever `FORETUNE_CONFIG_DIR` names that is no folder to search."""
-    for folder in (named.path() for named in _search().named):
+    for folder in _search()[0]:
         if os.path.isfile(folder):
             advice = "FORETUNE_CONFIG_DIR names the folders that hold such files"
             warn_once(f"{folder}: it is a file, and is ignored; {advice}")
@@ -124,16 +115,6 @@ def warn_of_lost_folders() -> None:
             with contextlib.suppress(OSError):
                 advice = suggestion(folder.name, set(os.listdir(folder.parent)) - {folder.name})
             warn_once(f"FORETUNE_CONFIG_DIR names {folder}, which {cause}, so it gives no entries{advice}", folder)
-
-
-def _search() -> _Search:
-    return _search_for(os.environ.get("FORETUNE_CONFIG_DIR", ""), os.environ.get("XDG_DATA_HOME"), SHIPPED)
-
-
-@functools.lru_cache(maxsize=1)
-def _search_for(named: str, data_home: str | None, shipped: Path) -> _Search:
-    # `data_home` is here only so that a change to it starts a new search.
-    return _Search(named, shipped)
 
 
 _named_cache = functools.lru_cache(maxsize=1)(_NamedFolder)

@@ -51,7 +51,7 @@ def _follow_autograd() -> None:
     It waits for the first `with mode(...)`, so that a program with none pays nothing.
     """
     BackwardCFunction.__init__ = _carry_mode_to_backward  # type: ignore[assignment, method-assign]
-    wrap_recomputations(lambda recompute: functools.partial(_call_in_mode, chosen_mode.get(), recompute))
+    wrap_recomputations(lambda recompute: functools.partial(call_in_mode, chosen_mode.get(), recompute))
 
 
 def _carry_mode_to_backward(node: BackwardCFunction) -> None:
@@ -63,10 +63,11 @@ def _carry_mode_to_backward(node: BackwardCFunction) -> None:
 
 @never_compiled_alone
 def _apply_in_mode(name: str, apply: Callable[..., Any], node: Callable[[], Any], *gradients: Any) -> Any:
-    return _call_in_mode(name, apply, node(), *gradients)
+    return call_in_mode(name, apply, node(), *gradients)
 
 
-def _call_in_mode(name: str | None, function: Callable[..., Any], *arguments: Any) -> Any:
+def call_in_mode(name: str | None, function: Callable[..., Any], *arguments: Any) -> Any:
+    """Call `function` as from inside `with mode(name)`, or for None from outside every such block."""
     token = chosen_mode.set(name)
     try:
         return function(*arguments)

@@ -10,7 +10,7 @@ import os
 import pkgutil
 from collections.abc import Callable, Iterator, Sequence
 from types import ModuleType, SimpleNamespace
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import torch
 from torch import Tensor
@@ -123,6 +123,11 @@ def is_rewritten() -> bool:
         return True
     modes = [_function_mode_at(index) for index in range(function_modes())]
     return not all(isinstance(mode, _DeviceContext) for mode in modes)
+
+
+def is_strided(x: Any) -> bool:
+    """Whether `x` is a tensor of a plain type that has sizes and strides."""
+    return type(x) in PLAIN_TYPES and x.layout == torch.strided and not x.is_nested
 
 
 def is_plain(x: Tensor) -> bool:
@@ -315,25 +320,36 @@ def compiled_like_torchs(function: AFunction) -> AFunction:
     return never_compiled_alone(filed_under_torch(function))
 
 
-def guard_for(*tensors: Tensor) -> Callable[..., bool]:
+class Guard(Protocol):
+    def check(self, *tensors: Tensor) -> bool:
+        """Give it as many tensors as it was made for, whose `stride()` works. On others torch aborts the process."""
+
+
+def guard_for(*tensors: Tensor, any_size: bool = False) -> Guard:
     """A quick test of whether other tensors, and the thread's dispatch state, are like these now.
 
-    It covers type, dtype, device, shape, strides and `requires_grad`, and keeps no tensor alive. Give it only as
-    many tensors as here, and only ones whose `stride()` works: on any other, torch's own test aborts the process.
+    It covers dtype, device, rank and `requires_grad`, and unless `any_size` sizes and strides. It holds no tensor.
     """
     # Torch's test also fails when it meets one tensor twice.
-    if hasattr(_guards, "TensorGuards") and len(set(map(id, tensors))) == len(tensors):
-        check: Callable[..., bool] = _guards.TensorGuards(
-            *tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None
-        ).check
-        return check
-    expected = _describe(tensors)
-    return lambda *others: all(map(is_plain, others)) and not is_intercepted() and _describe(others) == expected
+    if hasattr(_guards, "TensorGuards") and (len(tensors) == 1 or len(set(map(id, tensors))) == len(tensors)):
+        free = [[None] * x.dim() for x in tensors] if any_size else None
+        guard: Guard = _guards.TensorGuards(*tensors, dynamic_dims_sizes=free, dynamic_dims_strides=free)
+        return guard
+    return _PublicGuard(tensors, any_size)
 
 
-def _describe(tensors: tuple[Tensor, ...]) -> object:
-    facts = [(x.dtype, x.device, x.shape, x.stride(), x.requires_grad, x.is_inference()) for x in tensors]
-    return facts, _is_any_autocast_on(), torch.is_inference_mode_enabled()
+class _PublicGuard:
+    def __init__(self, tensors: Sequence[Tensor], any_size: bool) -> None:
+        self._any_size = any_size
+        self._expected = self._describe(tensors)
+
+    def check(self, *tensors: Tensor) -> bool:
+        return all(map(is_plain, tensors)) and not is_intercepted() and self._describe(tensors) == self._expected
+
+    def _describe(self, tensors: Sequence[Tensor]) -> object:
+        layouts = [x.dim() if self._any_size else (x.shape, x.stride()) for x in tensors]
+        facts = [(x.dtype, x.device, x.requires_grad, x.is_inference()) for x in tensors]
+        return layouts, facts, _is_any_autocast_on(), torch.is_inference_mode_enabled()
 
 
 def cpu_allocator(shape: Shape, strides: Shape, dtype: torch.dtype) -> Callable[[], Tensor]:

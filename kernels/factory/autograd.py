@@ -3,16 +3,19 @@
 import math
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from foretune.kernels import backends
-from foretune.kernels.configs.lookup import choose
+from foretune.kernels.config import Shape
+from foretune.kernels.configs.entry import Entry
+from foretune.kernels.configs.lookup import Choice, choose
+from foretune.kernels.dtypes import dtype_name
 from foretune.kernels.factory import node
-from foretune.kernels.factory.plan import Plan, gain_us
+from foretune.kernels.factory.plan import Plan
 from foretune.kernels.observe import hook
-from foretune.kernels.ops import Op, Scalars
-from foretune.kernels.ops.base import NodeAdjustments, Rule, Run
+from foretune.kernels.ops import Scalars
+from foretune.kernels.ops.base import Backward, NodeAdjustments, Run
 from foretune.kernels.ops.geometry import Tensors, as_tuple
 from foretune.kernels.problem import Problem
 from foretune.kernels.torch_internals import is_saving_hooked, viewed_tensor
@@ -21,53 +24,50 @@ _NODE_US = 50
 """What a node written in Python costs more than torch's, over both passes."""
 
 
-def takes(op: Op, plan: Plan, tensors: Tensors) -> bool:
+def takes(plan: Plan, tensors: Tensors) -> bool:
     """Whether a call that has a launch, needs a gradient and allocates its result should go through `call`."""
-    if op.rule is None:
-        return False
-    if plan.choice.source == "explicit":
-        return True
+    backward = plan.form.op.backward
+    if backward is None or plan.choice.source == "explicit":
+        return backward is not None
     if plan.earns_node is None:
-        plan.earns_node = _earns_its_node(op, op.rule, plan, tensors)
+        plan.earns_node = _earns_its_node(plan, backward, tensors)
     # A checkpoint runs the call again, maybe under another mode, and expects the same tensors to be saved. Only
     # torch, which every mode allows, is sure to do that.
     return plan.earns_node and not is_saving_hooked()
 
 
-def call(op: Op, plan: Plan, run: Run, adjustments: NodeAdjustments, tensors: Tensors, scalars: Scalars) -> Any:
+def call(plan: Plan, run: Run, adjustments: NodeAdjustments, tensors: Tensors, scalars: Scalars) -> Any:
     """Do a call so that its backward pass is ours, with its calls done by `run`."""
-    rule, launch = op.rule, plan.launch
-    assert rule is not None
+    form, backward, launch = plan.form, plan.form.op.backward, plan.launch
+    assert backward is not None
     assert launch is not None
     # An explicit config runs under any mode, so a call that it leads to mustn't be refused as untuned.
-    mode = "tuned" if plan.choice.source == "explicit" else plan.mode
-    job = node.Job(op, rule, scalars, plan.options, run, mode, adjustments)
-    operands = rule.operands(tensors)
+    mode = "tuned" if plan.choice.source == "explicit" else form.mode
+    job = node.Job(form.op, backward, scalars, form.options, run, mode, adjustments)
+    operands = backward.operands(tensors)
     # The first operand is a view of the first tensor, or the dense copy that the launch would otherwise make again.
     result, inputs = plan.allocate(), (operands[0], *tensors[1:])
-    if rule.saves_result:
+    if backward.saves_result:
         launch(result, inputs, scalars)
     attached = node.attach(job, lambda: result, operands)
     # Torch saves inputs before it computes. A checkpoint's second run stops at its last save, and so skips that work.
-    if not rule.saves_result:
+    if not backward.saves_result:
         launch(result, inputs, scalars)
     return attached
 
 
-def note_backward(op: Op, plan: Plan, tensors: Tensors, results: Any) -> None:
+def note_backward(plan: Plan, tensors: Tensors, results: Any) -> None:
     """When torch's node for the first of `results` runs, tell the recorder the problems that ours would have met.
 
     Otherwise they would never be tuned, and a call that only their entries make worth our node would stay torch's.
     """
     # The node of a view is dropped if the view is changed in place.
-    result = as_tuple(results)[0]
-    rule, torchs = op.rule, viewed_tensor(result).grad_fn
-    if rule is None or torchs is None or plan.choice.source == "explicit" or is_saving_hooked():
+    form, result = plan.form, as_tuple(results)[0]
+    backward, torchs = form.op.backward, viewed_tensor(result).grad_fn
+    if backward is None or torchs is None or is_saving_hooked():
         return
-    problems = [
-        Problem(each.name, plan.problem.dtype, shape)
-        for each, shape in rule.problems(tensors, plan.options, result, plan.problem.shape)
-    ]
+    calls = backward.problems(tensors, form.options, result, plan.shape)
+    problems = [Problem(op.name, dtype_name(form.dtype), shape) for op, shape in calls]
 
     def note(grads: tuple[Tensor | None, ...]) -> None:
         if not is_dynamo_compiling() and grads[0] is not None:
@@ -76,29 +76,41 @@ def note_backward(op: Op, plan: Plan, tensors: Tensors, results: Any) -> None:
     torchs.register_prehook(note)
 
 
-def _earns_its_node(op: Op, rule: Rule, plan: Plan, tensors: Tensors) -> bool:
+def time_us(entry: Entry, shape: Shape) -> float:
+    """What our kernel takes at `shape`, in proportion to its entry."""
+    return (entry.time_us or 0) * math.prod(shape) / math.prod(entry.problem.shape)
+
+
+def gain_us(choice: Choice, shape: Shape) -> float | None:
+    """What a call of `shape` saves over torch's, in proportion to its entry. None if nothing was timed."""
+    entry = choice.entry
+    if not (entry and entry.torch_us and entry.time_us):
+        return None
+    return 0 if choice.uses_torch else (entry.torch_us / entry.time_us - 1) * time_us(entry, shape)
+
+
+def _earns_its_node(plan: Plan, backward: Backward, tensors: Tensors) -> bool:
     """By the timings of both passes. A fixed size decides only where the forward call has none."""
-    first, shape, entry = tensors[0], plan.problem.shape, plan.choice.entry
-    least, gain = _least_size(rule, plan.problem.dtype, first.is_cpu), gain_us(plan.choice, shape)
+    form, entry, on_cpu = plan.form, plan.choice.entry, tensors[0].is_cpu
+    least, gain = _least_size(backward, form.dtype, on_cpu), gain_us(plan.choice, plan.shape)
+    is_large = math.prod(plan.shape) >= least
     # On a GPU the entries time the device, and a node's cost is the host's.
-    if least == 0 or (not first.is_cpu and math.prod(shape) >= least):
+    if least == 0 or (is_large and not on_cpu):
         return True
-    if gain is None or entry is None or not op.variant_for(tensors).shares_verdict_with(entry.problem.op):
-        return math.prod(shape) >= least
-    model = backends.require_backend(first.device).identify(first.device)
-    output = plan.outputs[0]
-    result = first.new_empty_strided(output.shape, output.strides, device="meta")
-    backward = 0.0
-    for each, size in rule.problems(tensors, plan.options, result, shape):
-        choice = choose(each, first.dtype, size, model)
+    if gain is None or entry is None or not plan.variant.shares_verdict_with(entry.problem.op):
+        return is_large
+    shape, strides, _ = plan.outputs(tensors)[0]
+    result, total = tensors[0].new_empty_strided(shape, strides, device="meta"), gain
+    for op, size in backward.problems(tensors, form.options, result, plan.shape):
+        choice = choose(op, form.dtype, size, form.model)
         if choice.entry is None:  # Strict mode would refuse this call, so a gain elsewhere mustn't lead to it.
             return gain > _NODE_US
-        if each in rule.extra_ops:
-            backward -= (choice.entry.time_us or 0) * math.prod(size) / math.prod(choice.entry.problem.shape)
-        elif each.shares_verdict_with(choice.entry.problem.op):
-            backward += gain_us(choice, size) or 0
-    return gain + backward > _NODE_US
+        if op in backward.extra_ops:
+            total -= time_us(choice.entry, size)
+        elif op.shares_verdict_with(choice.entry.problem.op):
+            total += gain_us(choice, size) or 0
+    return total > _NODE_US
 
 
-def _least_size(rule: Rule, dtype: str, on_cpu: bool) -> float:
-    return rule.least_size(dtype != "float32", on_cpu)
+def _least_size(backward: Backward, dtype: torch.dtype, on_cpu: bool) -> float:
+    return backward.least_size(dtype != torch.float32, on_cpu)

@@ -8,13 +8,13 @@ In this order, a call goes
 5. to torch, if the plan says that torch is faster;
 6. to the plan's kernel.
 
-The last plan is tried first, then those for the same shapes. One guard confirms each, so a call repeats no
-lookup.
+The last plan is tried first, then those for the same shapes. One guard confirms each, so a call repeats no lookup.
 """
 
+import functools
 import weakref
 from collections import OrderedDict
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import is_grad_enabled
@@ -25,8 +25,8 @@ from foretune.kernels.config import DeviceModel, Shape
 from foretune.kernels.configs.lookup import Choice, choose
 from foretune.kernels.errors import UsageError
 from foretune.kernels.expression import Value
-from foretune.kernels.factory import autograd, collector, graphs
-from foretune.kernels.factory.plan import Chooser, Plan, make_plan
+from foretune.kernels.factory import autograd, graphs
+from foretune.kernels.factory.plan import CallForm, Chooser, Plan, make_form, make_plan
 from foretune.kernels.modes import chosen_mode, current_mode
 from foretune.kernels.observe import hook
 from foretune.kernels.ops import Call, Op, Options, Scalars
@@ -35,18 +35,11 @@ from foretune.kernels.ops.geometry import Tensors
 from foretune.kernels.torch_internals import PLAIN_TYPES, dispatch_modes, forward_mode
 
 # Far more than a model has, and a bound on memory where every call has a new size. The oldest shape goes first.
-_MAX_SHAPES = 8192
-_MAX_PLANS_PER_SHAPE = 32
+_MAX_SHAPES, _MAX_PLANS_PER_SHAPE, _MAX_FORMS = 8192, 32, 32
+_NUMBERS = (float, int)
 
 _get_mode = chosen_mode.get
-_plan_holders: "weakref.WeakSet[PlanHolder]" = weakref.WeakSet()
-_shared_sites: dict[Op, "CallSite"] = {}
-
-
-class PlanHolder(Protocol):
-    """Anything that remembers what lookup chose."""
-
-    def forget_plans(self) -> None: ...
+_plan_holders: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 class CallSite:
@@ -56,14 +49,15 @@ class CallSite:
         self.op = op
         self._chooser = chooser or self._look_up
         self._accepts = op.accepts
-        self._name_in_graphs = None if chooser else graphs.name_of(op)
-        self._plans: OrderedDict[Shape, tuple[Plan, ...]] = OrderedDict()
-        self._recent: Plan | None = None
+        self._may_stay_in_graphs = chooser is None and op.graph_name is not None
         self._alike: dict[Op, CallSite] = {}
+        self.forget_plans()
         register_plan_holder(self)
 
     def forget_plans(self) -> None:
-        self._plans, self._recent = OrderedDict(), None
+        self._plans: OrderedDict[Shape, Plan] = OrderedDict()
+        self._forms: tuple[CallForm, ...] = ()
+        self._recent: Plan | None = None
 
     def call(
         self,
@@ -72,28 +66,25 @@ class CallSite:
         options: Options = (),
         out: Any = None,
         inplace: bool = False,
+        is_reported: bool = False,
     ) -> Any:
-        """Do the call. The arguments are the fields of a `Call`."""
+        """Do the call. All but the last argument are the fields of a `Call`."""
         if is_dynamo_compiling():
-            name = self._name_in_graphs
-            if name and out is None and not inplace and graphs.keeps(name, tensors):
-                return graphs.node(name, tensors)
+            if self._may_stay_in_graphs and out is None and not inplace and graphs.keeps(self.op, tensors):
+                return graphs.node(self.op, tensors)
             return self.in_torch(tensors, scalars, options, out, inplace)
         if forward_mode._current_level >= 0 or dispatch_modes() or (scalars and not self._takes(scalars)):
             return self.in_torch(tensors, scalars, options, out, inplace)
-        if hook.active and hook.is_new(self.op):
-            return hook.observe(self.op, self._plan_for, self.call, tensors, scalars, options, out, inplace)
+        if hook.active and not is_reported:
+            return self._report(tensors, scalars, options, out, inplace)
         plan = self._plan_for(tensors, options)
-        if plan is None or plan.launch is None or (plan.has_gradients and is_grad_enabled()):
+        if plan is None or plan.launch is None or (plan.form.has_gradients and is_grad_enabled()):
             if plan is None or out is not None or inplace:
                 return self.in_torch(tensors, scalars, options, out, inplace)
-            if plan.launch is not None and autograd.takes(self.op, plan, tensors):
-                run = self._run_alike if plan.choice.source == "explicit" else run_shared
-                return autograd.call(self.op, plan, run, self.adjustments(tensors, options), tensors, scalars)
-            result = self.by_torch(tensors, scalars, options)
-            if hook.recorders and is_grad_enabled():
-                autograd.note_backward(self.op, plan, tensors, result)
-            return result
+            if plan.launch is None or not autograd.takes(plan, tensors):
+                return self.by_torch(tensors, scalars, options)
+            run = self._run_alike if plan.choice.source == "explicit" else run_shared
+            return autograd.call(plan, run, self.adjustments(tensors, options), tensors, scalars)
         if out is None and not inplace:
             out = plan.allocate()
             plan.launch(out, tensors, scalars)
@@ -103,7 +94,8 @@ class CallSite:
             plan.launch(target, tensors, scalars)
             increment_version(target)
             return target
-        return _deliver(self.call(self.op.inputs_for(out, tensors), scalars, options), target)
+        inputs = self.op.inputs_for(out, tensors)
+        return _deliver(self.call(inputs, scalars, options, is_reported=True), target)
 
     def in_torch(self, tensors: Tensors, scalars: Scalars, options: Options, out: Any, inplace: bool) -> Any:
         """Torch's result, or its error. Inside another op's definition, the result as an expression."""
@@ -123,8 +115,22 @@ class CallSite:
 
     def adjustments(self, tensors: Tensors, options: Options) -> NodeAdjustments:
         """What our node must do to pass for the graph that `by_torch` would make."""
-        assert self.op.rule is not None
-        return self.op.rule.adjustments(self.op, tensors, options)
+        assert self.op.backward is not None
+        return self.op.backward.adjustments(self.op, tensors, options)
+
+    def _report(self, tensors: Tensors, scalars: Scalars, options: Options, out: Any, inplace: bool) -> Any:
+        """Do the call in sight of the observers."""
+        started, plan = hook.start(), self._plan_for(tensors, options)
+        run = functools.partial(self.call, tensors, scalars, options, out, inplace, True)
+        if plan is None:
+            return hook.report(None, "torch", tensors, started, run, self.op.name)
+        needs_gradient, is_fresh = plan.form.has_gradients and is_grad_enabled(), out is None and not inplace
+        is_ours = plan.launch is not None and (not needs_gradient or (is_fresh and autograd.takes(plan, tensors)))
+        problem = None if plan.choice.source == "explicit" else plan.problem
+        result = hook.report(problem, plan.choice.source if is_ours else "torch", tensors, started, run, self.op.name)
+        if problem and needs_gradient and is_fresh and not is_ours:
+            autograd.note_backward(plan, tensors, result)
+        return result
 
     def _run_alike(self, op: Op, tensors: Tensors, scalars: Scalars, options: Options, out: Any = None) -> Any:
         """Do a call for this site's backward pass, with its config if that can run `op`."""
@@ -141,22 +147,32 @@ class CallSite:
                 x.stride()
             except RuntimeError:  # Nested and compressed tensors, which no guard may be given.
                 return None
-        kind, plan = (len(tensors), _get_mode(), options), self._recent
-        if plan is not None and plan.kind == kind and plan.fits(*tensors):
+        key, plan = (len(tensors), _get_mode(), options), self._recent
+        if plan is not None and plan.form.key == key and plan.guard.check(*tensors):
             return plan
-        shapes = tensors[0].shape if len(tensors) == 1 else (*tensors[0].shape, *tensors[1].shape)
-        plans = self._plans
-        known = plans.get(shapes, ())
-        for plan in known:
-            if plan.kind == kind and plan.fits(*tensors):
-                self._recent = plan
-                return plan
-        self._recent = new = make_plan(self.op, tensors, options, self._chooser)
-        if new is not None:
-            plans[tuple(shapes)] = known = (new, *known[: _MAX_PLANS_PER_SHAPE - 1])
-            collector.hide(known)
+        shapes = (*tensors[0].shape,) if len(tensors) == 1 else (*tensors[0].shape, *tensors[1].shape)
+        plan = newest = self._plans.get(shapes)
+        while plan is not None and not (plan.form.key == key and plan.guard.check(*tensors)):
+            plan = plan.older
+        if plan is None:
+            form = self._form_for(tensors, options, key)
+            if form is None or (plan := make_plan(form, tensors, self._chooser)) is None:
+                return None
+            if newest is not None and newest.depth < _MAX_PLANS_PER_SHAPE:
+                plan.older, plan.depth = newest, newest.depth + 1
+            plans = self._plans
+            plans[shapes] = plan
             if len(plans) > _MAX_SHAPES:
                 plans.popitem(last=False)
+        self._recent = plan
+        return plan
+
+    def _form_for(self, tensors: Tensors, options: Options, key: object) -> CallForm | None:
+        for form in self._forms:
+            if form.key == key and form.guard.check(*tensors):
+                return form
+        if new := make_form(self.op, tensors, options):
+            self._forms = new, *self._forms[: _MAX_FORMS - 1]
         return new
 
     def _takes(self, scalars: tuple[Any, ...]) -> bool:
@@ -170,12 +186,10 @@ class CallSite:
         return choose(op, dtype, shape, model, current_mode(), may_lag=bool(self._plans))
 
 
-_NUMBERS = (float, int)
-
-
+@functools.cache
 def site_of(op: Op) -> CallSite:
     """The site that the op's ordinary calls share."""
-    return _shared_sites.get(op) or _shared_sites.setdefault(op, CallSite(op))
+    return CallSite(op)
 
 
 def run_shared(op: Op, tensors: Tensors, scalars: Scalars, options: Options, out: Any = None) -> Any:
@@ -183,8 +197,8 @@ def run_shared(op: Op, tensors: Tensors, scalars: Scalars, options: Options, out
     return site_of(op).call(tensors, scalars, options, out)
 
 
-def register_plan_holder(holder: PlanHolder) -> None:
-    """Have `forget_plans` reach `holder` for as long as it lives."""
+def register_plan_holder(holder: Any) -> None:
+    """Have `forget_plans` call the holder's method of that name, for as long as it lives."""
     _plan_holders.add(holder)
 
 

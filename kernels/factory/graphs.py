@@ -17,7 +17,7 @@ from foretune.kernels.config import DeviceModel, Shape
 from foretune.kernels.configs.in_force import in_force
 from foretune.kernels.configs.lookup import Choice, choose, has_verdict
 from foretune.kernels.dtypes import DTYPES
-from foretune.kernels.factory.plan import gain_us
+from foretune.kernels.factory.autograd import gain_us, time_us
 from foretune.kernels.modes import current_mode
 from foretune.kernels.ops import GRAPH_OPS, Op
 from foretune.kernels.ops.geometry import Tensors
@@ -28,9 +28,9 @@ _STEP_US, _TRAINING_STEP_US = 5, 75
 _PACKING_GAIN = 0.1
 # Bytes that a pass over memory moves in a microsecond, as on two cores of a Zen 4. Caches and more cores are quicker.
 _BYTES_PER_US = 30_000
-# With fewer elements in its largest tensor, no call repays that step.
+# With fewer elements in its weight, or else its input, no call repays that step.
 _LEAST_ELEMENTS = 2**15
-# For a dynamic number of rows, if no entry is near the first call's.
+# What a weight may be applied to, where the number of rows is dynamic and no entry is near the first call's.
 _OTHER_ROWS = (4, 16, 64, 256, 1024, 4096)
 
 on_new_files: list[Callable[[], None]] = []
@@ -39,34 +39,28 @@ on_new_files: list[Callable[[], None]] = []
 _verdicts: "weakref.WeakKeyDictionary[object, dict[tuple[str, str], bool]]" = weakref.WeakKeyDictionary()
 
 
-def name_of(op: Op) -> str | None:
-    return op.graph_name
-
-
-def keeps(name: str, tensors: Tensors) -> bool:
+def keeps(op: Op, tensors: Tensors) -> bool:
     """Whether the call that is being traced should be `node`. It adds no guard on a size."""
     # An exported program must run where Foretune isn't installed.
     if torch.compiler.is_exporting() or torch_internals.is_transformed() or torch.is_autocast_enabled("cpu"):
         return False
     first = tensors[0]
     for x in tensors:
-        if type(x) not in torch_internals.PLAIN_TYPES or x.layout != torch.strided or x.is_nested:
-            return False
-        if x.dtype != first.dtype or x.dtype not in DTYPES or x.device.type != "cpu":
+        if not torch_internals.is_strided(x) or x.dtype != first.dtype or x.dtype not in DTYPES or not x.is_cpu:
             return False
     is_training = torch.is_grad_enabled()
-    # Inductor fuses an activation into a convolution or a backward pass, and may lay images out as it likes.
-    if len(tensors) == 1 and (is_training or first.dim() > 3):
+    # Inductor fuses a local op into a convolution or a backward pass, and may lay images out as it likes.
+    if op.is_local and (is_training or first.dim() > 3):
         return False
     layouts, is_dynamic = torch_internals.traced_layouts(tensors)
-    if math.prod(layouts[min(len(tensors) - 1, 1)][0]) < _LEAST_ELEMENTS:
+    if math.prod(layouts[op.weight or 0][0]) < _LEAST_ELEMENTS:
         return False
-    return bool(getattr(_guarded, repr((name, DTYPES.index(first.dtype), layouts, is_dynamic, is_training))))
+    return bool(getattr(_guarded, repr((op.graph_name, DTYPES.index(first.dtype), layouts, is_dynamic, is_training))))
 
 
-def node(name: str, tensors: Tensors) -> Any:
+def node(op: Op, tensors: Tensors) -> Any:
     """The call as one node of a graph. Its config is looked up when the graph runs."""
-    overloads = getattr(torch.ops.foretune, name)
+    overloads = getattr(torch.ops.foretune, str(op.graph_name))
     return (overloads.default if torch.is_grad_enabled() else overloads.inference)(*tensors)
 
 
@@ -97,35 +91,33 @@ def _verdict(question: str) -> bool:
 def _wins(model: DeviceModel, name: str, number: int, layouts: Any, is_dynamic: bool, is_training: bool) -> bool:
     op, dtype, mode = GRAPH_OPS[name], DTYPES[number], current_mode()
     tensors = tuple(torch.empty_strided(*layout, dtype=dtype, device="meta") for layout in layouts)
-    is_product = op.weight is not None
-    if not (all(x.numel() for x in tensors) and (is_product or tensors[0].is_contiguous())):
+    if not all(x.numel() for x in tensors) or (op.is_local and not tensors[0].is_contiguous()):
         return False
     if (arrangement := op.arrange(tensors, ())) is None:
         return False
-    op, shape = op.variant_for(tensors), arrangement.shape
+    op, shapes = op.variant_for(tensors), [arrangement.shape]
     # The backward pass's calls are ordinary ones, so an entry for this one mustn't lead strict mode to refuse them.
     if mode == "strict":
         mode = "default" if is_training else "tuned"
-    others = sorted(_OTHER_ROWS, key=lambda rows: abs(math.log(rows / shape[0]))) if is_dynamic and is_product else []
-    for each in [shape, *[(rows, *shape[1:]) for rows in others]]:
-        choice = choose(op, dtype, each, model, mode)
-        if has_verdict(choice.entry, op):
-            return _repays(choice, each, dtype, is_product, is_training)
-    # Only in half types is a default known to be far enough ahead. Its config may come from a stand-in's entry.
-    return is_product and dtype != torch.float32 and not choose(op, dtype, shape, model, mode).uses_torch
+    if is_dynamic and op.weight is not None:
+        first, *rest = arrangement.shape
+        shapes += [(rows, *rest) for rows in sorted(_OTHER_ROWS, key=lambda rows: abs(math.log(rows / first)))]
+    for shape in shapes:
+        choice = choose(op, dtype, shape, model, mode)
+        if choice.entry and has_verdict(choice.entry, op):
+            if not (gain := gain_us(choice, shape)):
+                return gain is None and not choice.uses_torch
+            step_us = _TRAINING_STEP_US if is_training else _STEP_US
+            return gain > step_us + _compilers_gain_us(op, dtype, shape, time_us(choice.entry, shape))
+    # Only in half types is a default known to be far enough ahead, and only of work that isn't fused.
+    return not op.is_local and dtype != torch.float32 and not choose(op, dtype, shapes[0], model, mode).uses_torch
 
 
-def _repays(choice: Choice, shape: Shape, dtype: torch.dtype, is_product: bool, is_training: bool) -> bool:
-    gain, entry = gain_us(choice, shape), choice.entry
-    if gain is None or choice.uses_torch:
-        return not choice.uses_torch
-    assert entry is not None
-    assert entry.time_us is not None
-    time_us = entry.time_us * math.prod(shape) / math.prod(entry.problem.shape)
-    # Fused, an activation would have made no pass of its own over memory. Its arithmetic would have remained.
-    pass_us = min(time_us, 2 * math.prod(shape) * dtype.itemsize / _BYTES_PER_US)
-    lost_us = time_us * _PACKING_GAIN if is_product else pass_us
-    return gain > lost_us + (_TRAINING_STEP_US if is_training else _STEP_US)
+def _compilers_gain_us(op: Op, dtype: torch.dtype, shape: Shape, ours_us: float) -> float:
+    """What the compiler would have saved over eager torch, had the call been left to it."""
+    if op.is_local:  # Fused, it would have made no pass of its own over memory. Its arithmetic would have remained.
+        return min(ours_us, op.traffic(shape) * dtype.itemsize / _BYTES_PER_US)
+    return 0 if op.weight is None else ours_us * _PACKING_GAIN
 
 
 _CPU = torch.device("cpu")

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from foretune.kernels.modes import chosen_mode
+from foretune.kernels.modes import call_in_mode
 from foretune.kernels.ops import Op, Options, Scalars
-from foretune.kernels.ops.base import NO_ADJUSTMENTS, Forward, Gradients, NodeAdjustments, Rule, Run
+from foretune.kernels.ops.base import NO_ADJUSTMENTS, Backward, Forward, Gradients, NodeAdjustments, Run
 from foretune.kernels.ops.geometry import Tensors, as_tuple
 from foretune.kernels.torch_internals import bare_apply, never_compiled_alone, wanted_gradients
 
@@ -18,7 +18,7 @@ class Job(NamedTuple):
     """A call that gets a node."""
 
     op: Op
-    rule: Rule
+    backward: Backward
     scalars: Scalars
     options: Options
     run: Run
@@ -29,13 +29,13 @@ class Job(NamedTuple):
 
 
 def attach(job: Job, compute: Callable[[], Any], operands: Tensors) -> Any:
-    """The result of `compute()`, with gradients for `operands`, which are what the rule made of the call's tensors."""
+    """The result of `compute()`, with gradients for the call's `Backward.operands`."""
     if job.adjustments is NO_ADJUSTMENTS:
         results: Tensors = _apply((job, compute), *operands)
     else:
         results = _apply((job, compute), *_with_copies(operands, job.adjustments.copied_operands))
         results = _with_copies(results, job.adjustments.copied_results)
-    return results[: job.rule.results] if job.rule.results > 1 else results[0]
+    return results[: job.backward.results] if job.backward.results > 1 else results[0]
 
 
 def _with_copies(tensors: Tensors, positions: tuple[int, ...]) -> Tensors:
@@ -67,23 +67,23 @@ class ForetuneOp(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, task: tuple[Job, Callable[[], Any]], *operands: Tensor) -> Tensors:
-        (op, rule, scalars, options, run, mode, adjustments), compute = task
-        forward = Forward(op, scalars, options, run, ctx.needs_input_grad[1:], [rule.layout(x) for x in operands])
-        results = *as_tuple(compute()), *rule.intermediates(forward, operands)
-        saved = rule.save(forward, operands, results)
+        (op, backward, scalars, options, run, mode, adjustments), compute = task
+        forward = Forward(op, scalars, options, run, ctx.needs_input_grad[1:], [backward.layout(x) for x in operands])
+        results = *as_tuple(compute()), *backward.intermediates(forward, operands)
+        saved = backward.save(forward, operands, results)
         ctx.save_for_backward(*saved, *_snapshots(saved, adjustments, operands, results))
         if adjustments.constant_results:
             ctx.mark_non_differentiable(*[results[index] for index in adjustments.constant_results])
         # Zeros in place of an absent gradient would let an optimizer decay weights that took no part.
         ctx.set_materialize_grads(False)
         # As in torch, a node that has saved nothing may be run any number of times. Reading `saved_tensors` may not.
-        ctx.job = rule, mode, forward, len(saved), None if [x for x in saved if x is not None] else saved
+        ctx.job = backward, mode, forward, len(saved), None if [x for x in saved if x is not None] else saved
         return results
 
     @staticmethod
     @never_compiled_alone
     def backward(ctx: Any, *grads: Tensor | None) -> Gradients:
-        rule, mode, (op, scalars, options, run, needs, layouts), count, saved = ctx.job
+        backward, mode, (op, scalars, options, run, needs, layouts), count, saved = ctx.job
         if saved is None:
             saved = ctx.saved_tensors
             if len(saved) > count:
@@ -92,14 +92,10 @@ class ForetuneOp(torch.autograd.Function):
             return (None,) * (1 + len(needs))
         if is_dynamo_compiling():
             # Compiled autograd. Like any compiled graph, it gets torch's ops.
-            return None, *rule.gradients(Forward(op, scalars, options, _in_torch, needs, layouts), saved, *grads)
+            return None, *backward.gradients(Forward(op, scalars, options, _in_torch, needs, layouts), saved, *grads)
         forward = Forward(op, scalars, options, run, wanted_gradients(ctx, needs), layouts)
         # This may be another thread, or long after the forward call's `with mode(...)`.
-        token = chosen_mode.set(mode)
-        try:
-            return None, *rule.gradients(forward, saved, *grads)
-        finally:
-            chosen_mode.reset(token)
+        return None, *call_in_mode(mode, backward.gradients, forward, saved, *grads)
 
 
 _apply = bare_apply(ForetuneOp)

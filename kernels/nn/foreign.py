@@ -14,10 +14,9 @@ from torch.compiler import is_dynamo_compiling, is_exporting
 from foretune.kernels.dispatch import functional
 from foretune.kernels.dtypes import DTYPES
 from foretune.kernels.factory import site_of
-from foretune.kernels.nn import foreign_norms
-from foretune.kernels.nn.modules import REPLACEMENTS
+from foretune.kernels.nn import foreign_norms, modules  # noqa: F401  Makes the subclasses of torch's classes.
 from foretune.kernels.nn.norm_probe import ANOTHER_FUNCTION, calls_of, may_be_rms_norm
-from foretune.kernels.nn.standing_in import SUBCLASSES, forward_of, stands_in
+from foretune.kernels.nn.standing_in import SUBCLASSES, forward_of, stand_in
 from foretune.kernels.ops import matmul
 from foretune.kernels.ops.references import as_shipped
 from foretune.kernels.torch_internals import PLAIN_TYPES, is_intercepted
@@ -26,22 +25,14 @@ _linear_in_out = site_of(matmul.linear_in_out)
 _SLOPE = math.sqrt(2 / math.pi)
 
 
-def _gelu(self: Any, input: Tensor) -> Tensor:
+def _gelu(self: Any, x: Tensor) -> Tensor:
     # The class's own Python version saves only what it has made of its input.
-    is_copied = input.requires_grad and isinstance(getattr(self, "act", None), MethodType)
-    return functional.gelu(input.clone() if is_copied else input)
+    is_copied = x.requires_grad and isinstance(getattr(self, "act", None), MethodType)
+    return functional.gelu(x.clone() if is_copied else x)
 
 
-def _gelu_tanh(self: Any, input: Tensor) -> Tensor:
-    return functional.gelu(input, "tanh")
-
-
-def _silu(self: Any, input: Tensor) -> Tensor:
-    return functional.silu(input)
-
-
-def _mish(self: Any, input: Tensor) -> Tensor:
-    return functional.mish(input)
+def _gelu_tanh(self: Any, x: Tensor) -> Tensor:
+    return functional.gelu(x, "tanh")
 
 
 def _conv1d(self: Any, x: Tensor) -> Any:
@@ -62,21 +53,13 @@ def reads_in_place(weight: Tensor) -> bool:
     return weight.is_cpu or weight.t().is_contiguous()
 
 
-# What TorchScript compiles. It can't compile all of the originals.
+# For the classes whose own `forward` TorchScript can't always compile.
 def _scripted_gelu(self: Any, input: Tensor) -> Tensor:
     return F.gelu(input)
 
 
 def _scripted_gelu_tanh(self: Any, input: Tensor) -> Tensor:
     return F.gelu(input, approximate="tanh")
-
-
-def _scripted_silu(self: Any, input: Tensor) -> Tensor:
-    return F.silu(input)
-
-
-def _scripted_mish(self: Any, input: Tensor) -> Tensor:
-    return F.mish(input)
 
 
 def _scripted_conv1d(self: Any, x: Tensor) -> Tensor:
@@ -102,49 +85,42 @@ def _is_usual_formula(module: Any) -> bool:
 
 
 class _Recipe(NamedTuple):
-    """Our `forward` for a class, and the arguments of `stands_in`."""
+    """Our `forward` for a class, and the other arguments of `stand_in`."""
 
     forward: Callable[[Any, Tensor], Tensor]
-    scripted: Callable[[Any, Tensor], Tensor] | None
     calls: tuple[tuple[Any, str], ...] = ()
     holds: Callable[[Any], bool] | None = None
+    scripted: Callable[[Any, Tensor], Tensor] | None = None
 
 
-_TANH_FORMULA = _Recipe(_gelu_tanh, _scripted_gelu_tanh, ((torch, "tanh"), (torch, "pow")), _is_usual_formula)
+_TANH_FORMULA = _Recipe(_gelu_tanh, ((torch, "tanh"), (torch, "pow")), _is_usual_formula)
 _RECIPES = {
-    "transformers.activations.GELUActivation": _Recipe(_gelu, _scripted_gelu, (), _holding("gelu")),
-    "transformers.activations.AccurateGELUActivation": _TANH_FORMULA,
-    "transformers.activations.FastGELUActivation": _TANH_FORMULA,
-    "transformers.activations.GELUTanh": _Recipe(
-        _gelu_tanh, _scripted_gelu_tanh, (), _holding("gelu", approximate="tanh")
-    ),
-    "transformers.activations.NewGELUActivation": _TANH_FORMULA,
-    "transformers.activations.PytorchGELUTanh": _Recipe(_gelu_tanh, _scripted_gelu_tanh, ((F, "gelu"),)),
-    "transformers.activations.MishActivation": _Recipe(_mish, _scripted_mish, (), _holding("mish")),
-    "transformers.activations.SiLUActivation": _Recipe(_silu, _scripted_silu, ((F, "silu"),)),
-    "transformers.pytorch_utils.Conv1D": _Recipe(_conv1d, _scripted_conv1d, ((torch, "addmm"),)),
+    "activations.AccurateGELUActivation": _TANH_FORMULA,
+    "activations.FastGELUActivation": _TANH_FORMULA,
+    "activations.GELUActivation": _Recipe(_gelu, (), _holding("gelu"), _scripted_gelu),
+    "activations.GELUTanh": _Recipe(_gelu_tanh, (), _holding("gelu", approximate="tanh"), _scripted_gelu_tanh),
+    "activations.MishActivation": _Recipe(lambda self, x: functional.mish(x), (), _holding("mish")),
+    "activations.NewGELUActivation": _TANH_FORMULA,
+    "activations.PytorchGELUTanh": _Recipe(_gelu_tanh, ((F, "gelu"),)),
+    "activations.SiLUActivation": _Recipe(lambda self, x: functional.silu(x), ((F, "silu"),)),
+    "pytorch_utils.Conv1D": _Recipe(_conv1d, ((torch, "addmm"),), None, _scripted_conv1d),
 }
-
-
-def replacement_for(original: type) -> type[nn.Module] | None:
-    """Our subclass of exactly `original`, torch's or foreign, if there is one."""
-    if not _is_foreign(original):
-        return REPLACEMENTS.get(original)
-    # Threads that make one at the same time must all get the same.
-    return SUBCLASSES.get(original) or SUBCLASSES.setdefault(original, _subclass(original))
+_PROBES = (-1000.0, -30.0, -5.0, -2.5, -1.0, -0.25, 0.0, 0.25, 1.0, 2.5, 5.0, 30.0, 1000.0)
 
 
 def is_known(kind: type) -> bool:
-    """Whether `kind` has a replacement. This doesn't make it."""
-    return kind in REPLACEMENTS or _is_foreign(kind)
+    """Whether exactly this class, torch's or foreign, has a replacement."""
+    return kind in SUBCLASSES or bool(_recipe_for(kind)) or may_be_rms_norm(kind)
 
 
-def _is_foreign(kind: type) -> bool:
-    return bool(_recipe_for(kind)) or may_be_rms_norm(kind)
+def replacement_for(known: type[nn.Module]) -> type[nn.Module]:
+    """Our subclass of a class that `is_known`."""
+    return SUBCLASSES.get(known) or _subclass(known)
 
 
-def _recipe_for(original: type) -> _Recipe | None:
-    return _RECIPES.get(f"{original.__module__}.{original.__qualname__}")
+def _recipe_for(kind: type) -> _Recipe | None:
+    package, _, path = f"{kind.__module__}.{kind.__qualname__}".partition(".")
+    return _RECIPES.get(path) if package == "transformers" else None
 
 
 def difference(module: nn.Module) -> str | None:
@@ -166,15 +142,11 @@ def difference(module: nn.Module) -> str | None:
         return ANOTHER_FUNCTION
 
 
-_PROBES = (-1000.0, -30.0, -5.0, -2.5, -1.0, -0.25, 0.0, 0.25, 1.0, 2.5, 5.0, 30.0, 1000.0)
-
-
 def _subclass(original: type[nn.Module]) -> type[nn.Module]:
-    recipe = _recipe_for(original) or _Recipe(
-        foreign_norms.forward_for(original), None, calls_of(original), foreign_norms.is_eager
+    # `torch.compile` is shown a norm's own `forward` alone.
+    ours, calls, holds, scripted = _recipe_for(original) or _Recipe(
+        foreign_norms.forward_for(original), calls_of(original), lambda module: not is_dynamo_compiling()
     )
-
-    ours = recipe.forward
 
     def forward(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         # The original takes other steps than our op's reference, which shows in a trace and in other dtypes.
@@ -185,15 +157,14 @@ def _subclass(original: type[nn.Module]) -> type[nn.Module]:
         return forward_of(original)(self, *args, **kwargs)
 
     def reduce(self: nn.Module, protocol: int) -> Any:
-        if type(self) is not kind:
-            return super(kind, self).__reduce_ex__(protocol)
+        if type(self) is not SUBCLASSES[original]:
+            return super(SUBCLASSES[original], self).__reduce_ex__(protocol)
         # Pickle can't find this class by name, so it is told how to make it.
         return _blank, (original,), self.__getstate__()
 
-    kind: type[nn.Module] = type(original.__name__, (original,), {"forward": forward, "__reduce_ex__": reduce})
-    return stands_in(*recipe.calls, scripted=recipe.scripted, holds=recipe.holds)(kind)
+    return stand_in(original, forward, *calls, holds=holds, scripted=scripted, __reduce_ex__=reduce)
 
 
 def _blank(original: type[nn.Module]) -> nn.Module:
     """Saved models name this function, so it can't be moved or renamed."""
-    return object.__new__(replacement_for(original) or original)
+    return object.__new__(replacement_for(original) if is_known(original) else original)

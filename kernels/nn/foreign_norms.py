@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.compiler import is_dynamo_compiling
 
 from foretune.kernels.factory import CallSite
 from foretune.kernels.nn.norm_probe import ANOTHER_FUNCTION, Form, calls_of, form_of, is_changed_by
@@ -63,11 +62,6 @@ def forward_for(original: type) -> Callable[[Any, Tensor], Any]:
         return forward_of(original)(self, x)
 
     return forward
-
-
-def is_eager(module: nn.Module) -> bool:
-    """`torch.compile` is shown the original alone."""
-    return not is_dynamo_compiling()
 
 
 def difference(module: nn.Module) -> str | None:

@@ -1,7 +1,6 @@
-"""Torch's modules with our kernels. Each adds no state, so a module can change between the two classes.
+"""Torch's modules with our kernels. Saved models name this file, so it can't be moved.
 
-Each names the functions that torch's `forward` calls, and gives way if one of them is replaced. Saved models name
-this file, so it can't be moved.
+Each line has torch's class, our `forward`, and the functions that torch's `forward` calls.
 """
 
 from typing import Any
@@ -10,193 +9,61 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from foretune.kernels.dispatch import functional
-from foretune.kernels.nn.standing_in import stands_in
+from foretune.kernels.dispatch import functional as ours
+from foretune.kernels.nn.standing_in import SUBCLASSES, stand_in
 
 
-@stands_in((F, "elu"))
-class ELU(nn.ELU):
-    """`torch.nn.ELU`, on `foretune.elu`."""
-
-    def forward(self, input: Tensor) -> Tensor:
-        return functional.elu(input, self.alpha, self.inplace)
+def _hardtanh(m: Any, input: Tensor) -> Any:
+    return ours.hardtanh(input, m.min_val, m.max_val, m.inplace)
 
 
-@stands_in((F, "gelu"))
-class GELU(nn.GELU):
-    """`torch.nn.GELU`, on `foretune.gelu`."""
-
-    def forward(self, input: Tensor) -> Tensor:
-        return functional.gelu(input, approximate=self.approximate)
+def _leaky_relu(m: Any, input: Tensor) -> Any:
+    return ours.leaky_relu(input, m.negative_slope, m.inplace)
 
 
-@stands_in((F, "hardsigmoid"))
-class Hardsigmoid(nn.Hardsigmoid):
-    """`torch.nn.Hardsigmoid`, on `foretune.hardsigmoid`."""
-
-    def forward(self, input: Tensor) -> Tensor:
-        return functional.hardsigmoid(input, self.inplace)
+def _layer_norm(m: Any, input: Tensor) -> Any:
+    return ours.layer_norm(input, m.normalized_shape, m.weight, m.bias, m.eps)
 
 
-@stands_in((F, "hardswish"))
-class Hardswish(nn.Hardswish):
-    """`torch.nn.Hardswish`, on `foretune.hardswish`."""
-
-    def forward(self, input: Tensor) -> Tensor:
-        return functional.hardswish(input, self.inplace)
+def _rms_norm(m: Any, x: Tensor) -> Any:
+    return ours.rms_norm(x, m.normalized_shape, m.weight, m.eps)
 
 
-@stands_in((F, "hardtanh"))
-class Hardtanh(nn.Hardtanh):
-    """`torch.nn.Hardtanh`, on `foretune.hardtanh`."""
-
-    def forward(self, input: Tensor) -> Tensor:
-        return functional.hardtanh(input, self.min_val, self.max_val, self.inplace)
+def _cross_entropy(m: Any, input: Tensor, target: Tensor) -> Any:
+    return ours.cross_entropy(input, target, m.weight, None, m.ignore_index, None, m.reduction, m.label_smoothing)
 
 
-@stands_in((F, "leaky_relu"))
-class LeakyReLU(nn.LeakyReLU):
-    """`torch.nn.LeakyReLU`, on `foretune.leaky_relu`."""
-
-    def forward(self, input: Tensor) -> Tensor:
-        return functional.leaky_relu(input, self.negative_slope, self.inplace)
-
-
-@stands_in((F, "linear"))
-class Linear(nn.Linear):
-    """`torch.nn.Linear`, on `foretune.linear`."""
-
-    def forward(self, input: Tensor) -> Tensor:
-        return functional.linear(input, self.weight, self.bias)
-
-
-@stands_in((F, "mish"))
-class Mish(nn.Mish):
-    """`torch.nn.Mish`, on `foretune.mish`."""
-
-    def forward(self, input: Tensor) -> Tensor:
-        return functional.mish(input, self.inplace)
-
-
-@stands_in((F, "relu"), (torch, "relu"), (torch, "relu_"))
-class ReLU(nn.ReLU):
-    """`torch.nn.ReLU`, on `foretune.relu`."""
-
-    def forward(self, input: Tensor) -> Tensor:
-        return functional.relu(input, self.inplace)
-
-
-@stands_in((F, "hardtanh"))
-class ReLU6(nn.ReLU6):
-    """`torch.nn.ReLU6`, on `foretune.hardtanh`."""
-
-    def forward(self, input: Tensor) -> Tensor:
-        return functional.hardtanh(input, self.min_val, self.max_val, self.inplace)
-
-
-@stands_in((F, "selu"), (torch, "selu"), (torch, "selu_"))
-class SELU(nn.SELU):
-    """`torch.nn.SELU`, on `foretune.selu`."""
-
-    def forward(self, input: Tensor) -> Tensor:
-        return functional.selu(input, self.inplace)
-
-
-@stands_in((F, "silu"))
-class SiLU(nn.SiLU):
-    """`torch.nn.SiLU`, on `foretune.silu`."""
-
-    def forward(self, input: Tensor) -> Tensor:
-        return functional.silu(input, self.inplace)
-
-
-@stands_in((torch, "sigmoid"))
-class Sigmoid(nn.Sigmoid):
-    """`torch.nn.Sigmoid`, on `foretune.sigmoid`."""
-
-    def forward(self, input: Tensor) -> Tensor:
-        return functional.sigmoid(input)
-
-
-@stands_in((F, "softplus"))
-class Softplus(nn.Softplus):
-    """`torch.nn.Softplus`, on `foretune.softplus`."""
-
-    def forward(self, input: Tensor) -> Tensor:
-        return functional.softplus(input, self.beta, self.threshold)
-
-
-@stands_in((torch, "tanh"))
-class Tanh(nn.Tanh):
-    """`torch.nn.Tanh`, on `foretune.tanh`."""
-
-    def forward(self, input: Tensor) -> Tensor:
-        return functional.tanh(input)
-
-
-def _has_dim(module: Any) -> bool:
+def _has_dim(m: Any) -> bool:
     """Without one, torch chooses a dim and warns the caller."""
-    return module.dim is not None
+    return m.dim is not None
 
 
-@stands_in((F, "softmax"), holds=_has_dim)
-class Softmax(nn.Softmax):
-    """`torch.nn.Softmax`, on `foretune.softmax`."""
-
-    def forward(self, input: Tensor) -> Tensor:
-        return functional.softmax(input, self.dim)
+def _by_way_of_torch(name: str) -> list[tuple[Any, str]]:
+    """For a function of `F` that calls torch's of that name, or its form that works in place."""
+    return [(F, name), *[(torch, each) for each in (name, f"{name}_") if hasattr(torch, each)]]
 
 
-@stands_in((F, "log_softmax"), holds=_has_dim)
-class LogSoftmax(nn.LogSoftmax):
-    """`torch.nn.LogSoftmax`, on `foretune.log_softmax`."""
-
-    def forward(self, input: Tensor) -> Tensor:
-        return functional.log_softmax(input, self.dim)
-
-
-@stands_in((F, "layer_norm"), (torch, "layer_norm"))
-class LayerNorm(nn.LayerNorm):
-    """`torch.nn.LayerNorm`, on `foretune.layer_norm`."""
-
-    def forward(self, input: Tensor) -> Tensor:
-        return functional.layer_norm(input, self.normalized_shape, self.weight, self.bias, self.eps)
-
-
-@stands_in((F, "rms_norm"), (torch, "rms_norm"))
-class RMSNorm(nn.RMSNorm):
-    """`torch.nn.RMSNorm`, on `foretune.rms_norm`."""
-
-    def forward(self, x: Tensor) -> Tensor:
-        return functional.rms_norm(x, self.normalized_shape, self.weight, self.eps)
-
-
-@stands_in((F, "cross_entropy"))
-class CrossEntropyLoss(nn.CrossEntropyLoss):
-    """`torch.nn.CrossEntropyLoss`, on `foretune.cross_entropy`."""
-
-    def forward(self, input: Tensor, target: Tensor) -> Tensor:
-        rest = self.weight, None, self.ignore_index, None, self.reduction, self.label_smoothing
-        return functional.cross_entropy(input, target, *rest)
-
-
-_ROWWISE = (CrossEntropyLoss, LayerNorm, LogSoftmax, RMSNorm, Softmax)
-_ACTIVATIONS = (
-    ELU,
-    GELU,
-    Hardsigmoid,
-    Hardswish,
-    Hardtanh,
-    LeakyReLU,
-    Mish,
-    ReLU,
-    ReLU6,
-    SELU,
-    SiLU,
-    Sigmoid,
-    Softplus,
-    Tanh,
+CrossEntropyLoss = stand_in(nn.CrossEntropyLoss, _cross_entropy, (F, "cross_entropy"))
+ELU = stand_in(nn.ELU, lambda m, input: ours.elu(input, m.alpha, m.inplace), (F, "elu"))
+GELU = stand_in(nn.GELU, lambda m, input: ours.gelu(input, m.approximate), (F, "gelu"))
+Hardsigmoid = stand_in(nn.Hardsigmoid, lambda m, input: ours.hardsigmoid(input, m.inplace), (F, "hardsigmoid"))
+Hardswish = stand_in(nn.Hardswish, lambda m, input: ours.hardswish(input, m.inplace), (F, "hardswish"))
+Hardtanh = stand_in(nn.Hardtanh, _hardtanh, (F, "hardtanh"))
+LayerNorm = stand_in(nn.LayerNorm, _layer_norm, *_by_way_of_torch("layer_norm"))
+LeakyReLU = stand_in(nn.LeakyReLU, _leaky_relu, (F, "leaky_relu"))
+Linear = stand_in(nn.Linear, lambda m, input: ours.linear(input, m.weight, m.bias), (F, "linear"))
+LogSoftmax = stand_in(
+    nn.LogSoftmax, lambda m, input: ours.log_softmax(input, m.dim), (F, "log_softmax"), holds=_has_dim
 )
+Mish = stand_in(nn.Mish, lambda m, input: ours.mish(input, m.inplace), (F, "mish"))
+RMSNorm = stand_in(nn.RMSNorm, _rms_norm, *_by_way_of_torch("rms_norm"))
+ReLU = stand_in(nn.ReLU, lambda m, input: ours.relu(input, m.inplace), *_by_way_of_torch("relu"))
+ReLU6 = stand_in(nn.ReLU6, _hardtanh, (F, "hardtanh"))
+SELU = stand_in(nn.SELU, lambda m, input: ours.selu(input, m.inplace), *_by_way_of_torch("selu"))
+SiLU = stand_in(nn.SiLU, lambda m, input: ours.silu(input, m.inplace), (F, "silu"))
+Sigmoid = stand_in(nn.Sigmoid, lambda m, input: ours.sigmoid(input), (torch, "sigmoid"))
+Softmax = stand_in(nn.Softmax, lambda m, input: ours.softmax(input, m.dim), (F, "softmax"), holds=_has_dim)
+Softplus = stand_in(nn.Softplus, lambda m, input: ours.softplus(input, m.beta, m.threshold), (F, "softplus"))
+Tanh = stand_in(nn.Tanh, lambda m, input: ours.tanh(input), (torch, "tanh"))
 
-REPLACEMENTS: dict[type, type[nn.Module]] = {ours.__bases__[0]: ours for ours in (*_ACTIVATIONS, *_ROWWISE, Linear)}
-"""Each class above, by torch's."""
+CLASSES = {kind.__name__: kind for kind in SUBCLASSES.values() if kind.__module__ == __name__}

@@ -16,7 +16,7 @@ from foretune.kernels.errors import UsageError
 from foretune.kernels.nn.foreign import difference, is_known, replacement_for
 from foretune.kernels.nn.norm_probe import may_be_rms_norm
 from foretune.kernels.nn.outlook import Outlook, outlook_for
-from foretune.kernels.nn.standing_in import MARK
+from foretune.kernels.nn.standing_in import MARK, SUBCLASSES
 from foretune.kernels.torch_internals import as_in_a_new_thread, never_compiled_alone
 
 
@@ -61,32 +61,28 @@ def _counted(names: Iterable[str]) -> str:
 @never_compiled_alone
 def patch(model: nn.Module) -> PatchReport:
     """Make the modules of `model` that Foretune has an equivalent for run its kernels, in place."""
+    report = PatchReport()
     # Modules are tried on real numbers, which no tracer, fake mode or autocast of the caller's may touch.
     with as_in_a_new_thread():
-        return _patch(model)
-
-
-def _patch(model: nn.Module) -> PatchReport:
-    report = PatchReport()
-    for name, module in _modules(model, "patch"):
-        kind = type(module)
-        if may_be_rms_norm(kind) and any(True for _ in module.children()):
-            continue  # A whole layer, such as `Wav2Vec2EncoderStableLayerNorm`.
-        if not is_known(kind):
+        for name, module in _modules(model, "patch"):
+            kind, is_leaf = type(module), not list(module.children())
+            if may_be_rms_norm(kind) and not is_leaf:
+                continue  # A whole layer, such as `Wav2Vec2EncoderStableLayerNorm`.
             known = next(filter(is_known, kind.__mro__), None)
-            if known and replacement_for(known) is not kind and MARK not in vars(module):
-                report.skipped[name] = f"{kind.__name__} is an unknown subclass of {known.__name__}"
-            elif not known and (list(module.parameters(recurse=False)) or not list(module.children())):
-                report.left[name] = kind.__name__
-        elif "forward" in vars(module) and not _saved_forwards(module):
-            report.skipped[name] = "its forward has been replaced"
-        elif how := difference(module):
-            report.skipped[name] = f"this {kind.__name__} {how}"
-        elif ours := replacement_for(kind):
-            _change_class(module, ours)
-            vars(module)[MARK] = True
-            report.swapped[name] = kind.__name__
-            report._outlooks[name] = outlook_for(module, model)
+            if known is None:
+                if is_leaf or list(module.parameters(recurse=False)):
+                    report.left[name] = kind.__name__
+            elif known is not kind:
+                if SUBCLASSES.get(known) is not kind and MARK not in vars(module):
+                    report.skipped[name] = f"{kind.__name__} is an unknown subclass of {known.__name__}"
+            elif "forward" in vars(module) and not _saved_forwards(module):
+                report.skipped[name] = "its forward has been replaced"
+            elif how := difference(module):
+                report.skipped[name] = f"this {kind.__name__} {how}"
+            else:
+                _change_class(module, replacement_for(kind))
+                vars(module)[MARK] = True
+                report.swapped[name], report._outlooks[name] = kind.__name__, outlook_for(module, model)
     return report
 
 
@@ -98,7 +94,7 @@ def unpatch(model: nn.Module) -> PatchReport:
             continue
         kind = type(module)
         original = kind.__bases__[0]
-        if replacement_for(original) is kind:
+        if SUBCLASSES.get(original) is kind:
             _change_class(module, original)
             vars(module).pop(MARK, None)
             report.swapped[name] = original.__name__
@@ -111,7 +107,7 @@ def _modules(model: nn.Module, verb: str) -> Iterator[tuple[str, nn.Module]]:
     if not isinstance(model, nn.Module):
         given = f"the class {model.__name__}" if isinstance(model, type) else f"a {type(model).__name__}"
         raise UsageError(f"{verb} takes a torch.nn.Module, not {given}")
-    yield from model.named_modules()
+    return model.named_modules()
 
 
 def _change_class(module: nn.Module, kind: type[nn.Module]) -> None:

@@ -1,4 +1,4 @@
-"""When a module of ours stands in for the original, and when the original's `forward` must run.
+"""Making the subclass that stands in for a module's class, and knowing when the original's `forward` must run.
 
 Ours computes what the original class does as its library ships it. A program may replace that class's `forward`,
 or a function that it calls, at any time. So each call checks, and otherwise does what an unpatched module would.
@@ -6,7 +6,7 @@ or a function that it calls, at any time. So each call checks, and otherwise doe
 
 from collections.abc import Callable
 from types import FunctionType
-from typing import Any, TypeVar
+from typing import Any
 
 from torch import nn
 from torch.compiler import is_dynamo_compiling
@@ -14,59 +14,56 @@ from torch.compiler import is_dynamo_compiling
 from foretune.kernels.ops.references import as_shipped
 from foretune.kernels.torch_internals import filed_under_torch, function_modes, is_rewritten, never_compiled_alone
 
-AClass = TypeVar("AClass", bound=type[nn.Module])
-
 MARK = "_foretune_patched"
 """Tells a swapped module from one that was built as a `foretune.nn` class, also in copies and pickles."""
 
 SUBCLASSES: dict[type, type[nn.Module]] = {}
-"""Ours, by the foreign class that each was made for."""
+"""Ours, by the class that each was made for."""
 
 
-def stands_in(
+def stand_in(
+    original: Any,
+    ours: Callable[..., Any],
     *calls: tuple[Any, str],
-    scripted: Callable[..., Any] | None = None,
     holds: Callable[[Any], bool] | None = None,
-) -> Callable[[AClass], AClass]:
-    """Make a subclass's `forward` give way to its base's, whenever that is no longer the one that was shipped.
+    scripted: Callable[..., Any] | None = None,
+    **members: Any,
+) -> type[nn.Module]:
+    """The subclass of `original` whose `forward` is `ours`. It adds no state, so a module can change between the two.
 
-    `calls` are the functions that the base's `forward` looks up, each as a Python module and a name. `holds` tests
-    an instance that keeps its function in an attribute. TorchScript compiles `scripted`, or the base's `forward`.
+    `calls` are the functions that the original's `forward` looks up, each as an owner and a name. `holds` says whether
+    ours is right for an instance. TorchScript compiles `scripted`, or else the original's `forward`.
     """
+    ours, inherited = never_compiled_alone(ours), original.forward
+    watched = tuple((owner, name, as_shipped(owner, name)) for owner, name in ((original, "forward"), *calls))
 
-    def decorate(kind: AClass) -> AClass:
-        original: Any = kind.__bases__[0]
-        ours, inherited = never_compiled_alone(kind.forward), original.forward
-        watched = tuple((owner, name, as_shipped(owner, name)) for owner, name in ((original, "forward"), *calls))
+    @never_compiled_alone
+    def is_intact(module: nn.Module) -> bool:
+        for owner, name, shipped in watched:
+            if getattr(owner, name) is not shipped and not _is_restored(owner, name, kind):
+                return False
+        return not (function_modes() and is_rewritten()) and (holds is None or holds(module))
 
-        @never_compiled_alone
-        def is_intact(module: nn.Module) -> bool:
-            for owner, name, shipped in watched:
-                if getattr(owner, name) is not shipped and not _is_restored(owner, name, kind):
-                    return False
-            return not (function_modes() and is_rewritten()) and (holds is None or holds(module))
+    # A replacement may take other arguments. This can use no global, since it is given those of `source`.
+    def forward(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if is_intact(self):
+            return ours(self, *args, **kwargs)
+        # A program may have put this very function on the original class, to patch every instance at once.
+        theirs = inherited if original.forward is kind.forward else original.forward
+        return theirs(self, *args, **kwargs)
 
-        # A replacement may take other arguments. This can use no global, since it is given those of `source`.
-        def forward(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-            if is_intact(self):
-                return ours(self, *args, **kwargs)
-            # A program may have put this very function on the original class, to patch every instance at once.
-            theirs = inherited if original.forward is kind.forward else original.forward
-            return theirs(self, *args, **kwargs)
+    def prepare_scriptable(self: nn.Module) -> nn.Module:
+        # TorchScript reads source and runs no check, so it must be shown the class that has the replacement.
+        if type(self) is kind and not is_intact(self):
+            self.__class__ = original
+            vars(self).pop(MARK, None)
+        return self
 
-        def prepare_scriptable(self: nn.Module) -> nn.Module:
-            # TorchScript reads source and runs no check, so it must be shown the class that has the replacement.
-            if type(self) is kind and not is_intact(self):
-                self.__class__ = original
-                vars(self).pop(MARK, None)
-            return self
-
-        source = scripted or (inherited if isinstance(inherited, FunctionType) else ours)
-        kind.forward = _passing_for(source, forward, kind)
-        kind.__prepare_scriptable__ = prepare_scriptable  # type: ignore[attr-defined]
-        return kind
-
-    return decorate
+    members |= {"__module__": ours.__module__, "__doc__": f"`{original.__name__}`, on Foretune's kernels."}
+    kind: Any = type(original.__name__, (original,), members | {"__prepare_scriptable__": prepare_scriptable})
+    kind.forward = _passing_for(scripted or (inherited if isinstance(inherited, FunctionType) else ours), forward, kind)
+    # Threads that make one at the same time must all get the same.
+    return SUBCLASSES.setdefault(original, kind)
 
 
 def forward_of(original: Any) -> Any:

@@ -5,45 +5,35 @@ torch's fused transformer layers, and stay in a model that is copied or pickled.
 """
 
 import sys
-import weakref
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import Any
+from weakref import WeakKeyDictionary
 
-import torch
 from torch.nn import Module
 
 from foretune.kernels.torch_internals import ENGINE_FRAME, MODULE_FRAME, running_node
 
 _TAG = "foretune.module"
 
-_names_by_root: "weakref.WeakKeyDictionary[Module, weakref.WeakKeyDictionary[Module, str]]" = (
-    weakref.WeakKeyDictionary()
-)
+_names_by_root: WeakKeyDictionary[Module, WeakKeyDictionary[Module, str]] = WeakKeyDictionary()
 
 
-class Caller(NamedTuple):
-    module: str
-    """Its path from the outermost running module, such as `Sequential.0`. Empty outside any module."""
-    stage: str
-    """`forward` or `backward`."""
-
-
-def find_caller() -> Caller:
+def find_caller() -> tuple[str, str]:
+    """The path from the outermost running module to the innermost, if any runs, and `forward` or `backward`."""
     node, modules = running_node(), _running_modules()
     if node is None:
-        return Caller(_name(modules[0], modules[-1]) if modules else "", "forward")
+        return _name(modules[0], modules[-1]) if modules else "", "forward"
     if not modules:
-        return Caller(node.metadata.get(_TAG, ""), "backward")
+        return node.metadata.get(_TAG, ""), "backward"
     # A checkpointed block runs again here, without the model around it.
     known = (names[modules[0]] for names in list(_names_by_root.values()) if modules[0] in names)
-    return Caller(next(known, None) or _name(modules[0], modules[-1]), "backward")
+    return next(known, None) or _name(modules[0], modules[-1]), "backward"
 
 
-def tag(result: object, caller: Caller) -> None:
+def tag(result: Any, module: str) -> None:
     """Let the backward pass of `result` know its module. The stack won't, and it may be another thread's."""
-    if caller.module and isinstance(result, torch.Tensor) and result.grad_fn is not None:
-        node: Any = result.grad_fn
-        node.metadata[_TAG] = caller.module
+    if module and (node := getattr(result, "grad_fn", None)):
+        node.metadata[_TAG] = module
 
 
 def _running_modules() -> list[Module]:
@@ -63,7 +53,7 @@ def _name(module: Module, root: Module) -> str:
     names = _names_by_root.get(root)
     if names is None or module not in names:
         prefix = type(root).__name__
-        names = weakref.WeakKeyDictionary({child: name for name, child in root.named_modules(prefix=prefix)})
+        names = WeakKeyDictionary({child: name for name, child in root.named_modules(prefix=prefix)})
         # One that the root calls but doesn't own has no path.
         names.setdefault(module, f"{prefix}.<{type(module).__name__}>")
         _names_by_root[root] = names

@@ -1,9 +1,9 @@
 """The profiler's rows as tables of plain text."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Sequence
 
-from foretune.kernels.observe.profiler import StageRow
+from foretune.kernels.observe.profiler import StageRow, Tally
 
 _HEADERS = ("module", "op", "stage", "calls", "total us", "mean us", "bytes", "GB/s", "share", "config")
 _FIGURES = range(3, 9)
@@ -20,39 +20,22 @@ def profile_table(rows: Sequence[StageRow], most: int | None = None) -> str:
 
 
 def _totals(rows: Sequence[StageRow]) -> list[StageRow]:
-    groups = defaultdict(list)
+    groups, totals = defaultdict(list), []
     for row in rows:
         groups[row["op"], row["stage"]].append(row)
-    return sorted(map(_total, groups.values()), key=lambda row: -row["total_us"])
-
-
-def _total(rows: Sequence[StageRow]) -> StageRow:
-    calls, total_us = sum(row["calls"] for row in rows), sum(row["total_us"] for row in rows)
-    moved, sources = sum(row["bytes"] for row in rows), sum((Counter(row["sources"]) for row in rows), Counter[str]())
-    return StageRow(
-        module=f"all {len(rows):,}" if rows[1:] else rows[0]["module"],
-        op=rows[0]["op"],
-        stage=rows[0]["stage"],
-        calls=calls,
-        total_us=total_us,
-        mean_us=total_us / calls,
-        bytes=moved,
-        gb_per_s=moved / total_us / 1e3 if moved and total_us else None,
-        share=sum(row["share"] for row in rows),
-        sources=dict(sources.most_common()),
-    )
+    for (op, stage), group in groups.items():
+        tally, module = Tally(), f"all {len(group):,}" if group[1:] else group[0]["module"]
+        for row in group:
+            tally.add(row["total_us"], row["bytes"], row["sources"])
+        totals.append(tally.row(module, op, stage, sum(row["share"] for row in group)))
+    return sorted(totals, key=lambda row: -row["total_us"])
 
 
 def _table(rows: Sequence[StageRow]) -> str:
     lines = [_HEADERS, *map(_cells, rows)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    return "\n".join(
-        "  ".join(
-            cell.rjust(width) if column in _FIGURES else cell.ljust(width)
-            for column, (cell, width) in enumerate(zip(line, widths, strict=True))
-        ).rstrip()
-        for line in lines
-    )
+    columns = [f"{{:{'>' if index in _FIGURES else '<'}{width}}}" for index, width in enumerate(widths)]
+    return "\n".join("  ".join(columns).format(*line).rstrip() for line in lines)
 
 
 def _cells(row: StageRow) -> tuple[str, ...]:

@@ -4,92 +4,82 @@ import atexit
 import contextlib
 import os
 import threading
-import warnings
 from collections import Counter
-from collections.abc import Callable, Iterator
-from multiprocessing import util as process_exit
-from typing import TypeVar
+from collections.abc import Iterator
+from multiprocessing import util as workers
 
 from foretune.kernels.configs.workload import add_to_workload
-from foretune.kernels.errors import FileError, ForetuneWarning, UsageError
+from foretune.kernels.errors import FileError, UsageError, warn
 from foretune.kernels.observe import hook
 from foretune.kernels.problem import Problem
 
-T = TypeVar("T")
-
 # Servers and pool workers are ended by a signal, which runs no exit handler. So a recorder also saves as it
 # goes: at each new problem and every few seconds, while that has taken under a second plus 2% of its life.
-_SAVE_INTERVAL_NS = 5 * 10**9
-_FREE_SAVING_NS = 10**9
-_SAVING_SHARE = 0.02
+_SAVE_INTERVAL_NS, _FREE_SAVING_NS, _SAVING_SHARE = 5 * 10**9, 10**9, 0.02
 
 
-class _Recorder:
+class _Recorder(hook.Observer):
     """This process's counts for one file, however many blocks and threads record to it."""
 
     def __init__(self, path: str) -> None:
-        self.path = path
-        self.users: set[object] = set()
+        self._path, self.users = path, 0
         self.start_afresh()
 
     def start_afresh(self) -> None:
         self._lock = threading.RLock()
-        self._save_lock = threading.RLock()
         self._unsaved: Counter[Problem] = Counter()
-        self._in_flight: Counter[Problem] = Counter()
+        self._start_pacing()
+
+    def _start_pacing(self) -> None:
         self._seen: set[Problem] = set()
         self._started_ns = self._saved_ns = hook.now()
         self._saving_ns = 0
 
-    def watch(self, observed: hook.ObservedCall, run: Callable[[], T]) -> T:
-        result = run()
-        if observed.problem is not None:
-            self.note(observed.problem)
-        return result
+    def join(self) -> None:
+        with self._lock:
+            self.users += 1
+            if self not in hook.active:
+                self._start_pacing()
+                hook.active.add(self)
 
     def note(self, problem: Problem) -> None:
-        if self._count(problem):
-            # The counts are kept, and the last save reports the fault if it is still there.
-            with contextlib.suppress(FileError):
-                self.save()
-
-    def _count(self, problem: Problem) -> bool:
-        """Count a call, and say whether a save is due."""
         with self._lock:
             self._unsaved[problem] += 1
-            _save_when_worker_ends()
-            is_new = problem not in self._seen
+            now = hook.now()
+            is_due = problem not in self._seen or now - self._saved_ns > _SAVE_INTERVAL_NS
             self._seen.add(problem)
-        now = hook.now()
-        is_affordable = self._saving_ns < _FREE_SAVING_NS + _SAVING_SHARE * (now - self._started_ns)
-        return is_affordable and (is_new or now - self._saved_ns > _SAVE_INTERVAL_NS)
+            if is_due and self._saving_ns < _FREE_SAVING_NS + _SAVING_SHARE * (now - self._started_ns):
+                # The counts are kept, and the last save reports the fault if it is still there.
+                with contextlib.suppress(FileError):
+                    self._save()
+                self._saved_ns, self._saving_ns = now, self._saving_ns + hook.now() - now
 
-    def save(self) -> None:
-        """However this ends, Ctrl-C included, each call is either in the file or still here, and never both."""
-        with self._save_lock:
-            started = self._saved_ns = hook.now()
+    def leave(self, may_raise: bool = False) -> None:
+        """Save for a user that is done. Counts that two interrupts keep from the file are saved at exit."""
+        with self._lock:
+            self.users -= 1
+            if self.users <= 0:
+                hook.active.discard(self)
             try:
-                self._write()  # What an earlier save couldn't.
-                with self._lock:
-                    self._in_flight, self._unsaved = self._unsaved, Counter()
-                self._write()
-            finally:
-                self._saving_ns += hook.now() - started
+                try:
+                    self._save()
+                except KeyboardInterrupt:
+                    self._save()
+                    raise
+            except FileError as error:
+                if self.users <= 0:
+                    self._unsaved.clear()
+                if may_raise:
+                    raise
+                warn(f"{error}; recorded calls are lost")
 
-    def _write(self) -> None:
-        if self._in_flight:
-            add_to_workload(self.path, self._in_flight, self._in_flight.clear)
-
-    def save_or_warn(self) -> None:
-        try:
-            self.save()
-        except FileError as error:
-            warnings.warn(f"{error}; recorded calls are lost", ForetuneWarning, stacklevel=2)
+    def _save(self) -> None:
+        """However this ends, Ctrl-C included, each call is either in the file or still here, and never both."""
+        if self._unsaved:
+            add_to_workload(self._path, self._unsaved, self._unsaved.clear)
 
 
 _recorders: dict[str, _Recorder] = {}
-_lock = threading.RLock()
-_finalizer: process_exit.Finalize | None = None
 
 
 @contextlib.contextmanager
@@ -99,20 +89,15 @@ def record(path: str | os.PathLike[str]) -> Iterator[None]:
     It counts the calls of every thread, and of processes forked inside the block. A file that can't be written,
     or that holds something else, raises an error before the block starts.
     """
-    user, has_finished = object(), False
-    recorder = _join(path, user)
+    recorder, has_finished = _join(path), False
     try:
         yield
         has_finished = True
-        _leave(recorder, user, recorder.save)
-    except BaseException as error:
-        # The block's own error, or an interrupt of the last save.
-        if not (has_finished and isinstance(error, FileError)):
-            _leave(recorder, user, recorder.save_or_warn)
-        raise
+    finally:
+        recorder.leave(may_raise=has_finished)
 
 
-def _join(path: str | os.PathLike[str], user: object) -> _Recorder:
+def _join(path: str | os.PathLike[str]) -> _Recorder:
     name = os.fspath(path) if isinstance(path, str | os.PathLike) else None
     if not isinstance(name, str) or not name or "\0" in name:
         raise UsageError(f'record needs the path of a file, such as "workload.json", not {path!r:.60}')
@@ -122,53 +107,25 @@ def _join(path: str | os.PathLike[str], user: object) -> _Recorder:
     except FileNotFoundError:
         raise FileError(f"{name}: can't be saved: the working folder is gone") from None
     add_to_workload(file, {})
-    with _lock:
-        recorder = _recorders.setdefault(file, _Recorder(file))
-        recorder.users.add(user)
-        hook.attach(recorder)
+    recorder = _recorders.setdefault(file, _Recorder(file))
+    recorder.join()
     return recorder
 
 
-def _leave(recorder: _Recorder, user: object, save: Callable[[], None]) -> None:
-    """Safe to repeat. A recorder whose save is interrupted stays listed, so that it is saved again at exit."""
-    with _lock:
-        recorder.users.discard(user)
-        if not recorder.users:
-            hook.detach(recorder)
-    try:
-        save()
-    except FileError:
-        _forget(recorder)
-        raise
-    _forget(recorder)
-
-
-def _forget(recorder: _Recorder) -> None:
-    with _lock:
-        if not recorder.users and _recorders.get(recorder.path) is recorder:
-            del _recorders[recorder.path]
-
-
 def _save_all() -> None:
-    for recorder in list(_recorders.values()):
-        try:
-            recorder.save_or_warn()
-        except KeyboardInterrupt:  # The process is ending anyway, and a second one does stop it.
-            recorder.save_or_warn()
+    while _recorders:
+        _, recorder = _recorders.popitem()
+        with contextlib.suppress(KeyboardInterrupt):  # The process is ending anyway.
+            recorder.leave()
 
 
-def _save_when_worker_ends() -> None:
-    # A multiprocessing worker skips atexit. It also drops the finalizers that were made before it started, so
-    # each call checks.
-    global _finalizer
-    if _finalizer is None or not _finalizer.still_active():
-        _finalizer = process_exit.Finalize(None, _save_all, exitpriority=0)
+def _save_when_worker_ends(_: object = None) -> None:
+    """A multiprocessing worker skips atexit, and drops the finalizers that were made before it started."""
+    workers.Finalize(None, _save_all, exitpriority=0)
 
 
 def _after_fork() -> None:
     # The parent saves what it has counted, and a thread that held a lock doesn't exist here.
-    global _lock
-    _lock = threading.RLock()
     for recorder in _recorders.values():
         recorder.start_afresh()
 
@@ -176,12 +133,14 @@ def _after_fork() -> None:
 def _follow_environment() -> None:
     if path := os.environ.get("FORETUNE_RECORD"):
         try:
-            _join(path, "FORETUNE_RECORD")
+            _join(path)
         except FileError as error:
-            warnings.warn(f"FORETUNE_RECORD: {error}; nothing is recorded", ForetuneWarning, stacklevel=2)
+            warn(f"FORETUNE_RECORD: {error}; nothing is recorded")
 
 
 atexit.register(_save_all)
+_save_when_worker_ends()
+workers.register_after_fork(_save_all, _save_when_worker_ends)
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_after_fork)
 _follow_environment()

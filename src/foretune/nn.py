@@ -1,47 +1,12 @@
 """Drop-in subclasses of torch's modules that run Foretune's kernels."""
 
-from foretune.kernels.nn.modules import (
-    ELU,
-    GELU,
-    SELU,
-    CrossEntropyLoss,
-    Hardsigmoid,
-    Hardswish,
-    Hardtanh,
-    LayerNorm,
-    LeakyReLU,
-    Linear,
-    LogSoftmax,
-    Mish,
-    ReLU,
-    ReLU6,
-    RMSNorm,
-    Sigmoid,
-    SiLU,
-    Softmax,
-    Softplus,
-    Tanh,
-)
+import typing
 
-__all__ = [
-    "ELU",
-    "GELU",
-    "SELU",
-    "CrossEntropyLoss",
-    "Hardsigmoid",
-    "Hardswish",
-    "Hardtanh",
-    "LayerNorm",
-    "LeakyReLU",
-    "Linear",
-    "LogSoftmax",
-    "Mish",
-    "RMSNorm",
-    "ReLU",
-    "ReLU6",
-    "SiLU",
-    "Sigmoid",
-    "Softmax",
-    "Softplus",
-    "Tanh",
-]
+from foretune.kernels.nn.modules import CLASSES as _CLASSES
+
+if typing.TYPE_CHECKING:
+    # Each has the interface of torch's class, which a type checker can then let a program subclass.
+    from torch.nn import *  # noqa: F403
+else:
+    __all__ = list(_CLASSES)
+    globals().update(_CLASSES)

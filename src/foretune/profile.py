@@ -13,12 +13,12 @@ _MODULES_SHOWN = 10
 
 def enable() -> None:
     """Start profiling the calls of every thread. Figures add up until `reset`."""
-    hook.attach(PROFILER, innermost=True)
+    hook.active.add(PROFILER)
 
 
 def disable() -> None:
     """Stop profiling. The figures so far are kept."""
-    hook.detach(PROFILER)
+    hook.active.discard(PROFILER)
 
 
 def reset() -> None:
@@ -36,6 +36,6 @@ def format(rows: Sequence[StageRow] | None = None) -> str:
     if rows is not None:
         return profile_table(rows)
     table = profile_table(rows, _MODULES_SHOWN) if (rows := collect()) else ""
-    if hook.is_attached(PROFILER):
+    if PROFILER in hook.active:
         return table or "The profiler is on, and has seen no calls. Is the model patched, and not compiled?"
     return f"{table}\nThe profiler is off. Call foretune.profile.enable() to turn it on.".lstrip("\n")

@@ -58,18 +58,17 @@ def any_size(monkeypatch):
 
 @contextlib.contextmanager
 def watching():
-    class Watcher(list):
-        __hash__, __eq__ = object.__hash__, object.__eq__
-
+    class Watcher(hook.Observer):
         def watch(self, observed, run):
-            self.append((observed.op, observed.source))
+            seen.append((observed.op, observed.source))
             return run()
 
-    hook.attach(seen := Watcher())
+    seen = []
+    hook.active.add(watcher := Watcher())
     try:
         yield seen
     finally:
-        hook.detach(seen)
+        hook.active.discard(watcher)
 
 
 @pytest.mark.parametrize(("name", "shapes", "rest"), CALLS, ids=str)

@@ -19,7 +19,7 @@ from foretune.kernels.configs.config_file import save_entries
 from foretune.kernels.configs.entry import Entry
 from foretune.kernels.configs.lookup import choose
 from foretune.kernels.errors import UsageError
-from foretune.kernels.factory.plan import make_plan
+from foretune.kernels.factory.plan import make_form, make_plan
 from foretune.kernels.ops import get_op
 from foretune.kernels.ops.geometry import Product
 from foretune.kernels.problem import Problem
@@ -113,7 +113,7 @@ def test_an_entry_does_not_route_a_transposed_weight(config_dir, use, trusted, c
     save_entries(config_dir, host_model(), [entry])
     for transposed, is_ours in [(False, use == "kernel"), (True, trusted)]:
         tensors = tuple(operands(shape, torch.bfloat16, transposed))
-        plan = make_plan(LINEAR, tensors, (), choose)
+        plan = make_plan(make_form(LINEAR, tensors, ()), tensors, choose)
         assert (plan.launch is not None, plan.choice.config) == (is_ours, CONFIGS[1])
 
 
