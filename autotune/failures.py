@@ -1,29 +1,18 @@
 """The kinds of failure that a candidate, or a whole command, can meet."""
 
 import re
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, get_args
 
 from foretune.kernels.errors import CompileError, ForetuneError
 
-Kind = Literal[
-    "wrong",
-    "disputed",
-    "layout",
-    "unsteady",
-    "too large",
-    "dropped",
-    "compile",
-    "error",
-    "out of memory",
-    "illegal access",
-    "device error",
-    "crash",
-    "hang",
-]
+WrongKind = Literal["wrong", "disputed", "layout", "unsteady", "too large"]
 """`wrong` holds whichever config is right. `disputed` results differ from the default's, and no reference says who is
 right: configs that agree with each other have the same cause. One with another `layout` wrote more or fewer partial
 sums than the default, with the same totals. The bits of an `unsteady` one vary between runs. A probe above the tuned
 size may be `too large` for a config, which then gives a wrong result."""
+FatalKind = Literal["out of memory", "illegal access", "device error", "crash", "hang"]
+"""After one of these, the process can no longer be trusted."""
+Kind = WrongKind | FatalKind | Literal["dropped", "compile", "error"]
 
 # Torch and Triton raise plain RuntimeErrors for these, so only the words tell them apart.
 _NO_MEMORY = ("out of memory", "can't allocate memory", "not enough memory", "std::bad_alloc")
@@ -53,8 +42,7 @@ class Failure(NamedTuple):
 
     @property
     def spoils_process(self) -> bool:
-        """Whether the process in which it happened can no longer be trusted."""
-        return self.kind in ("out of memory", "illegal access", "device error", "crash", "hang")
+        return self.kind in get_args(FatalKind)
 
 
 class WrongResultError(ForetuneError):
@@ -67,6 +55,22 @@ class CandidateError(ForetuneError):
     def __init__(self, failure: Failure) -> None:
         super().__init__(failure)
         self.failure = failure
+
+
+class StepError(CandidateError):
+    """A failure, and the name of the step at which it happened, which may be empty."""
+
+    def __init__(self, failure: Failure, step: str = "") -> None:
+        super().__init__(failure)
+        self.step = step
+
+
+class ProblemError(ForetuneError):
+    """The problem can't be tuned, through no one candidate's fault."""
+
+
+class Stopped(BaseException):
+    """The run is ending. Not an `Exception`, so that it is never recorded against a candidate."""
 
 
 def failure_kind(error: BaseException) -> Kind:

@@ -61,6 +61,13 @@ class OpSpec(KernelSpec):
     def bytes_moved(self, problem: Problem) -> int:
         return self.op.traffic(problem.shape) * parse_dtype(problem.dtype).itemsize
 
+    def flops(self, problem: Problem) -> int | None:
+        return None if self.op.weight is None else self.op.flops(problem.shape)
+
+    def filling_problems(self, problem: Problem, model: DeviceModel) -> list[Problem]:
+        shapes = backends.backend_named(model.backend).filling_shapes(self.op)
+        return [problem.at(self.op.stored_shape(shape)) for shape in shapes]
+
     def space(self, problem: Problem, model: DeviceModel) -> list[Knobs]:
         configs = self.template(model).space(self.op, parse_dtype(problem.dtype), problem.shape, model)
         return [config.as_dict() for config in configs]

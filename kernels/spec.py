@@ -86,6 +86,14 @@ class KernelSpec(ABC):
         """What one call reads and writes, if that is known."""
         return None
 
+    def flops(self, problem: Problem) -> int | None:
+        """One call's arithmetic, if that is what its speed is judged by."""
+        return None
+
+    def filling_problems(self, problem: Problem, model: DeviceModel) -> list[Problem]:
+        """Larger ones of this kind, if the usual `problems` don't keep `model` busy."""
+        return []
+
     # Configs.
 
     @abstractmethod

@@ -10,10 +10,10 @@ import uuid
 import torch
 
 from foretune.autotune.arguments import add_options, whole_number
+from foretune.autotune.drivers.listed.local import LocalTuner
 from foretune.autotune.measure.timing import interleave
-from foretune.autotune.run.device_tuner import LocalTuner
-from foretune.autotune.run.task import TuningTask
 from foretune.autotune.selection import Selection
+from foretune.autotune.session.task import TuningTask
 from foretune.autotune.targets.registry import on_device
 from foretune.kernels.backends import parse_device
 from foretune.kernels.config import Shape

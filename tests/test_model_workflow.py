@@ -9,7 +9,7 @@ from foretune.kernels.backends import backend_named
 from foretune.kernels.backends.base import Timer
 from foretune.kernels.configs.workload import read_workload
 from foretune.kernels.factory import forget_plans
-from support.tuning import InProcessWorker
+from support.tuning import without_workers
 
 transformers = pytest.importorskip("transformers")
 
@@ -29,7 +29,7 @@ class EvenTimer(Timer):
     ("kind", "ops"), [("gpt2", {"gelu_tanh", "layer_norm", "linear_transposed"}), ("llama", {"silu", "rms_norm"})]
 )
 def test_tuned_model_writes_the_same_greedy_tokens(kind, ops, tmp_path, monkeypatch):
-    monkeypatch.setattr("foretune.autotune.run.device_tuner.ChildWorker", InProcessWorker)
+    without_workers(monkeypatch)
     monkeypatch.setattr(backend_named("cpu"), "timer", lambda device: EvenTimer())
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(kind, intermediate_size=32, **SIZES, **OTHER)

@@ -37,7 +37,7 @@ def run(args: argparse.Namespace) -> int:
         checker.check_coverage(workload)
     if args.measure:
         # Only now, since it loads the tuner.
-        from foretune.autotune.run.audit import measure_files
+        from foretune.autotune.drivers.listed.audit import measure_files
 
         with contextlib.redirect_stdout(sys.stderr):
             measure_files(checker, Selection.parse(args.op, args.dtype, args.shape), args.device)

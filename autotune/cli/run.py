@@ -3,7 +3,7 @@
 import argparse
 
 from foretune.autotune.arguments import command_of
-from foretune.autotune.program.command import become
+from foretune.autotune.drivers.program.command import become
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -5,30 +5,22 @@ import contextlib
 import math
 import os
 import sys
-from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
-from foretune.autotune.arguments import (
-    add_options,
-    command_of,
-    duration,
-    import_modules,
-    parse_devices,
-    split_names,
-    whole_number,
-)
-from foretune.autotune.run import budget
-from foretune.autotune.run.device_tuner import DeviceTuner, LocalTuner
-from foretune.autotune.run.output_file import TuningRequest
-from foretune.autotune.run.plan import group_workload, tunable
-from foretune.autotune.run.scheduler import TuningRun
-from foretune.autotune.run.summary import progress, report, say
+from foretune.autotune import arguments
+from foretune.autotune.arguments import add_options, duration, whole_number
+from foretune.autotune.drivers.listed.local import DeviceTuner, LocalTuner
+from foretune.autotune.drivers.listed.plan import plan
+from foretune.autotune.drivers.listed.scheduler import tune_listed
 from foretune.autotune.selection import Selection
-from foretune.kernels.configs.workload import read_workload
+from foretune.autotune.session import budget
+from foretune.autotune.session.folder import digest
+from foretune.autotune.session.report import report
+from foretune.autotune.session.task import Settings
 from foretune.kernels.errors import UsageError
 from foretune.kernels.folders import output_folder
-from foretune.kernels.problem import Problem
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -59,105 +51,54 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    deadline = budget.deadline_of(args.budget) if args.budget else math.inf
-    args.missing |= bool(args.budget)
-    if args.command:
-        return _tune_program(args, deadline)
+    settings = Settings(
+        out=str(_folder(args.out)),
+        missing=args.missing or bool(args.budget),
+        trials=args.trials,
+        seed=args.seed,
+        deadline=budget.deadline_of(args.budget) if args.budget else math.inf,
+    )
+    return _tune_program(args, settings) if args.command else _tune_listed(args, settings)
+
+
+def _tune_listed(args: argparse.Namespace, settings: Settings) -> int:
     if args.restarts is not None or args.exempt:
         raise UsageError("--restarts and --exempt are for tuning a program; give its command after --")
-    imports = args.imports or ()
-    with contextlib.ExitStack() as stack:
-        # Stdout is for the results, whatever Ray or the user's modules print.
-        stack.enter_context(contextlib.redirect_stdout(sys.stderr))
-        import_modules(imports)
-        request, calls = _request(args)
+    # Stdout is for the results, whatever Ray or the user's modules print.
+    with contextlib.redirect_stdout(sys.stderr), contextlib.ExitStack() as stack:
+        arguments.import_modules(imports := args.imports or ())
+        request = plan(settings, Selection.parse(args.op, args.dtype, args.shape), args.workload or ())
+        request = replace(request, run=digest((request, args.device, args.ray)))
         tuners: Sequence[DeviceTuner]
-        errors: list[str] = []
         if args.ray is None:
-            tuners = [LocalTuner(device, imports, say) for device in parse_devices(args.device)]
+            tuners, errors = [LocalTuner(device, imports) for device in arguments.parse_devices(args.device)], []
         else:
-            from foretune.autotune.run.cluster import cluster_tuners
+            from foretune.autotune.drivers.listed.cluster import cluster_tuners
 
             tuners, errors = stack.enter_context(cluster_tuners(args.ray, args.device, imports))
-        tuning = TuningRun(request, tuners, deadline)
-        if resumed := sum(map(len, tuning.outcomes.values())):
-            say(f"resuming an interrupted run: {resumed} done, {tuning.total} to go")
-        with progress(tuning) as advance:
-            tuning.execute(advance)
-    report(tuning, args.json, calls)
-    errors += (file.error for file in tuning.files.values() if file.error)
-    errors += (error for agenda in tuning.agendas.values() for error in agenda.errors)
-    for error in errors:
-        say(f"error: {error}")
-    failed = any(outcome.entry is None for outcomes in tuning.outcomes.values() for outcome in outcomes)
-    return int(failed or bool(errors))
+        results = tune_listed(request, tuners)
+    return int(not report(results, errors, args.json, calls=request.calls))
 
 
-def _request(args: argparse.Namespace) -> tuple[TuningRequest, Counter[Problem]]:
-    """What to tune, and the calls of any workload."""
-    selection = Selection.parse(args.op, args.dtype, args.shape)
-    problems: list[Problem] | None = None
-    calls = _recorded(args.workload or [], selection)
-    grouped = {head: sum(calls[each] for each in members) for head, members in group_workload(calls).items()}
-    if args.workload:
-        problems = list(grouped)
-    elif selection.ops:
-        problems = selection.problems()
-    elif not args.missing:
-        raise UsageError(
-            "say what to tune: --op relu, --op all, --workload FILE, -- COMMAND, or --missing for stale entries"
-        )
-    if problems == []:
-        raise UsageError("there is nothing to tune: no problem that can be tuned matches the options")
-    ranges = () if args.workload else selection.stored_ranges()
-    devices = f"{args.device} {args.ray}"
-    request = TuningRequest(
-        _folder(args),
-        selection,
-        problems,
-        args.missing,
-        bool(args.workload),
-        args.trials,
-        args.seed,
-        devices,
-        ranges=ranges,
-        calls=grouped,
-        recorded=list(calls),
-    )
-    return request, calls
-
-
-def _tune_program(args: argparse.Namespace, deadline: float) -> int:
+def _tune_program(args: argparse.Namespace, settings: Settings) -> int:
     # Here, since these need POSIX.
-    from foretune.autotune.program.exemptions import parse_exemptions
-    from foretune.autotune.program.session import Session
-    from foretune.autotune.program.tuning import tune_command
+    from foretune.autotune.drivers.program.exemptions import parse_exemptions
+    from foretune.autotune.drivers.program.session import Session
+    from foretune.autotune.drivers.program.tuning import tune_command
 
-    if args.command[0] != "--":
-        raise UsageError(
-            f"unexpected argument {args.command[0]!r}; a command goes after --; see `foretune tune --help`"
-        )
-    others = {"dtype": args.dtype, "shape": args.shape, "workload": args.workload, "import": args.imports}
-    for name, value in (others | {"device": args.device, "ray": args.ray}).items():
-        if value is not None:
-            raise UsageError(f"--{name} can't go with a command, which decides what is launched and where")
-    ops, exempt = split_names(args.op, "op"), [*map(":".join, parse_exemptions(args.exempt or ()))]
-    settings = Session("", "", "", str(_folder(args)), ops, exempt, args.missing, args.trials, args.seed, deadline)
-    return tune_command(command_of(args), settings, args.restarts or 0, args.json)
+    if (word := args.command[0]) != "--":
+        raise UsageError(f"unexpected argument {word!r}; a command goes after --; see `foretune tune --help`")
+    for name in ("dtype", "shape", "workload", "imports", "device", "ray"):
+        if getattr(args, name) is not None:
+            raise UsageError(f"--{name.rstrip('s')} can't go with a command, which decides what is launched and where")
+    session = Session(**vars(settings), ops=arguments.split_names(args.op, "op"), exempt=parse_exemptions(args.exempt))
+    return tune_command(arguments.command_of(args), session, args.restarts or 0, args.json)
 
 
-def _folder(args: argparse.Namespace) -> Path:
-    if args.out == "":
+def _folder(out: str | None) -> Path:
+    if out == "":
         raise UsageError("--out is empty; give a folder")
-    folder = Path(os.path.abspath(os.path.expanduser(args.out))) if args.out else output_folder()
+    folder = Path(os.path.abspath(os.path.expanduser(out))) if out else output_folder()
     if folder.suffix == ".json" and not folder.is_dir():
         raise UsageError(f"--out takes a folder, as the file is named after the device; try {folder.parent}")
     return folder
-
-
-def _recorded(paths: list[Path], selection: Selection) -> Counter[Problem]:
-    calls: Counter[Problem] = Counter()
-    for path in paths:
-        recorded = read_workload(path)
-        calls.update({problem: recorded[problem] for problem in tunable(recorded, path, selection)})
-    return calls

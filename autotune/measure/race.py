@@ -5,7 +5,7 @@ import statistics
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
-from foretune.autotune.measure.timing import Name, Timing, shuffled, take_sample
+from foretune.autotune.measure.timing import Name, Timing, take_sample
 from foretune.kernels.backends.base import Sampler
 
 TORCH = "torch"
@@ -68,7 +68,7 @@ def race(
     samples: dict[str, list[float]] = {name: [] for name in samplers}
     running, shuffler, spent = list(samplers), random.Random(seed), 0.0
     for rounds in range(1, _MOST_ROUNDS + 1):
-        for name in shuffled(running, shuffler):
+        for name in shuffler.sample(running, len(running)):
             samples[name].append(take_sample(samplers[name]))
             # Torch may be many times slower, and must not use up the time that the others need.
             spent += 0 if name == TORCH else max(samples[name][-1], _SHORTEST_SAMPLE_US)

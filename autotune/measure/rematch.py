@@ -5,7 +5,7 @@ import statistics
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from foretune.autotune.measure.race import MARGIN, MARGIN_TO_UNSEAT, TORCH, ranked
+from foretune.autotune.measure.race import MARGIN, MARGIN_TO_UNSEAT, TORCH, doubt, ranked
 from foretune.autotune.measure.timing import Timing
 
 PAUSES_S = (0.25, 0.5, 1.0, 2.0)
@@ -30,7 +30,10 @@ class Series:
 
     def __init__(self, looks: Mapping[str, float], default: str, on_file: str | None, is_stale: bool) -> None:
         self.races: list[Race] = []
-        self._looks, self._default, self._on_file, self._is_stale = looks, default, on_file, is_stale
+        self.looks, self._default, self._on_file, self._is_stale = looks, default, on_file, is_stale
+
+    def incumbents(self) -> list[str]:
+        return [name for name in (self._on_file, self._default) if name]
 
     def is_settled(self) -> bool:
         if len(self.races) < 2:
@@ -45,15 +48,22 @@ class Series:
     def winner(self) -> str:
         """The leader, unless an incumbent was once quicker than it has ever been, and so is only being slowed."""
         leader = self.leader()
-        quicker = [name for name in (self._on_file, self._default) if name and self._was_quicker(name, leader)]
+        quicker = [name for name in self.incumbents() if self._was_quicker(name, leader)]
         return min(quicker, key=self._quickest, default=leader)
 
     def to_torch(self) -> bool:
         verdicts = [race.to_torch for race in self.races[-3:]]
         return 2 * sum(verdicts) > len(verdicts) and not self._was_slowed(self.winner(), TORCH)
 
-    def times(self, winner: str) -> dict[str, float]:
+    def doubt(self) -> float:
+        """The share by which another config could be faster than the winner, for all that the races can tell."""
+        times, winner = self.times(), self.winner()
+        lead = times[winner] / times.get(self.leader(), times[winner]) - 1
+        return max(min(doubt(race.timings, race.winner) for race in self.races), lead)
+
+    def times(self) -> dict[str, float]:
         """From the race in which the winner was quickest, of those that it didn't lose to the default."""
+        winner = self.winner()
 
         def merit(race: Race) -> tuple[bool, float]:
             own = race.timings[winner]
@@ -118,7 +128,7 @@ class Series:
         if name not in last or rival not in last:
             return False
         # A look that is no quicker than the other's may be a guess, made to allow for a busy machine.
-        trusts_look = self._looks.get(rival, math.inf) < self._looks.get(name, math.inf)
+        trusts_look = self.looks.get(rival, math.inf) < self.looks.get(name, math.inf)
         # The disturbance itself may have widened one of the spreads.
         margin = max(MARGIN_TO_UNSEAT, 2 * min(last[name].spread, last[rival].spread))
         return self._quickest(rival, trusts_look) > self._quickest(name) * (1 + margin)
@@ -126,5 +136,5 @@ class Series:
     def _quickest(self, name: str, trusts_look: bool = True) -> float:
         runs = [race.timings[name].samples for race in self.races if name in race.timings]
         stretches = (run[start : start + _STRETCH] for run in runs for start in range(max(len(run) - _STRETCH, 0) + 1))
-        look = self._looks.get(name, math.inf) if trusts_look else math.inf
+        look = self.looks.get(name, math.inf) if trusts_look else math.inf
         return min(look, *map(statistics.median, stretches))

@@ -3,7 +3,7 @@
 import math
 import random
 import statistics
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -55,14 +55,9 @@ def interleave(samplers: Mapping[Name, Sampler], rounds: int, seed: int = 0) -> 
     samples: dict[Name, list[float]] = {name: [] for name in samplers}
     shuffler = random.Random(seed)
     for _ in range(rounds):
-        for name in shuffled(list(samplers), shuffler):
+        for name in shuffler.sample(list(samplers), len(samplers)):
             samples[name].append(take_sample(samplers[name]))
     return {name: Timing(tuple(values)) for name, values in samples.items()}
-
-
-def shuffled(names: Sequence[Name], shuffler: random.Random) -> list[Name]:
-    """One round's order."""
-    return shuffler.sample(names, len(names))
 
 
 def take_sample(sampler: Sampler) -> float:

@@ -1,1 +1,1 @@
-"""Work in child processes, where a crash or a hang costs only the request that caused it."""
+"""Work in other processes, where a crash or a hang costs only the step that caused it."""

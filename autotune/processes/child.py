@@ -2,49 +2,29 @@
 
 import contextlib
 import ctypes
-import itertools
 import os
 import pickle
 import queue
 import signal
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from typing import IO, Any, NamedTuple
 
+from foretune.autotune.arguments import import_modules
 from foretune.autotune.failures import Failure, failure_of
+from foretune.autotune.processes.steps import StepFile
+
+Request = Callable[[StepFile], Iterable[Any]]
+"""It can be pickled, and yields what it finds."""
 
 _PR_SET_PDEATHSIG = 1
 
-_answers: IO[bytes]
-_steps_file: int
-_step_numbers = itertools.count()
 
+class Finished(NamedTuple):
+    """The message that follows a request's findings."""
 
-class Interim(NamedTuple):
-    """Something that a request has found on its way."""
-
-    finding: object
-
-
-class Answer(NamedTuple):
-    """How a request ended."""
-
-    result: Any = None
     failure: Failure | None = None
-
-
-def send_interim(finding: object) -> None:
-    """From a request, pass `finding` to the parent at once."""
-    send(_answers, Interim(finding))
-
-
-def mark_step(name: str) -> None:
-    """From a request, say what a failure from here on is due to. It also shows that the request hasn't hung."""
-    # In a file, since a message would wake the parent in the middle of a timing.
-    with contextlib.suppress(OSError):
-        os.lseek(_steps_file, 0, os.SEEK_SET)
-        os.write(_steps_file, f"{next(_step_numbers)} {name}\n".encode())
 
 
 def send(pipe: IO[bytes], message: object) -> None:
@@ -52,8 +32,8 @@ def send(pipe: IO[bytes], message: object) -> None:
     pipe.flush()
 
 
-def listen(pipe: IO[bytes], on_close: Callable[[], object] | None = None) -> "queue.SimpleQueue[Any]":
-    """A queue of the messages that arrive on `pipe`, and then None."""
+def listen(pipe: IO[bytes], on_close: Callable[[], object] = lambda: None) -> "queue.SimpleQueue[Any]":
+    """A queue of the messages that arrive on `pipe`."""
     messages: queue.SimpleQueue[Any] = queue.SimpleQueue()
 
     def read() -> None:
@@ -61,30 +41,33 @@ def listen(pipe: IO[bytes], on_close: Callable[[], object] | None = None) -> "qu
         with contextlib.suppress(Exception), pipe:
             while True:
                 messages.put(pickle.load(pipe))
-        messages.put(None)
-        if on_close:
-            on_close()
+        on_close()
 
     threading.Thread(target=read, name="foretune-listener", daemon=True).start()
     return messages
 
 
-def serve(parent: int, steps_path: str) -> None:
-    """Call each request, which arrives as the bytes of a pickled function, and send its `Answer`."""
-    global _answers, _steps_file
+def serve(parent: int, steps_path: str, imports: Sequence[str]) -> None:
+    """Each request arrives as the bytes of its pickle, since loading that may need the `imports`."""
     _die_with(parent)
     # Whatever a request prints or reads must stay out of the messages, and off the parent's stdout.
     requests = listen(os.fdopen(os.dup(0), "rb"), on_close=lambda: os._exit(0))
-    _answers, _steps_file = os.fdopen(os.dup(1), "wb"), os.open(steps_path, os.O_WRONLY)
+    answers, steps = os.fdopen(os.dup(1), "wb"), StepFile(os.fdopen(os.open(steps_path, os.O_WRONLY), "wb").fileno)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
+    with contextlib.suppress(OSError):  # Both sides have it open, and this way a killed parent leaves nothing.
+        os.unlink(steps_path)
     while request := requests.get():
         try:
-            answer = Answer(pickle.loads(request)())
+            import_modules(imports)
+            for finding in pickle.loads(request)(steps):
+                send(answers, finding)
+            steps.write()
+            finished = Finished()
         except Exception as error:
-            answer = Answer(failure=failure_of(error))
+            finished = Finished(failure_of(error))
         sys.stdout.flush()
-        send(_answers, answer)
+        send(answers, finished)
 
 
 def _die_with(parent: int) -> None:

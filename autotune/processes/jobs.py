@@ -2,15 +2,16 @@
 
 import math
 import queue
-from collections.abc import Callable, Generator, Iterable, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from time import monotonic
 from typing import Literal, NamedTuple
 
-from foretune.autotune.processes.child import mark_step, send_interim
-from foretune.autotune.processes.supervisor import RequestError, Supervisor
+from foretune.autotune.failures import StepError
+from foretune.autotune.processes.steps import StepFile
+from foretune.autotune.processes.supervisor import Supervisor
 
 _SILENCE_LIMIT_S = 600.0
 _POLL_S = 0.5
@@ -79,16 +80,16 @@ def run_jobs(
 
 def _supervise(supervisor: Supervisor, job: ChildJob, on_finding: Callable[[object], None]) -> Ended:
     try:
-        supervisor.call(partial(_run_in_child, job), _SILENCE_LIMIT_S, on_finding)
-    except RequestError as error:
-        supervisor.end_child()  # A job that broke off may have left anything behind.
+        for finding in supervisor.run(partial(_run_in_child, job, _SILENCE_LIMIT_S)):
+            on_finding(finding)
+    except StepError as error:
         return Ended("failed", ": ".join(filter(None, [error.step, error.failure.cause])))
     return Ended("done")
 
 
-def _run_in_child(job: ChildJob) -> None:
+def _run_in_child(job: ChildJob, limit_s: float, steps: StepFile) -> Iterator[object]:
+    steps.write("", limit_s)
     for finding in job.run():
-        if isinstance(finding, Doing):
-            mark_step(finding.step)
-        else:
-            send_interim(finding)
+        steps.write(finding.step if isinstance(finding, Doing) else steps.step.name, limit_s)
+        if not isinstance(finding, Doing):
+            yield finding

@@ -21,6 +21,8 @@ class CallProblem(DeviceProblem):
 
     arguments: Arguments | None = None
 
+    may_draw_random = True
+
     def open(self) -> None:
         self._memory = Guarded(self.arguments or self.spec.arguments(self.problem, self.device))
         ran = self._run(lambda arguments: self.spec.run_reference(self.problem, self.model, arguments))

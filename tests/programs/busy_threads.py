@@ -44,7 +44,7 @@ def tune_in_the_background(n):
     is_running.wait()
 
 
-if patience := sys.modules.get("foretune.autotune.program.own_thread"):
+if patience := sys.modules.get("foretune.autotune.drivers.program.own_thread"):
     patience._FORK_LIMIT_S = patience._EXIT_LIMIT_S = 0.1
 state = random.getstate()
 launch(autotuned(blocks(32, 64, pre_hook=only_while_tuning)), 10)

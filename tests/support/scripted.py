@@ -13,7 +13,7 @@ import threading
 from pathlib import Path
 
 from foretune.autotune.failures import WrongResultError
-from foretune.autotune.run import device_tuner
+from foretune.autotune.session import device
 from foretune.autotune.targets.base import DeviceProblem, Timed
 from foretune.autotune.targets.registry import RUNNERS
 from foretune.kernels.backends.base import Timer
@@ -24,7 +24,7 @@ from foretune.kernels.spec import KernelSpec, KnobSpace
 VARIABLE = "SCRIPTED_KERNEL"
 
 if VARIABLE in os.environ:  # A tuner that a test started takes its locks in that test's folder.
-    device_tuner._LOCK_FOLDER = tempfile.gettempdir()
+    device._LOCK_FOLDER = tempfile.gettempdir()
 
 
 class Script:

@@ -4,41 +4,49 @@ import os
 import shutil
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 
 import pytest
 
-from foretune.autotune.failures import failure_of
-from foretune.autotune.measure.measurer import Measurer
-from foretune.autotune.processes.supervisor import RequestError
-from foretune.autotune.run.worker import ProblemError
+from foretune.autotune.failures import StepError
+from foretune.autotune.processes.steps import Step, StepFile
 from foretune.kernels.configs.config_file import read_config_file
 
 TUNE_SCRIPTED = ("tune", "--device", "cpu", "--import", "support.scripted", "--op", "scripted")
 
 
-class InProcessWorker:
-    """Stands in for `ChildWorker`, which saves two seconds and lets patches reach the measurer."""
+class _EndedProcess(BaseException):
+    pass
 
-    def __init__(self, imports=()):
-        self._steps, self._opened = [], None
-        self._measurer = Measurer(self._steps.append)
 
-    def call(self, subject, method, *arguments):
-        self._steps[:] = [""]
+class StepsInMemory(StepFile):
+    def __init__(self):
+        self.step = Step()
+
+    def write(self, name="", *rest):
+        self.step = Step(name)
+
+    def end_process(self, failure):
+        raise _EndedProcess(failure, self.step.name)
+
+
+class _NoWorker:
+    def __init__(self, imports, variables):
+        self.closed = threading.Event()
+        self.close = self.closed.set
+
+    def run(self, request):
         try:
-            if subject is not self._opened:
-                self._measurer.open(subject.problem, subject.model, subject.device)
-                self._opened = subject
-            return method(self._measurer, *arguments)
-        except Exception as error:
-            if subject is not self._opened:
-                raise ProblemError(str(failure_of(error))) from error
-            raise RequestError(failure_of(error), self._steps[-1]) from error
+            yield from request(StepsInMemory())
+        except _EndedProcess as ending:
+            raise StepError(*ending.args) from None
 
-    def close(self):
-        pass
+
+def without_workers(monkeypatch):
+    """Tune in this process, which saves two seconds and lets patches reach the measurer."""
+    monkeypatch.setattr("foretune.autotune.drivers.listed.local.Supervisor", _NoWorker)
 
 
 def saved(folder):

@@ -1,15 +1,41 @@
 import contextlib
+import json
 import os
 
 import pytest
 
-from foretune.autotune.processes.supervisor import RequestError, Stopped, Supervisor
+from foretune.autotune.failures import StepError, Stopped
+from foretune.autotune.processes import supervisor
+from foretune.autotune.processes.child import serve
+from support.forking import forking
+from support.tuning import is_running
 
 
-def test_child_that_could_not_import_is_never_asked_again():
-    with contextlib.closing(Supervisor(["no_such_module"])) as supervisor:
-        with pytest.raises(RequestError, match=r'^error: can.t import "no_such_module"'):
-            supervisor.call(os.getpid, 60)
-        assert not supervisor.has_child
+def tell_pid(steps):
+    yield os.getpid()
+
+
+def fail_at_a_step(steps):
+    steps.write("dividing")
+    yield 1 / 0
+
+
+@pytest.fixture(autouse=True)
+def _forked(monkeypatch):
+    monkeypatch.setattr(supervisor, "subprocess", forking(lambda arguments: serve(*json.loads(arguments[-1])[1:])))
+
+
+def test_child_lasts_until_a_failure_which_names_its_step():
+    with contextlib.closing(supervisor.Supervisor()) as worker:
+        [first], [again] = worker.run(tell_pid), worker.run(tell_pid)
+        with pytest.raises(StepError, match="ZeroDivisionError") as raised:
+            list(worker.run(fail_at_a_step))
+        assert (again, raised.value.step, is_running(first)) == (first, "dividing", False)
+        assert list(worker.run(tell_pid)) != [first]
     with pytest.raises(Stopped):
-        supervisor.call(os.getpid, 60)
+        list(worker.run(tell_pid))
+
+
+def test_child_that_cannot_import_says_so():
+    with pytest.raises(StepError, match=r'^error: can.t import "no_such_module"'):
+        list(supervisor.Supervisor(["no_such_module"]).run(tell_pid))

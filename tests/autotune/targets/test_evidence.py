@@ -21,7 +21,7 @@ from support import sums  # noqa: E402
 from support import user_kernels as user  # noqa: E402
 from support.recording_driver import H100, interpreting  # noqa: E402
 from support.sums import looping_sum, one_tile_sum, total, whole_tiles_sum  # noqa: E402
-from support.tuning import InProcessWorker, saved  # noqa: E402
+from support.tuning import saved, without_workers  # noqa: E402
 from support.user_kernels import blocks  # noqa: E402
 
 
@@ -30,7 +30,7 @@ def timer(monkeypatch):
     """A block of 64 is fastest."""
     timer = user.ScriptedTimer(lambda knobs: 10 + abs(knobs["BLOCK"] - 64))
     monkeypatch.setattr(DeviceProblem, "timer", lambda subject: timer)
-    monkeypatch.setattr("foretune.autotune.run.device_tuner.ChildWorker", InProcessWorker)
+    without_workers(monkeypatch)
     monkeypatch.setattr(errors, "_warned", set())
     with user.own_registry(), interpreting():
         yield timer

@@ -17,12 +17,12 @@ import triton.language as tl  # noqa: E402
 import foretune  # noqa: E402
 from foretune.autotune.cli import main  # noqa: E402
 from foretune.autotune.measure.measurer import Measurer  # noqa: E402
-from foretune.autotune.run.plan import Selection  # noqa: E402
+from foretune.autotune.selection import Selection  # noqa: E402
 from foretune.autotune.targets.base import DeviceProblem  # noqa: E402
 from foretune.kernels.factory import forget_plans  # noqa: E402
 from support import user_kernels as user  # noqa: E402
 from support.recording_driver import interpreting, recording  # noqa: E402
-from support.tuning import InProcessWorker, saved, spawn  # noqa: E402
+from support.tuning import saved, spawn, without_workers  # noqa: E402
 from support.user_kernels import blocks, define, grid, launch  # noqa: E402
 
 pytestmark = pytest.mark.triton
@@ -44,10 +44,10 @@ def timer(monkeypatch):
 def run(capsys, monkeypatch):
     """Run a command on a pretended GPU, and return its status and all that it printed, on one line."""
 
-    def run(command, worker=InProcessWorker):
+    def run(command, worker=False):
         with interpreting(), monkeypatch.context() as patch:
-            if worker:
-                patch.setattr("foretune.autotune.run.device_tuner.ChildWorker", worker)
+            if not worker:
+                without_workers(patch)
             status = main(shlex.split(command))
         return status, " ".join("".join(capsys.readouterr()).split())
 
@@ -349,7 +349,7 @@ def test_candidate_that_kills_its_worker_is_outlived(run, config_dir, tmp_path, 
         f"pretend_in_worker({os.getpid()}, lambda knobs: 1000 / knobs['BLOCK'])\n"
         "define(configs=blocks(32) + blocks(128, pre_hook=lambda args: os._exit(7)) + blocks(64))\n"
     )
-    status, said = run(f"tune --import {module} {ONE} --json", worker=None)
+    status, said = run(f"tune --import {module} {ONE} --json", worker=True)
     assert (status, winners(config_dir)) == (0, {"double float32 n=256": 64}), said
     assert "exited with status 7" in said
 

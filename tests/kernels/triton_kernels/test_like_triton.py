@@ -15,7 +15,7 @@ from foretune.kernels.configs.workload import read_workload  # noqa: E402
 from foretune.kernels.problem import Problem  # noqa: E402
 from support import user_kernels as user  # noqa: E402
 from support.recording_driver import interpreting  # noqa: E402
-from support.tuning import InProcessWorker, saved  # noqa: E402
+from support.tuning import saved, without_workers  # noqa: E402
 from support.user_kernels import blocks, define, grid, launch, save, stored  # noqa: E402
 from support.work import calls_made  # noqa: E402
 
@@ -26,7 +26,7 @@ pytestmark = [pytest.mark.triton, pytest.mark.filterwarnings("error::foretune.Fo
 def _pretended_gpu(monkeypatch):
     timer = user.ScriptedTimer(lambda knobs: 10 + abs(knobs["BLOCK"] - 64) - knobs.get("UNROLL", 0))
     monkeypatch.setattr(DeviceProblem, "timer", lambda subject: timer)
-    monkeypatch.setattr("foretune.autotune.run.device_tuner.ChildWorker", InProcessWorker)
+    without_workers(monkeypatch)
     with user.own_registry(), interpreting():
         yield
 

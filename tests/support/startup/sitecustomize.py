@@ -32,13 +32,13 @@ def _never_pause(base):
     base.Timer.pause = lambda timer, seconds: None
 
 
-def _lock_apart(device_tuner):
+def _lock_apart(device):
     """Tests in one process shouldn't wait for another's tuning, nor for a real tuner."""
-    device_tuner._LOCK_FOLDER = os.environ.get("TEST_LOCK_FOLDER", device_tuner._LOCK_FOLDER)
+    device._LOCK_FOLDER = os.environ.get("TEST_LOCK_FOLDER", device._LOCK_FOLDER)
 
 
 _CHANGES = {
-    "foretune.autotune.run.device_tuner": _lock_apart,
+    "foretune.autotune.session.device": _lock_apart,
     "foretune.kernels.folders": _hide_shipped_files,
     "foretune.kernels.backends.base": _never_pause,
     "llvmlite.binding": _hide_wide_vectors,

@@ -7,8 +7,8 @@ pytest.importorskip("triton")
 
 import foretune
 from foretune.autotune.measure.measurer import Measurer
-from foretune.autotune.run.problem import tune_problem
-from foretune.autotune.run.task import TuningTask
+from foretune.autotune.session.search import tune_problem
+from foretune.autotune.session.task import TuningTask
 from foretune.autotune.targets.base import DeviceProblem
 from foretune.autotune.targets.registry import on_device
 from foretune.kernels.backends.base import Timer
@@ -17,8 +17,9 @@ from foretune.kernels.config import Config, DeviceModel
 from foretune.kernels.configs.config_file import save_entries
 from foretune.kernels.factory import forget_plans
 from foretune.kernels.problem import Problem
+from foretune.kernels.spec import knobs_key
 from support.recording_driver import recording
-from support.tuning import InProcessWorker
+from support.tuning import StepsInMemory
 
 MODEL = DeviceModel("cuda", "Fictional GPU", "sm_90", 1)
 PROBLEM = Problem("relu", "float16", (50000,))
@@ -54,7 +55,7 @@ def test_the_tuners_winner_is_launched_unless_the_host_is_too_slow(config_dir, m
     with recording(MODEL, run=True) as gpu:
         monkeypatch.setattr(DeviceProblem, "timer", lambda subject: ScriptedTimer(gpu, our_host_us))
         subject = on_device(PROBLEM, MODEL, torch.device("cpu"))
-        outcome = tune_problem(TuningTask(PROBLEM, run=tmp_path.name), subject, InProcessWorker())
+        outcome = tune_problem(TuningTask(PROBLEM, run=tmp_path.name), lambda mark: subject, StepsInMemory())
         assert outcome.entry, outcome.cause
         assert (outcome.entry.config, outcome.entry.use) == (CANDIDATES[1].as_dict(), use)
         assert outcome.entry.compiler == BACKEND.compiler()
@@ -86,7 +87,7 @@ def test_a_crowded_host_counts_only_while_the_hosts_time_is_taken(monkeypatch, s
     monkeypatch.setattr("foretune.autotune.measure.crowding.waited_s", lambda: waited[-1])
     monkeypatch.setattr(DeviceProblem, "timer", lambda subject: CrowdedTimer())
     with recording(MODEL):
-        measurer, config = Measurer(lambda name: None), CANDIDATES[0].as_dict()
-        measurer.open(PROBLEM, MODEL, torch.device("cpu"))
-        measurer.per_call(config, *measurer.finals([config], [], 0).values())
+        measurer = Measurer(on_device(PROBLEM, MODEL, torch.device("cpu")), lambda name: None)
+        name = knobs_key(CANDIDATES[0].as_dict())
+        measurer.per_call(name, measurer.finals([name], [], 0, is_coarse=False, is_rematch=False))
     assert measurer.crowding() == (stage == "host")
