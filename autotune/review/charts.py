@@ -11,6 +11,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.figure import Figure, SubFigure
+from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, NullLocator
 
 from foretune.autotune.review.figures import kept_configs
@@ -95,7 +96,7 @@ def _speed_up_charts(file: ConfigFile) -> Iterator[Figure]:
         for number, op in enumerate(page, 1):
             _draw_panel(figure.add_subplot(rows, columns, number), op, curves[op])
         keys = {line.get_label(): line for axes in figure.axes for line in axes.get_legend_handles_labels()[0]}
-        figure.legend(handles=list(keys.values()), loc="outside upper center", ncols=len(keys))
+        figure.legend(handles=sorted(keys.values(), key=Line2D.get_marker), loc="outside upper center", ncols=5)
         figure.supxlabel("size (product of the shape)")
         figure.supylabel("speed-up over torch")
         yield figure

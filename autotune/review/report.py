@@ -113,14 +113,12 @@ def as_markdown(file: ConfigFile, charts: Mapping[str, Sequence[str]]) -> str:
 
 
 def _summary(entries: Sequence[Entry]) -> str:
-    lines = [
-        f"- Entries: {len(entries)}, of which {sum(entry.use == 'torch' for entry in entries)} send calls to torch"
-    ]
+    to_torch = sum(entry.use == "torch" for entry in entries)
+    lines = [f"- Entries: {len(entries)}, of which {to_torch} send calls to torch"]
     if gains := list(filter(None, map(speed_up, entries))):
         least, most, mean = map(format_ratio, (min(gains), max(gains), geometric_mean(gains)))
-        lines.append(
-            f"- Our kernels over torch, in the {len(gains)} with both times: {least} to {most}, geometric mean {mean}"
-        )
+        figures = f"{least} to {most}, geometric mean {mean}"
+        lines.append(f"- Our kernels over torch, in the {len(gains)} with both times: {figures}")
     if compilers := sorted({entry.compiler for entry in entries} - {""}):
         lines.append(f"- Compiled by: {markdown_text(', '.join(compilers))}")
     return "\n".join(lines)
