@@ -43,18 +43,16 @@ class PointChooser:
     def __init__(
         self, space: Space, pool: Pool, rng: np.random.Generator, trials: int, starts: Sequence[Point]
     ) -> None:
-        self._pool = pool
-        self._rng = rng
+        self._pool, self._rng, self._starts = pool, rng, starts
         self._features = Features(space)
         self._model = Model(self._features)
-        self._starts = starts
         # However many start configs there are, half the opening stays: a model that saw only them would
         # stay near them.
         self._opening_ends = len(starts) + min(trials // 5, _LONGEST_OPENING) // (2 if starts else 1)
         # Long enough to have changed each knob of a leader to each other value, twice.
         self._patience = min(2 * sum(size - 1 for size in space.shape), _LONGEST_PATIENCE)
         self._modelled_choices = 0
-        self._runners_up: Points = np.empty((0, len(space.shape)), np.intp)
+        self._runners_up: NDArray[np.intp] = np.empty(0, np.intp)
 
     def choose(self, measured: Mapping[Point, float]) -> Point:
         """Pick an untried point, given the times so far. A failure's time is infinite."""
@@ -63,14 +61,14 @@ class PointChooser:
                 return point
         points, times = list(measured), np.array(list(measured.values()))
         if len(points) < self._opening_ends or len(set(times)) < 2:
-            untried = self._pool.untried()
-            return tuple(
-                untried[self._draw(untried, 1, _FEAR_OF_EXTREMES * self._features.extremeness(untried))[0]].tolist()
-            )
+            untried = self._pool.points[self._pool.untried()]
+            row = self._draw(untried, 1, _FEAR_OF_EXTREMES * self._features.extremeness(untried))[0]
+            return tuple(untried[row].tolist())
 
         merit = merits(times)
         ranking = np.argsort(-merit, kind="stable")
-        candidates = self._candidates([points[index] for index in ranking[:_LEADERS]])
+        candidate_rows = self._candidates([points[index] for index in ranking[:_LEADERS]])
+        candidates = self._pool.points[candidate_rows]
         bar = merit.max() + merit_of_gain(times[ranking], merit[ranking])
         rows = _thinned(ranking)
         modelled = np.array(points)[rows]
@@ -88,9 +86,9 @@ class PointChooser:
             promise = promise * np.exp(_PULL_OF_STARTS * (likeness - likeness.max()))
         # Candidates that the model can't tell apart are left to the seed, not to rounding errors.
         promise = promise * (1 + 1e-3 * self._rng.random(len(promise)))
-        best = candidates[np.argsort(-promise, kind="stable")[: _RUNNERS_UP + 1]]
+        best = candidate_rows[np.argsort(-promise, kind="stable")[: _RUNNERS_UP + 1]]
         self._runners_up = best[1:]
-        return tuple(best[0].tolist())
+        return tuple(self._pool.points[best[0]].tolist())
 
     def is_settled(self, measured: Mapping[Point, float]) -> bool:
         """Whether the starts are measured, and the last trials gained too little for more to be likely to pay.
@@ -105,23 +103,19 @@ class PointChooser:
     def _expected(self, points: Points) -> Floats:
         return _MERIT_OF_POWER * self._features.powers_of_two(points)
 
-    def _candidates(self, leaders: Sequence[Point]) -> Points:
-        """The leaders' neighbours, fresh draws from the whole space, and the last round's runners-up."""
+    def _candidates(self, leaders: Sequence[Point]) -> NDArray[np.intp]:
+        """As rows of the pool: the leaders' neighbours, fresh draws from the whole space, and the last runners-up."""
         for leader in leaders:
             self._pool.explore(leader)
-        untried = self._pool.untried()
-        if len(untried) <= _SINGLE_MOVES + _RANDOM_DRAWS:
-            return untried
+        if len(rows := self._pool.untried()) <= _SINGLE_MOVES + _RANDOM_DRAWS:
+            return rows
+        untried = self._pool.points[rows]
         by_knob = np.ascontiguousarray(untried.T)
         moves = [(by_knob != np.array(leader)[:, None]).sum(axis=0, dtype=np.int16) for leader in leaders]
-        rows = [
-            self._rng.permutation(np.flatnonzero(np.min(moves, axis=0) == 1))[:_SINGLE_MOVES],
-            self._rng.permutation(np.flatnonzero(moves[0] == 2))[:_DOUBLE_MOVES],
-            self._draw(untried, _RANDOM_DRAWS),
-            self._pool.untried_rows(self._runners_up),
-        ]
-        candidates: Points = untried[np.unique(np.concatenate(rows))]
-        return candidates
+        singles = self._rng.permutation(rows[np.min(moves, axis=0) == 1])[:_SINGLE_MOVES]
+        doubles = self._rng.permutation(rows[moves[0] == 2])[:_DOUBLE_MOVES]
+        drawn = rows[self._draw(untried, _RANDOM_DRAWS)]
+        return rows[np.isin(rows, np.concatenate([singles, doubles, drawn, self._runners_up]))]
 
     def _draw(self, points: Points, count: int, penalty: Floats | float = 0) -> NDArray[np.intp]:
         """Draw rows at random, with repeats, favouring powers of two."""

@@ -49,8 +49,8 @@ class Features:
         self._odds: list[tuple[int, Floats]] = []
         self._powers: list[tuple[int, Floats]] = []
         self._expected: list[float] = []
-        for axis, knob in enumerate(space.knobs):
-            self._describe(axis, knob.values)
+        for axis, values in enumerate(space.values.values()):
+            self._describe(axis, values)
         self._sizes = sorted(self._sizes, key=lambda size: -np.ptp(size[1]))[:_MOST_FACTORS]
         self._products = _product_columns([float(np.ptp(logs)) for _, logs in self._sizes])
 

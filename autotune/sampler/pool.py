@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from foretune.autotune.sampler.space import OneOf, Point, Space
+from foretune.autotune.sampler.space import Point, Space
 from foretune.kernels.errors import UsageError, quote
 
 Points = NDArray[np.intp]
@@ -20,42 +20,32 @@ _SAMPLE_SIZE = 4096
 _SAMPLE_PATIENCE = 100_000
 _BATCH = 2048
 _DOUBLE_MOVES = 256
+# A move along a long knob goes to one of the nearest positions, or to one of a few far ones.
+_NEAR, _FAR = 8, 24
 
 
 class Pool:
-    """Finds valid points, and keeps track of those not yet measured."""
+    """Finds valid `points`, and keeps track of those not yet measured."""
 
     def __init__(
         self, space: Space, valid: Callable[[dict[str, Any]], object] | None, rng: np.random.Generator
     ) -> None:
-        self._space = space
-        self._valid = valid
-        self._rng = rng
+        self.points: Points = np.empty((0, len(space.shape)), np.intp)
+        self._space, self._valid, self._rng = space, valid, rng
         self._rows: dict[Point, int] = {}
-        self._points: Points = np.empty((0, len(space.shape)), np.intp)
         self._taken: list[int] = []
         self._explored: set[Point] = set()
         self._scan = self._random_batches()
-        self._whole = isinstance(valid, OneOf) or space.size <= _LIST_WHOLE
-        if isinstance(valid, OneOf):
-            self._add(point for point in map(space.point, valid.configs) if point is not None)
-        elif self._whole:
-            self._offer(itertools.product(*map(range, space.shape)))
-        else:
-            for batch in itertools.islice(self._scan, _SAMPLE_PATIENCE // _BATCH):
-                self._offer(batch)
-                if len(self._rows) >= _SAMPLE_SIZE:
-                    break
+        self._is_whole = space.listed is not None or space.size <= _LIST_WHOLE
+        if self._is_whole:
+            self._add(filter(self._allows, space.listed or itertools.product(*map(range, space.shape))))
+        for _ in range(0 if self._is_whole else _SAMPLE_PATIENCE // _BATCH):
+            if len(self._rows) < _SAMPLE_SIZE:
+                self._offer(next(self._scan, ()))
 
-    def untried(self) -> Points:
-        """The known valid points that have not been taken."""
-        return np.delete(self._points, self._taken, axis=0)
-
-    def untried_rows(self, points: Points) -> NDArray[np.intp]:
-        """Where in `untried()` these points lie. Those that were taken are left out."""
-        rows = np.array([self._rows[tuple(point)] for point in points.tolist()], np.intp)
-        rows = rows[~np.isin(rows, self._taken)]
-        return rows - np.sort(self._taken).searchsorted(rows)
+    def untried(self) -> NDArray[np.intp]:
+        """The rows of `points` that have not been taken."""
+        return np.delete(np.arange(len(self.points)), self._taken)
 
     def take(self, points: Collection[Point]) -> None:
         """Never offer these points, none of which was taken before."""
@@ -64,7 +54,7 @@ class Pool:
 
     def replenish(self) -> bool:
         """Make sure that there is an untried point, and say whether that worked."""
-        if len(self._rows) == len(self._taken) and not self._whole:
+        if len(self._rows) == len(self._taken) and not self._is_whole:
             # Valid configs lie close together, so the neighbours of those at hand are the best bet.
             for point in list(self._rows):
                 self.explore(point)
@@ -74,43 +64,36 @@ class Pool:
 
     def explore(self, centre: Point) -> None:
         """Add the points that differ from `centre` in one knob, and some that differ in two."""
-        if self._whole or centre in self._explored:
+        if self._is_whole or centre in self._explored:
             return
         self._explored.add(centre)
-        shape = self._space.shape
-        moves = [
-            (axis, int(position))
-            for axis, size in enumerate(shape)
-            for position in self._some_positions(centre[axis], size)
-        ]
+        moves: list[tuple[int, int]] = []
+        for axis, (own, size) in enumerate(zip(centre, self._space.shape, strict=True)):
+            if size <= 2 * _NEAR + _FAR:
+                moves += ((axis, position) for position in range(size) if position != own)
+            else:
+                near = range(max(own - _NEAR, 0), min(own + _NEAR + 1, size))
+                moves += ((axis, int(position)) for position in (*near, *self._rng.integers(size, size=_FAR)))
         singles = [_moved(centre, *move) for move in moves]
         pairs = self._rng.integers(len(moves), size=(_DOUBLE_MOVES, 2)).tolist()
         self._offer(singles + [_moved(singles[first], *moves[second]) for first, second in pairs])
 
     def complete(self, config: Mapping[str, Any]) -> Point | None:
         """Find a valid point that agrees with `config` on the knobs that it sets."""
-        point = self._space.point(config)
-        if point is not None and not self._whole:
-            self._offer([point])
+        point, names = self._space.point(config), list(self._space.values)
+        self._offer([] if point is None else [point])
         if point in self._rows:
             return point
-        located = self._space.locate(config)
-        if not located or len(located) == len(self._space.shape):
+        axes = [axis for axis, name in enumerate(names) if name in config]
+        positions = [self._space.position(names[axis], config[names[axis]]) for axis in axes]
+        if -1 in positions or len(axes) in (0, len(names)):
             return None
-        axes, positions = list(located), list(located.values())
-        if not self._whole:
+        if not self._is_whole:
             guesses = self._random_points(_BATCH // 8)
             guesses[:, axes] = positions
             self._offer(map(tuple, guesses.tolist()))
-        matches = self._points[(self._points[:, axes] == positions).all(axis=1)]
+        matches = self.points[(self.points[:, axes] == positions).all(axis=1)]
         return tuple(self._rng.choice(matches).tolist()) if len(matches) else None
-
-    def _some_positions(self, own: int, size: int) -> Iterable[int]:
-        """Every other position of a short knob; the nearest and a few far ones of a long knob."""
-        near, far = 8, 24
-        if size <= 2 * near + far:
-            return [i for i in range(size) if i != own]
-        return [*range(max(own - near, 0), min(own + near + 1, size)), *self._rng.integers(size, size=far)]
 
     def _random_points(self, count: int) -> Points:
         return self._rng.integers(self._space.shape, size=(count, len(self._space.shape)), dtype=np.intp)
@@ -129,19 +112,17 @@ class Pool:
             yield list(zip(*batch.T.tolist(), strict=True))
 
     def _offer(self, points: Iterable[Point]) -> None:
-        self._add([point for point in points if point not in self._rows and self._allows(point)])
+        if not self._is_whole:
+            self._add([point for point in points if point not in self._rows and self._allows(point)])
 
     def _add(self, points: Iterable[Point]) -> None:
-        new = [point for point in dict.fromkeys(points) if point not in self._rows]
-        if new:
+        if new := [point for point in dict.fromkeys(points) if point not in self._rows]:
             self._rows.update(zip(new, itertools.count(len(self._rows))))
-            self._points = np.concatenate([self._points, np.array(new, np.intp)])
+            self.points = np.concatenate([self.points, np.array(new, np.intp)])
 
     def _allows(self, point: Point) -> bool:
-        if self._valid is None:
-            return True
         try:
-            return bool(self._valid(self._space.config(point)))
+            return self._valid is None or bool(self._valid(self._space.config(point)))
         except Exception as error:
             raise UsageError(
                 f"valid raised {quote(repr(error))} for {self._space.config(point)}; "

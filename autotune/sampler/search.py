@@ -2,13 +2,46 @@
 
 import math
 import numbers
-from collections.abc import Callable, Iterable, Mapping
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from foretune.autotune.failures import Failure
-from foretune.autotune.sampler.result import AllTrialsFailedError, SearchResult, Trial
-from foretune.autotune.sampler.space import OneOf, Space
-from foretune.kernels.errors import UsageError, quote
+from foretune.autotune.sampler.space import Space
+from foretune.kernels.errors import ForetuneError, UsageError, quote
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One measured config. It has either a `time` or the `cause` of its failure."""
+
+    config: dict[str, Any]
+    time: float | None
+    cause: str | None = None
+
+
+@dataclass(frozen=True)
+class SearchResult:
+    """The fastest config, its time in `measure`'s own unit, and every trial in the order measured."""
+
+    best: dict[str, Any]
+    time: float
+    trials: tuple[Trial, ...] = field(repr=False)
+
+
+class AllTrialsFailedError(ForetuneError):
+    """No config could be measured. `trials` holds each config and its cause."""
+
+    def __init__(self, trials: Sequence[Trial]) -> None:
+        self.trials = tuple(trials)
+        super().__init__(self.trials)  # As the only argument, they survive pickling between processes.
+
+    def __str__(self) -> str:
+        counts = Counter(trial.cause or "" for trial in self.trials)
+        causes = [f"{count} x {quote(cause)}" for cause, count in counts.most_common()]
+        shown = ", ".join(causes[:3]) + (f", {len(causes[3:])} more" if causes[3:] else "")
+        return f"every config that was tried failed ({shown}); fix the cause, or rule such configs out of the space"
 
 
 def search(
@@ -40,7 +73,9 @@ def search(
         check_function("valid", valid)
     check_whole("trials", trials, least=1)
     check_whole("seed", seed, least=0)
-    knobs, first = Space(space), _listed(start)
+    knobs, first = Space(space), list(start) if isinstance(start, Iterable) else [start]
+    if isinstance(start, Mapping) or not all(isinstance(config, Mapping) for config in first):
+        raise UsageError(f'start is {quote(repr(start))}; give a list of configs, such as [{{"block": 64}}]')
 
     # Optuna and NumPy take long to import, and most commands never search.
     from foretune.autotune.sampler.pool import SCAN_LIMIT
@@ -54,7 +89,7 @@ def search(
         else Trial(knobs.config(point), result)
         for point, result in study.results().items()
     ]
-    if not history and (knobs.size <= SCAN_LIMIT or isinstance(valid, OneOf)):
+    if not history and knobs.size <= SCAN_LIMIT:
         raise UsageError("valid allows no config of the space; loosen the rule or add knob values")
     if not history:
         raise UsageError(
@@ -88,11 +123,3 @@ def check_function(name: str, value: object) -> None:
 def check_whole(name: str, value: object, least: int) -> None:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
         raise UsageError(f"{name} is {quote(repr(value))}; give a whole number, {least} or more")
-
-
-def _listed(start: Iterable[Mapping[str, Any]]) -> list[Mapping[str, Any]]:
-    if isinstance(start, Iterable) and not isinstance(start, Mapping):
-        configs = list(start)
-        if all(isinstance(config, Mapping) for config in configs):
-            return configs
-    raise UsageError(f'start is {quote(repr(start))}; give a list of configs, such as [{{"block": 64}}]')

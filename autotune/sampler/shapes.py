@@ -11,8 +11,7 @@ from typing import Any, TypeVar
 
 from foretune.autotune.failures import Failure
 from foretune.autotune.sampler.keeping import fit_weights, keep, only
-from foretune.autotune.sampler.result import AllTrialsFailedError, Trial
-from foretune.autotune.sampler.search import check_function, check_whole, try_measuring
+from foretune.autotune.sampler.search import AllTrialsFailedError, Trial, check_function, check_whole, try_measuring
 from foretune.autotune.sampler.space import Point, Space
 from foretune.kernels.config import Shape
 from foretune.kernels.configs.predictor import Predictor, Times

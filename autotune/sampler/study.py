@@ -38,13 +38,9 @@ class Study:
 
     def add(self, point: Point, result: Result) -> None:
         """Add a trial that the sampler didn't choose."""
-        state, value, attributes = _fields(result)
-        params = self._space.params(point)
-        self._study.add_trial(
-            create_trial(
-                state=state, value=value, params=params, distributions=self._distributions, user_attrs=attributes
-            )
-        )
+        state, value, notes = _fields(result)
+        known: dict[str, Any] = {"params": self._space.params(point), "distributions": self._distributions}
+        self._study.add_trial(create_trial(state=state, value=value, user_attrs=notes, **known))
 
     def extend(
         self,
@@ -80,8 +76,8 @@ class Study:
             trial = self._study.ask(self._distributions)
             point = self._space.point_of_params(trial.params)
             pool.take([point])
-            state, value, attributes = _fields(measure(point))
-            for name, text in attributes.items():
+            state, value, notes = _fields(measure(point))
+            for name, text in notes.items():
                 trial.set_user_attr(name, text)
             self._study.tell(trial, value, state)
         return True
@@ -99,10 +95,10 @@ def times_of(results: Mapping[Point, Result]) -> dict[Point, float]:
 def _distributions(space: Space) -> dict[str, BaseDistribution]:
     # Optuna goes through all the choices of a categorical knob at every trial, and a range may be long.
     return {
-        knob.name: IntDistribution(min(knob.labels), max(knob.labels))
-        if {*map(type, knob.labels)} == {int}
-        else CategoricalDistribution(knob.labels)
-        for knob in space.knobs
+        name: IntDistribution(min(labels), max(labels))
+        if {*map(type, labels)} == {int}
+        else CategoricalDistribution(labels)
+        for name, labels in space.labels.items()
     }
 
 

@@ -13,7 +13,8 @@ import pytest
 
 from foretune.autotune import search
 from foretune.autotune.sampler import pool
-from foretune.autotune.sampler.space import OneOf
+from foretune.autotune.sampler.space import Space
+from foretune.autotune.sampler.study import Study
 from foretune.kernels.errors import ForetuneError, UsageError
 
 SMALL = {"threads": [1, 2, 4], "width": [8, 16, 32, 64]}
@@ -100,13 +101,11 @@ def test_few_valid_configs_of_a_large_product_are_all_found():
 
 def test_listed_configs_are_all_found_in_a_product_too_large_to_scan():
     listed = [{f"knob{k}": i + k for k in range(17) if (i + k) % 5} for i in range(20)]
-    rule = OneOf(listed)
-    result = search(lambda config: config["knob1"] or 99, rule.space, valid=rule, start=[listed[7]])
-    tried = [{name: value for name, value in c.items() if value is not None} for c in configs(result)]
+    study = Study(space := Space.of(listed))
+    study.extend(lambda point: space.config(point)["knob1"] or 99, 100, 0, None, [listed[7]])
+    tried = [{name: value for name, value in space.config(p).items() if value is not None} for p in study.results()]
     assert tried[0] == listed[7]
     assert sorted(tried, key=listed.index) == listed
-    assert rule(result.best)
-    assert not rule({**result.best, "knob1": 2})
 
 
 def test_start_config_leads_to_valid_configs_that_no_draw_would_hit(monkeypatch):
