@@ -4,6 +4,7 @@ import shutil
 import subprocess
 import sys
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
@@ -159,14 +160,14 @@ def test_all_of_a_files_stale_entries_share_one_mend(command, tmp_path):
 
 @pytest.fixture
 def shell(tmp_path, monkeypatch):
-    """Runs a line in a new git repository, which is also the current folder."""
+    """Runs a line in a new git repository, which is also the current folder. `foretune` only notes its call."""
     if not shutil.which("git") or sys.platform == "win32":
         pytest.skip("needs git and a POSIX shell")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("GIT_CONFIG_GLOBAL", "/dev/null")
 
     def run(line):
-        foretune = f'foretune() {{ {shlex.quote(sys.executable)} -m foretune "$@"; }}'
+        foretune = 'foretune() { cat > piped; printf "%s\\n" "$@" > words; }'
         return subprocess.run(["sh", "-c", f"{foretune}; {line}"], capture_output=True).returncode
 
     assert run("git init -b main && git config user.name test && git config user.email test@invalid") == 0
@@ -180,6 +181,9 @@ def test_command_printed_for_a_git_conflict_keeps_both_sides(command, shell):
     assert shell("git merge main") == 1
     [fault] = faults_of(command("check", "my configs", "--json"))
     assert shell(fault["mend"]) == 0
+    with subprocess.Popen(["cat", "piped"], stdout=subprocess.PIPE) as cat:
+        words = Path("words").read_text().replace("/dev/stdin", f"/dev/fd/{cat.stdout.fileno()}")
+        assert command(*words.splitlines()).status == 0
     assert command("check", "my configs").out == "files: 1, entries checked: 3, faults: 0\n"
 
 

@@ -151,28 +151,15 @@ def test_interrupted_search_resumes_on_the_same_path():
     assert configs(search(total, WIDE, trials=20, seed=1)) != configs(resumed)
 
 
-def test_new_processes_agree_stay_quiet_and_import_optuna_late():
-    program = """
-import sys
-import foretune.autotune.sampler.search
-from foretune.autotune import search
-assert "optuna" not in sys.modules
-space = {"kind": {"a", "bb", "ccc", "dddd"}, "x": range(1, 30), "y": range(1, 30)}
-print(search(lambda c: len(c["kind"]) / (c["x"] % 7) + c["y"], space, trials=25, seed=3).trials)
-"""
-    first, second = (
-        subprocess.run(
-            [sys.executable, "-c", program],
-            env={**os.environ, "PYTHONHASHSEED": n, "OPENBLAS_NUM_THREADS": n},
-            capture_output=True,
-            text=True,
-            check=True,
-        )
-        for n in "12"
-    )
-    assert first.stdout == second.stdout
-    assert first.stdout.count("Trial(") == 25
-    assert first.stderr == ""
+def test_new_process_agrees_stays_quiet_and_imports_optuna_late():
+    space = """{"kind": {"a", "bb", "ccc", "dddd", "eeeee", "ffffff"}, "x": range(1, 30), "y": range(1, 30)}"""
+    call = f"""search(lambda c: len(c["kind"]) / (c["x"] % 7) + c["y"], {space}, trials=25, seed=3).trials"""
+    program = f"import sys; from foretune.autotune import search; assert 'optuna' not in sys.modules; print({call})"
+    threads = "2" if os.environ.get("OPENBLAS_NUM_THREADS") == "1" else "1"
+    unlike_ours = os.environ | {"PYTHONHASHSEED": "12345", "OPENBLAS_NUM_THREADS": threads}
+    ran = subprocess.run([sys.executable, "-c", program], env=unlike_ours, capture_output=True, text=True, check=True)
+    assert (ran.stdout, ran.stderr) == (f"{eval(call)}\n", "")
+    assert ran.stdout.count("Trial(") == 25
 
 
 def test_users_own_optuna_study_still_logs(caplog, monkeypatch):
