@@ -11,12 +11,12 @@ from optuna.storages import JournalStorage
 from optuna.storages.journal import BaseJournalBackend
 
 from foretune.autotune.failures import Failure, ProblemError
-from foretune.autotune.sampler.space import OneOf, Point, Space
+from foretune.autotune.sampler.space import Point, Space
 from foretune.autotune.sampler.study import Result, Study
 from foretune.autotune.session.folder import digest, in_cache
 from foretune.autotune.targets.base import DeviceProblem
 from foretune.kernels.folders import cache_folder, open_in_cache
-from foretune.kernels.spec import Knobs, KnobSpace, knobs_key
+from foretune.kernels.spec import Knobs, knobs_key
 
 
 class Trials:
@@ -24,19 +24,17 @@ class Trials:
 
     def __init__(self, subject: DeviceProblem, run: str) -> None:
         candidates, default = subject.candidates(), subject.default()
-        self._listed: list[Knobs] = []
         if isinstance(candidates, list):
-            self._listed, rule = candidates, OneOf([*candidates, default])
-            candidates = KnobSpace(rule.space, rule)
-        self._space, self._valid = Space(candidates.values), candidates.valid
+            self._listed, self._space, self._valid = candidates, Space.of([*candidates, default]), None
+        else:
+            self._listed, self._space, self._valid = [], Space(candidates.values), candidates.valid
         # A point has every knob, and a listed config may have fewer.
         self._names = {self._space.point(config): knobs_key(config) for config in (*self._listed, default)}
         self.default = knobs_key(default)
         if self._space.point(default) is None:
             raise ProblemError(f"the default config, {self.default}, is outside the space")
         # Optuna doesn't let a knob's values change within a study.
-        knobs = [(knob.name, knob.labels) for knob in self._space.knobs]
-        key = subject.model, subject.problem, subject.kernel_hash(), subject.compiler(), knobs
+        key = subject.model, subject.problem, subject.kernel_hash(), subject.compiler(), [*self._space.labels.items()]
         try:
             self._open(Journal(run, key))
         except Exception:  # Whatever the damage, it only costs measuring again.
@@ -87,7 +85,7 @@ class Trials:
 
         dropped = len(self.results) - self.count()
         if len(self._names) - dropped <= trials:  # All will be measured, so there is nothing to choose.
-            unset = dict.fromkeys(knob.name for knob in self._space.knobs)
+            unset = dict.fromkeys(self._space.values)
             starts = [*starts, *(unset | config for config in self._listed)]
         return self._study.extend(measure_point, trials, seed, self._valid, starts, **options)
 
