@@ -25,12 +25,13 @@ _LARGEST_POWER = 32
 
 
 class OpSpec(KernelSpec):
-    needs_evidence = False
+    needs_evidence, has_fallback = False, True
 
     def __init__(self, op: Op) -> None:
         self.op, self.name, self.axes = op, op.name, op.axes
         # A weight that lies another way has no timings of its own, and takes only the config.
         self.lends_losing_configs = op.weight is not None
+        self.lenders = (op.variant_of.name,) if op.variant_of else ()
 
     def template(self, model: DeviceModel) -> Template[Any, Any]:
         return backends.backend_named(model.backend).template(self.op)
@@ -54,6 +55,10 @@ class OpSpec(KernelSpec):
             if (stored := self.op.stored_shape(problem.shape)) != problem.shape:
                 cause += f"; did you mean {list(stored)}?"
         raise UsageError(cause)
+
+    def check_device(self, model: DeviceModel) -> None:
+        if self.op.family not in backends.backend_named(model.backend).templates:
+            raise UsageError(f"{self.name} has no kernel for the {model.backend} backend, so its calls go to torch")
 
     def cost(self, problem: Problem) -> float:
         return _CALL_US + max(self.bytes_moved(problem) / _BYTES_PER_US, self.op.flops(problem.shape) / _FLOPS_PER_US)
@@ -83,6 +88,25 @@ class OpSpec(KernelSpec):
 
     def fingerprint(self, problem: Problem, model: DeviceModel) -> str:
         return self.template(model).kernel_hash(self.op, parse_dtype(problem.dtype), model)
+
+    def elements(self, shape: Shape) -> int:
+        return max(map(math.prod, self.op.example(shape).shapes if len(shape) == len(self.axes) else [shape]))
+
+    def trusts_default(self, problem: Problem, model: DeviceModel) -> bool:
+        return self.template(model).trusts_default(self.op, parse_dtype(problem.dtype), problem.shape, model)
+
+    def is_alike(self, problem: Problem, tuned: Shape, model: DeviceModel) -> bool:
+        return self.template(model).is_alike(parse_dtype(problem.dtype), problem.shape, tuned)
+
+    def shares_verdict_with(self, name: str) -> bool:
+        return self.op.shares_verdict_with(name)
+
+    def traits(self, dtype: torch.dtype, shape: Shape, timed: Shape | None, model: DeviceModel) -> Hashable:
+        """All that lookup asks about `shape`, in a quick form. `timed` is that of the entry whose verdict it takes."""
+        template, op = self.template(model), self.op
+        if timed is None:
+            return template.default(op, dtype, shape, model), template.trusts_default(op, dtype, shape, model)
+        return template.is_alike(dtype, shape, timed), model.backend != "cpu" and math.prod(shape) > math.prod(timed)
 
     def prepare(self, problem: Problem, config: Knobs, device: torch.device, example: Any = None) -> None:
         op = self.op.variant_of or self.op

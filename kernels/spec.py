@@ -62,6 +62,12 @@ class KernelSpec(ABC):
     lends_losing_configs = False
     """Whether an entry's config may run at other problems, even where the entry says that torch is faster."""
 
+    has_fallback = False
+    """Whether a call can go to torch in its place."""
+
+    lenders: tuple[str, ...] = ()
+    """The kernels whose entries serve it, at the same shape, where it has none of its own."""
+
     # Problems.
 
     def problems(self, dtypes: Sequence[str], shapes: Sequence[Shape]) -> list[Problem]:
@@ -116,6 +122,24 @@ class KernelSpec(ABC):
     @abstractmethod
     def fingerprint(self, problem: Problem, model: DeviceModel) -> str:
         """A short digest that changes when the kernel's code does, and is alike on every host."""
+
+    # Other sizes. These matter only to a kernel that needs no evidence or has a fallback.
+
+    def elements(self, shape: Shape) -> int:
+        """How many the largest input has. It is at most the product of the sizes."""
+        return math.prod(shape)
+
+    def trusts_default(self, problem: Problem, model: DeviceModel) -> bool:
+        """Whether a call with no entry runs the default config, and not torch."""
+        return True
+
+    def is_alike(self, problem: Problem, tuned: Shape, model: DeviceModel) -> bool:
+        """Whether `problem` runs the code that was timed at the shape `tuned`. If not, it goes to torch."""
+        return True
+
+    def shares_verdict_with(self, name: str) -> bool:
+        """Whether the timings in an entry of that kernel say anything of this one."""
+        return True
 
     # Warm-up.
 

@@ -18,9 +18,9 @@ from typing import Any
 
 import optuna
 from recording import Recording, read_recording
+from replay_shapes import print_scores, read_shape_table
 
 from foretune.autotune.arguments import whole_number
-from foretune.autotune.sampler.replay_shapes import print_scores, read_shape_table
 from foretune.autotune.sampler.search import try_measuring
 from foretune.autotune.sampler.space import Space
 from foretune.autotune.sampler.study import Study

@@ -2,10 +2,8 @@
 
 import argparse
 import json
-from collections.abc import Iterator
 from dataclasses import asdict, replace
 from itertools import groupby
-from pathlib import Path
 from typing import Any
 
 from foretune.autotune.arguments import add_options, import_modules
@@ -15,7 +13,6 @@ from foretune.autotune.review.figures import (
     entry_row,
     format_config,
     format_time,
-    kept_configs,
     rule_row,
 )
 from foretune.autotune.review.files import warn_of_typos
@@ -28,15 +25,13 @@ from foretune.kernels.config import DeviceModel
 from foretune.kernels.configs.entry import Entry, entry_fields
 from foretune.kernels.configs.fields import problem_fields
 from foretune.kernels.configs.in_force import in_force
-from foretune.kernels.configs.lookup import Choice, ConfigChooser, entries_in_force, explain_choice
+from foretune.kernels.configs.lookup import Choice, entries_in_force, explain_choice
 from foretune.kernels.configs.rule_in_force import RuleEntry
 from foretune.kernels.configs.validity import state_of
 from foretune.kernels.errors import NotTunedError, UsageError, quote
 from foretune.kernels.folders import config_folders
 from foretune.kernels.modes import current_mode
-from foretune.kernels.ops import find_op
 from foretune.kernels.problem import Problem
-from foretune.kernels.spec import Knobs
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -76,27 +71,6 @@ def _problems(selection: Selection, op: str, tuned: list[Problem]) -> list[Probl
     if not all(alike):
         raise UsageError(f"give a shape of {op} with the axes that its entries have, such as {quote(known[0].sizes)}")
     return [problem for problems in alike for problem in problems]
-
-
-class _FileChooser(ConfigChooser[Knobs]):
-    """For a kernel that only its program defines, so that its pruning and its default are unknown."""
-
-    is_real = False
-
-    def from_entry(self, entry: Entry, path: Path, problem: Problem) -> Choice[Knobs]:
-        choice = self.choice_of(entry.config, entry, path, problem)
-        return replace(choice, reason=f"{choice.reason}; a launch that prunes this config takes the next")
-
-    def kernel_hash(self) -> str:
-        """Taken on trust from the nearest entry."""
-        group = self.in_force.groups.get(self.problem.kind)
-        return next((entry.kernel_hash for entry, _ in group.checked_for(self.problem)), "") if group else ""
-
-    def defaults(self, mode: str, reason: str) -> Iterator[Choice[Knobs]]:
-        yield Choice({}, "default", reason=reason)
-
-    def tune_command(self) -> str:
-        return "foretune tune -- COMMAND"
 
 
 def _state(entry: Entry, model: DeviceModel) -> dict[str, str]:
@@ -139,15 +113,12 @@ def _row(entry: Entry, model: DeviceModel, state: str) -> list[str]:
 
 def _explain(problem: Problem, model: DeviceModel, mode: str, quiet: bool) -> dict[str, Any]:
     try:
-        if problem.unkeyed:
-            chosen = next(_FileChooser(problem, model).choices(mode))
-        else:
-            chosen = explain_choice(problem, model, mode)
+        chosen = explain_choice(problem, model, mode)
     except NotTunedError as error:
         chosen = Choice({}, "none", reason=str(error))
     entry = chosen.entry
     state = _state(entry, model) if entry else {}
-    ruling = _ruling(problem, entry, model) if isinstance(entry, RuleEntry) else {}
+    ruling = _ruling(entry) if isinstance(entry, RuleEntry) else {}
     if not quiet:
         print()
         print_line(problem)
@@ -169,13 +140,7 @@ def _explain(problem: Problem, model: DeviceModel, mode: str, quiet: bool) -> di
     return {**problem_fields(problem), **vars(chosen), "entry": entry and entry_fields(entry), **state, **ruling}
 
 
-def _ruling(problem: Problem, entry: RuleEntry, model: DeviceModel) -> dict[str, Any]:
+def _ruling(entry: RuleEntry) -> dict[str, Any]:
     """How the rule ranks the kept configs and torch at this size, and the tuned range that holds it."""
-    rule, op = in_force(model).groups[entry.problem.kind].rule, find_op(problem.op)
-    assert rule is not None
-    stand_in = op and op.stand_in(problem.shape)
-    shape = stand_in[1] if stand_in and stand_in[0].name == entry.problem.op else problem.shape
-    names = [*kept_configs(rule.rule), "torch"]
-    order = [] if entry.is_far else [names[column] for column in rule.predictor.order(shape)]
-    sizes = rule.range_of(shape)
-    return {"order": order, "range": sizes and str(sizes)}
+    order = ["torch" if config is None else format_config(Entry(entry.problem, config)) for config in entry.order]
+    return {"order": order, "range": entry.tuned_range and str(entry.tuned_range)}

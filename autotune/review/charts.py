@@ -19,9 +19,9 @@ from foretune.autotune.review.report import speed_up, winners
 from foretune.kernels.catalog import find_spec
 from foretune.kernels.config import STRATEGIES, Shape
 from foretune.kernels.configs.config_file import ConfigFile
-from foretune.kernels.configs.predictor import Times, slowdowns
-from foretune.kernels.configs.rule import Rule
+from foretune.kernels.configs.rule import SizeRule
 from foretune.kernels.configs.size_range import SizeRange
+from foretune.kernels.configs.size_table import Times, slowdowns
 from foretune.kernels.dtypes import DTYPES, dtype_name
 
 T = TypeVar("T")
@@ -122,7 +122,7 @@ def _kept_charts(file: ConfigFile, op: str) -> Iterator[Figure]:
         yield figure
 
 
-def _kept_times(file: ConfigFile, rule: Rule) -> dict[Shape, Times]:
+def _kept_times(file: ConfigFile, rule: SizeRule) -> dict[Shape, Times]:
     """At each size, the microseconds of each kept config and then of torch."""
     return {
         shape: [*(ratio and ratio * entry.time_us for ratio in row), entry.torch_us or None]
@@ -145,7 +145,7 @@ def _series(table: Mapping[Shape, Times]) -> list[dict[Shape, Times]]:
     return [*found, rest]
 
 
-def _draw_kept(figure: SubFigure, rule: Rule, table: Mapping[Shape, Times]) -> None:
+def _draw_kept(figure: SubFigure, rule: SizeRule, table: Mapping[Shape, Times]) -> None:
     """Times span orders of magnitude, which hides who wins, so a second panel has each over the best."""
     span = SizeRange(*(tuple(map(end, zip(*table, strict=True))) for end in (min, max)))
     varying = [axis for axis, low in enumerate(span.lows) if low < span.highs[axis]]

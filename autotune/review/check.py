@@ -2,28 +2,25 @@
 
 import shlex
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from foretune.autotune.review.files import read_either
 from foretune.autotune.review.rules import rule_notes, rule_standing
-from foretune.kernels.catalog import find_spec
 from foretune.kernels.config import DeviceModel
 from foretune.kernels.configs.config_file import ConfigFile
 from foretune.kernels.configs.entry import Entry, Fault
-from foretune.kernels.configs.evidence import Evidence, Objections
-from foretune.kernels.configs.lookup import is_covered, selecting_words
+from foretune.kernels.configs.evidence import Objections
+from foretune.kernels.configs.in_force import InForce
+from foretune.kernels.configs.lookup import selecting_words
 from foretune.kernels.configs.rejection import Rejection
-from foretune.kernels.configs.rule_in_force import rules_in_force
-from foretune.kernels.configs.shape_index import index_by_op_and_dtype
-from foretune.kernels.configs.size_range import SizeRange
 from foretune.kernels.configs.text import CONFLICT, located
 from foretune.kernels.configs.validity import EntryState, advice_on, state_of, typo_in
 from foretune.kernels.configs.workload import WorkloadFile, read_workload_file
 from foretune.kernels.errors import FileError, UsageError, quote
 from foretune.kernels.ops.registry import find
-from foretune.kernels.problem import Kind, Problem
+from foretune.kernels.problem import Problem
 
 _EDIT_LINE = "correct or delete the line"
 _EDIT_RULE = "correct the rule, or delete it and tune with --missing to learn it again"
@@ -55,9 +52,8 @@ class Checker:
     servable: list[tuple[ConfigFile, list[Entry]]] = field(default_factory=list)
     _workloads: set[Path] = field(default_factory=set)
     _folders: dict[DeviceModel, Path] = field(default_factory=dict)
-    _tuned: dict[DeviceModel, dict[Problem, Entry]] = field(default_factory=lambda: defaultdict(dict))
+    _usable: dict[DeviceModel, list[ConfigFile]] = field(default_factory=lambda: defaultdict(list))
     _rejections: dict[tuple[DeviceModel, str], list[Rejection]] = field(default_factory=lambda: defaultdict(list))
-    _ranges: dict[tuple[DeviceModel, Kind], list[SizeRange]] = field(default_factory=dict)
 
     def check_file(self, path: Path, *, in_folder: bool) -> None:
         """Check a config file or a workload. Only one that was found in a folder must have lookup's name."""
@@ -98,19 +94,9 @@ class Checker:
             self.findings.append(Finding("uncovered", workload, message, mend))
         for device, folder in self._folders.items():
             mend = self._tune(device, folder, "--workload", str(workload), "--missing")
-            entries = self._tuned[device]
-            tuned = index_by_op_and_dtype(entries)
-            checked = {
-                key: Evidence((e, folder) for p, e in entries.items() if p.kind == key)
-                for key in _needing_evidence(entries)
-            }
+            in_force = InForce(self._usable[device])
             for problem in sorted(file.problems):
-                if evidence := checked.get(problem.kind):
-                    is_served = evidence.serves(problem, self._rejections[device, problem.op])
-                else:
-                    ranges = self._ranges.get((device, problem.kind), ())
-                    is_served = any(s.holds(problem.shape) for s in ranges) or is_covered(problem, tuned[problem.kind])
-                if not is_served:
+                if not in_force.covers(problem):
                     # `tune` skips a line with a typo, so it would mend nothing.
                     way_out = _EDIT_LINE if typo_in(problem) else _tune_program(folder) if problem.unkeyed else mend
                     message = located(workload, 0, f"{problem}: no entry applies on {device}")
@@ -126,6 +112,7 @@ class Checker:
         for rejection in file.rejections:
             self._rejections[file.device, rejection.problem.op].append(rejection)
         self.servable.append((file, []))
+        self._usable[file.device].append(replace(file, entries={}, rules={}, faults=()))
         foreign: Counter[str] = Counter()
         unjudged: dict[str, list[str]] = defaultdict(list)
         for problem, entry in file.entries.items():
@@ -135,7 +122,7 @@ class Checker:
             ):
                 standing = EntryState("invalid", f"the entry serves nothing, since tuning found {objection}")
             if not standing.is_skipped:
-                self._tuned[file.device].setdefault(problem, entry)
+                self._usable[file.device][-1].entries[problem] = entry
                 self.servable[-1][1].append(entry)
             if standing.kind == "foreign":
                 foreign[problem.op] += 1
@@ -160,15 +147,15 @@ class Checker:
         for fault in file.rule_faults:
             kind, mend = ("duplicate", _merge(file.path)) if fault.duplicate else ("malformed", _EDIT_RULE)
             self.findings.append(Finding(kind, file.path, fault.message, mend))
-        in_force, tuned = rules_in_force(file), {problem.kind for problem in file.entries}
+        tuned = {problem.kind for problem in file.entries}
         for key, rule in file.rules.items():
             if key not in tuned:  # No tuning would renew it.
                 note = f"{rule} has no entry of its op and dtype, and is ignored; correct or delete it"
                 self.notes.append(located(file.path, rule.line, note))
                 continue
             standing, renew = rule_standing(rule, file.device), self._renew(file, key.at(()))
-            if key in in_force and not standing.is_skipped:
-                self._ranges.setdefault((file.device, key), in_force[key].ranges)
+            if not standing.is_skipped:
+                self._usable[file.device][-1].rules[key] = rule
             if standing.kind in ("stale", "outside", "invalid", "unusable"):
                 mend = renew if standing.kind == "stale" else _EDIT_RULE
                 message = located(file.path, rule.line, f"{rule}: {standing.cause}")
@@ -208,15 +195,6 @@ class Checker:
         imports = (word for module in self.imports for word in ("--import", module))
         where = ("--device", "cpu" if device.backend == "cpu" else "cuda", "--out", str(folder))
         return shlex.join(["foretune", "tune", *imports, *words, *where])
-
-
-def _needing_evidence(entries: Mapping[Problem, Entry]) -> set[Kind]:
-    """The kernels that we didn't generate. Where nothing has the name, only an op's config has a strategy."""
-    return {
-        problem.kind
-        for problem, entry in entries.items()
-        if (target.needs_evidence if (target := find_spec(problem.op)) else "strategy" not in entry.config)
-    }
 
 
 def _tune_program(folder: Path) -> str:

@@ -3,7 +3,7 @@
 import math
 
 from foretune.kernels.configs.entry import Entry, ordered_config
-from foretune.kernels.configs.rule import Rule
+from foretune.kernels.configs.rule import SizeRule
 from foretune.kernels.problem import Problem
 
 ENTRY_HEADERS = ("op", "dtype", "shape", "config", "us", "GB/s", "vs default", "vs torch", "use")
@@ -60,10 +60,10 @@ def entry_row(entry: Entry, bytes_moved: int | None) -> list[str]:
     return [*problem_columns(entry.problem), format_config(entry), *speed, *gains, entry.use]
 
 
-def kept_configs(rule: Rule) -> list[str]:
+def kept_configs(rule: SizeRule) -> list[str]:
     return [format_config(rule.as_entry(column, ())) for column in range(len(rule.configs))]
 
 
-def rule_row(rule: Rule) -> list[object]:
+def rule_row(rule: SizeRule) -> list[object]:
     ranges = ", ".join(map(str, rule.ranges)) or "-"
     return [rule.key.op, rule.key.types, len(rule.times), len(rule.configs), kept_configs(rule)[0], ranges]

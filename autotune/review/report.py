@@ -21,8 +21,8 @@ from foretune.kernels.catalog import all_specs
 from foretune.kernels.configs.config_file import ConfigFile
 from foretune.kernels.configs.entry import Entry
 from foretune.kernels.configs.fields import problem_fields
-from foretune.kernels.configs.predictor import slowdowns
 from foretune.kernels.configs.rule import rule_fields
+from foretune.kernels.configs.size_table import slowdowns
 from foretune.kernels.dtypes import DTYPES, dtype_name
 from foretune.kernels.errors import UsageError
 from foretune.kernels.problem import Kind

@@ -10,40 +10,49 @@ from functools import partial
 from typing import Any, TypeVar
 
 from foretune.autotune.failures import Failure
-from foretune.autotune.sampler.keeping import fit_weights, keep, only
+from foretune.autotune.sampler.keeping import keep
 from foretune.autotune.sampler.search import AllTrialsFailedError, Trial, check_function, check_whole, try_measuring
 from foretune.autotune.sampler.space import Point, Space
 from foretune.kernels.config import Shape
-from foretune.kernels.configs.predictor import Predictor, Times
 from foretune.kernels.configs.shape_index import ShapeIndex
+from foretune.kernels.configs.size_range import SizeRange
+from foretune.kernels.configs.size_table import SizeTable, Times
 from foretune.kernels.errors import UsageError, quote
 
-MOST_COMPARED = 12
+_MOST_COMPARED = 12
 """How many winners are timed at every shape."""
 _NEIGHBOURS = 3
 
 Winner = TypeVar("Winner", bound=Hashable)
-_Rule = Callable[[dict[str, Any], Any], object]
+_Valid = Callable[[dict[str, Any], Any], object]
 _Results = dict[Point, float | Failure]
 
 
 class ShapesResult:
     """`configs` are the few that were kept, the best all-round first."""
 
-    def __init__(self, configs: Sequence[dict[str, Any]], table: Mapping[Shape, Times], valid: _Rule | None) -> None:
+    def __init__(self, configs: Sequence[dict[str, Any]], times: Mapping[Shape, Times], valid: _Valid | None) -> None:
+        from foretune.autotune.sampler.fitting import fit_table  # NumPy takes long to import.
+
         self.configs = [dict(config) for config in configs]
-        self._configs, self._valid, self._rank = configs, valid, len(next(iter(table)))
-        self._predictor = Predictor(table, fit_weights(table))
+        self._configs, self._valid, self._rank = configs, valid, len(next(iter(times)))
+        self._table = SizeTable(fit_table(times), SizeRange.around(times))
 
     def choose(self, shape: Sequence[int] | int) -> dict[str, Any]:
         """The kept config that should be fastest at `shape`, among those that `valid` allows there."""
-        sizes, predictor = _sizes(shape), self._predictor
-        if len(sizes) != self._rank:
+        if len(sizes := _sizes(shape)) != self._rank:
             raise UsageError(f"shape {list(sizes)} has {len(sizes)} axes, but the tuned shapes have {self._rank}")
-        for column in predictor.all_round if predictor.is_far(sizes) else predictor.order(sizes):
-            if self._valid is None or self._valid(dict(self._configs[column]), shape):
-                return dict(self._configs[column])
+        order, is_far = self._table.read(sizes)
+        for config in self._configs if is_far else (self._configs[column] for column in order):
+            if self._valid is None or self._valid(dict(config), shape):
+                return dict(config)
         raise UsageError(f"valid allows none of the kept configs at shape {list(sizes)}; search a shape like it too")
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if times := state.get("_predictor"):  # As `old_pickles` reads it.
+            ShapesResult.__init__(self, state["_configs"], times, state["_valid"])
+        else:
+            vars(self).update(state)
 
     def __repr__(self) -> str:
         return f"ShapesResult(configs={self.configs})"
@@ -96,7 +105,7 @@ def search_shapes(
         # Optuna and NumPy take long to import.
         from foretune.autotune.sampler.study import Study
 
-        held_back, searched = min(MOST_COMPARED, len(given) - 1, int(trials) // 2), ShapeIndex()
+        held_back, searched = min(_MOST_COMPARED, len(given) - 1, int(trials) // 2), ShapeIndex()
         for shape in given:
             starts = [knobs.config(winners[other]) for _, other in searched.closest(shape, _NEIGHBOURS)]
             Study(knobs).extend(
@@ -105,7 +114,7 @@ def search_shapes(
             if timed := {point: time for point, time in results[shape].items() if not isinstance(time, Failure)}:
                 winners[shape] = min(timed, key=timed.__getitem__)
                 searched.add(shape)
-        compared = shortlist(winners, MOST_COMPARED)
+        compared = shortlist(winners)
 
     def time_of(shape: Shape, point: Point) -> float | None:
         if point not in results[shape]:
@@ -117,23 +126,16 @@ def search_shapes(
         result = results[shape][point]
         return math.inf if isinstance(result, Failure) else result
 
-    rows = {shape: [time_of(shape, point) for point in compared] for shape in sorted(given)}
-    table = {shape: row for shape, row in rows.items() if any(time and time < math.inf for time in row)}
-    if not table:
-        failed = [
-            Trial(knobs.config(p), None, r.cause)
-            for at in results.values()
-            for p, r in at.items()
-            if isinstance(r, Failure)
-        ]
-        if failed:
-            raise AllTrialsFailedError(failed)
-        raise UsageError("valid allows no config of the space at any shape; loosen the rule or add knob values")
-    kept = keep(table)
-    return ShapesResult([knobs.config(compared[column]) for column in kept], only(table, kept), rule)
+    kept, times = keep({shape: [time_of(shape, point) for point in compared] for shape in given})
+    if kept:
+        return ShapesResult([knobs.config(compared[column]) for column in kept], times, rule)
+    measured = (pair for at_shape in results.values() for pair in at_shape.items())
+    if failed := [Trial(knobs.config(p), None, result.cause) for p, result in measured if isinstance(result, Failure)]:
+        raise AllTrialsFailedError(failed)
+    raise UsageError("valid allows no config of the space at any shape; loosen the rule or add knob values")
 
 
-def shortlist(winners: Mapping[Shape, Winner], count: int) -> list[Winner]:
+def shortlist(winners: Mapping[Shape, Winner], count: int = _MOST_COMPARED) -> list[Winner]:
     """The winners worth timing at every shape: the most frequent, and then those from shapes unlike the ones taken."""
     wins = Counter(winners[shape] for shape in sorted(winners))
     taken: list[Winner] = []
@@ -167,7 +169,7 @@ def _distinct(shapes: Iterable[Sequence[int] | int]) -> dict[Shape, Any]:
     return dict(sorted(given.items()))
 
 
-def _with_shape(valid: Callable[..., object] | None) -> _Rule | None:
+def _with_shape(valid: Callable[..., object] | None) -> _Valid | None:
     if valid is None:
         return None
     check_function("valid", valid)

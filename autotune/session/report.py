@@ -24,7 +24,7 @@ from foretune.kernels.config import DeviceModel
 from foretune.kernels.configs.config_file import read_config_file
 from foretune.kernels.configs.entry import Entry
 from foretune.kernels.configs.fields import kind_fields, problem_fields
-from foretune.kernels.configs.rule import Rule, rule_fields
+from foretune.kernels.configs.rule import SizeRule, rule_fields
 from foretune.kernels.errors import FileError
 from foretune.kernels.folders import config_folders
 from foretune.kernels.problem import Kind, Problem
@@ -72,7 +72,7 @@ class Results:
     model: DeviceModel
     path: Path
     outcomes: Sequence[TuningOutcome]
-    rules: Sequence[Rule] = ()
+    rules: Sequence[SizeRule] = ()
     comparisons: Sequence[TuningOutcome] = ()
     untuned: Sequence[Problem] = ()
     coarse: Sequence[Problem] = ()

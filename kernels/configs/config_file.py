@@ -15,7 +15,7 @@ from foretune.kernels.configs.entry import Entry, Fault, entry_fields, fault_in,
 from foretune.kernels.configs.fields import is_count, is_name, take
 from foretune.kernels.configs.migrate import migrated, users_name
 from foretune.kernels.configs.rejection import REJECTED, Rejection, distinct, parse_rejections
-from foretune.kernels.configs.rule import RULES, Rule, RuleFault, parse_rules, rule_texts
+from foretune.kernels.configs.rule import RULES, RuleFault, SizeRule, parse_rules, rule_texts
 from foretune.kernels.configs.text import located
 from foretune.kernels.errors import FileError, UsageError, quote, warn_once
 from foretune.kernels.problem import Kind, Problem
@@ -33,7 +33,7 @@ class ConfigFile:
     faults: tuple[Fault, ...] = ()
     extra: dict[str, Any] = field(default_factory=dict)
     device_extra: dict[str, Any] = field(default_factory=dict)
-    rules: dict[Kind, Rule] = field(default_factory=dict)
+    rules: dict[Kind, SizeRule] = field(default_factory=dict)
     rule_faults: tuple[RuleFault, ...] = ()
     rejections: tuple[Rejection, ...] = ()
     format: int = field(default=FORMAT, compare=False)
@@ -135,13 +135,13 @@ def with_entries(file: ConfigFile, entries: Iterable[Entry]) -> ConfigFile:
     return replace(file, entries=merged, faults=faults, rules=rules)
 
 
-def with_rule(file: ConfigFile, key: Kind, rule: Rule | None) -> ConfigFile:
+def with_rule(file: ConfigFile, key: Kind, rule: SizeRule | None) -> ConfigFile:
     """The rule for `key` is replaced, as an entry is by `with_entries`. None removes it."""
     rules = dict(file.rules)
     before = rules.pop(key, None)
     if rule:
         rules[key] = replace(rule, extra=before.extra if before else {})
-    return replace(file, rules=rules, rule_faults=tuple(fault for fault in file.rule_faults if fault.key != key))
+    return replace(file, rules=rules, rule_faults=tuple(fault for fault in file.rule_faults if fault.problem != key))
 
 
 def _with_users_ops_apart(file: ConfigFile) -> ConfigFile:

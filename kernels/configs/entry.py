@@ -3,7 +3,9 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Generic, Literal
+
+from typing_extensions import TypeVar
 
 from foretune.kernels.config import Knob
 from foretune.kernels.configs.document import Item, dump, one_line
@@ -53,19 +55,23 @@ class Entry:
     example: Any = None
 
 
-@dataclass(frozen=True)
-class Fault:
-    """An entry that is not in force. Its `text` is written back as it was.
+AKey = TypeVar("AKey", default=Problem)
+ALine = TypeVar("ALine", default=Entry)
 
-    `problem` is None where it can't be told. `duplicate` is the entry itself, if all that is wrong with it
-    is that an earlier one has the same problem.
+
+@dataclass(frozen=True)
+class Fault(Generic[AKey, ALine]):
+    """An entry or a size rule that is not in force. Its `text` is written back as it was.
+
+    `problem` is a rule's kind, and None where it can't be told. `duplicate` is the entry or rule itself, if all that
+    is wrong with it is that an earlier one has the same problem.
     """
 
     message: str
-    problem: Problem | None
+    problem: AKey | None
     text: str
     line: int
-    duplicate: Entry | None = None
+    duplicate: ALine | None = None
 
     def __str__(self) -> str:
         return self.message

@@ -20,7 +20,7 @@ _ONCE_SHARED = re.compile(
     r"(softmax|log_softmax|layer_norm|rms_norm|add_rms_norm|cross_entropy)(_backward)?"
     r"|(silu|gelu|gelu_tanh)_and_mul_backward|linear_(no_bias|transposed|transposed_no_bias)"
 )
-_NEW_FIELDS = ("dtypes", "flags", "key", "unkeyed", "example")
+_NEW_FIELDS = ("dtypes", "flags", "key", "unkeyed", "example", "table", "torch_wins")
 _RETIRED = re.compile(r"(\w+_and_mul_backward)_(gate|up)")
 
 
@@ -30,6 +30,7 @@ def migrated(document: Document) -> Document:
     if document.format == 1:
         lists = {name: list(map(_with_users_fields_apart, items)) for name, items in lists.items()}
     if "rejected_configs" in lists:
+        lists["size_rules"] = list(map(_without_weights, lists["size_rules"]))
         lists["rejected_configs"] += (each for rule in lists["size_rules"] for each in _take_rejections(rule))
     return document._replace(lists={name: list(map(_with_typed_key, items)) for name, items in lists.items()})
 
@@ -81,6 +82,13 @@ def _with_users_fields_apart(item: Item) -> Item:
     if not isinstance(item.value, dict):
         return item
     return item._replace(value={f"my_{name}" if name in _NEW_FIELDS else name: x for name, x in item.value.items()})
+
+
+def _without_weights(rule: Item) -> Item:
+    """A rule had no table, and was interpolated at each call with weights that follow from its times."""
+    if not isinstance(rule.value, dict):
+        return rule
+    return rule._replace(value={name: x for name, x in rule.value.items() if name not in ("weights", "noise")})
 
 
 def _take_rejections(rule: Item) -> list[Item]:

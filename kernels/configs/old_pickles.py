@@ -22,6 +22,13 @@ class _Entry(SimpleNamespace):
         super().__init__(problem=fields[0], time_us=fields[3], torch_us=fields[5])
 
 
+class _Predictor(dict[Any, Any]):
+    """Becomes the times from which a `search_shapes` result fits its table."""
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.update({shape: [1 / max(1 - x, 1e-9) for x in row] for shape, row in state["_losses"].items()})
+
+
 def _kernel(name: str, choice: Any, backend: str) -> Any:
     rebuild, entry = pkgutil.resolve_name("foretune.kernels.factory.kernel:_rebuild"), choice.entry
     timed = entry and (entry.problem.op, entry.problem.dtype, entry.problem.shape, entry.time_us, entry.torch_us)
@@ -40,6 +47,10 @@ _ALIASES: dict[str, dict[str, Any]] = {
     "config": {"Problem": _Problem},
     "configs.entry": {"Entry": _Entry},
     "configs.lookup": {"Choice": SimpleNamespace},
+    "configs.predictor": {
+        "Predictor": _Predictor,
+        **dict.fromkeys(("Weights", "_Region", "GaussianProcess"), SimpleNamespace),
+    },
     "dispatch.user_ops": {"_restore": _user_op},
     "factory.kernel": {"_restore": _kernel},
     "lookup": {"Choice": SimpleNamespace},

@@ -1,40 +1,45 @@
-"""What a file says of a kernel's sizes as a whole: the few configs kept, and their times at each tuned size."""
+"""What a file says of a kernel's sizes as a whole: a few configs, their times, and the table of which to use where."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from foretune.kernels.config import Knob, Shape
 from foretune.kernels.configs.document import Item, dump, one_line, shown
-from foretune.kernels.configs.entry import Entry, ordered_config
-from foretune.kernels.configs.fields import KIND_FIELDS, is_config, kind_fields, parse_kind, take
-from foretune.kernels.configs.predictor import NOISE, Times, Weights, features
+from foretune.kernels.configs.entry import Entry, Fault, ordered_config
+from foretune.kernels.configs.fields import KIND_FIELDS, is_config, is_text, kind_fields, parse_kind, take
 from foretune.kernels.configs.size_range import SizeRange, read_range, read_shape, spell
+from foretune.kernels.configs.size_table import Row, Times
 from foretune.kernels.configs.text import located
 from foretune.kernels.errors import UsageError, quote
 from foretune.kernels.problem import Kind
 
 RULES = "size_rules"
+TIE = 1.01
+"""Torch must be this many times faster to take a call, as in tuning."""
+
 _FAILS = "fails"
-_OPTIONAL_FIELDS = ("kernel_hash", "compiler", "ranges", "outdated", "weights", "noise")
-_KNOWN_FIELDS = (*KIND_FIELDS, "configs", "times", *_OPTIONAL_FIELDS)
+_SIZE_LISTS = ("ranges", "outdated", "torch_wins")
+_KNOWN_FIELDS = (*KIND_FIELDS, *_SIZE_LISTS, "kernel_hash", "compiler", "configs", "times", "table")
 
 
 @dataclass(frozen=True)
-class Rule:
+class SizeRule:
     """`times` has each config's time as a multiple of that of the size's entry. The best all-round config is first.
 
-    The sizes in `outdated` have had a new winner since. Every size in `ranges` counts as tuned.
+    In the `table`'s orders, the number after the last config's stands for torch. It was fitted when torch won at the
+    sizes in `torch_wins`. Those in `outdated` have had a new winner since. Every size in `ranges` counts as tuned.
     """
 
     key: Kind
     configs: tuple[dict[str, Knob], ...]
     times: dict[Shape, Times]
-    weights: Weights
+    table: tuple[Row, ...] = ()
     ranges: tuple[SizeRange, ...] = ()
     outdated: frozenset[Shape] = frozenset()
+    torch_wins: frozenset[Shape] = frozenset()
     kernel_hash: str = ""
     compiler: str = ""
     extra: dict[str, Any] = field(default_factory=dict)
@@ -49,29 +54,40 @@ class Rule:
         """Those of the `tuned` sizes at which some config has yet to be timed."""
         return [shape for shape in tuned if shape in self.outdated or None in self.times.get(shape, [None])]
 
+    def beside_torch(self, entries: Mapping[Shape, Entry]) -> dict[Shape, Times]:
+        """The times at the sizes that have one of the `entries`, with a last column for torch if it is a rival."""
+        torchs = {shape: _torch_ratio(entries[shape]) for shape in self.times if shape in entries}
+        is_rival = any(ratio < math.inf for ratio in torchs.values())
+        return {shape: [*self.times[shape], *[ratio] * is_rival] for shape, ratio in torchs.items()}
+
+    def won_by_torch(self, entries: Mapping[Shape, Entry]) -> frozenset[Shape]:
+        return frozenset(shape for shape in self.times if entries[shape].use == "torch")
+
+    def is_fitted_to(self, entries: Mapping[Shape, Entry]) -> bool:
+        """Whether it has a table, and none of the entries behind that has been deleted or has changed its verdict."""
+        is_whole = bool(self.table) and self.times.keys() <= entries.keys()
+        return is_whole and self.won_by_torch(entries) == self.torch_wins
+
     def __str__(self) -> str:
         return f"the rule for {self.key}"
 
 
-@dataclass(frozen=True)
-class RuleFault:
-    """A rule that is not in force, as a `Fault` is an entry. `ranges` are what it has under that name."""
-
-    message: str
-    key: Kind | None
-    text: str
-    duplicate: Rule | None = None
-    ranges: tuple[str, ...] = ()
-
-    def __str__(self) -> str:
-        return self.message
+RuleFault = Fault[Kind, SizeRule]
 
 
-def parse_rules(path: Path, items: Iterable[Item]) -> tuple[dict[Kind, Rule], tuple[RuleFault, ...]]:
-    rules: dict[Kind, Rule] = {}
+def _torch_ratio(entry: Entry) -> float:
+    """Torch's time over the entry's. Where the cost of dispatch or the noise decided otherwise, it is a near tie."""
+    ratio = entry.torch_us / entry.time_us if entry.torch_us and entry.time_us else None
+    if entry.use == "torch":
+        return max(min(ratio or 1, 1 / TIE), 1e-9)
+    return max(ratio or math.inf, TIE)
+
+
+def parse_rules(path: Path, items: Iterable[Item]) -> tuple[dict[Kind, SizeRule], tuple[RuleFault, ...]]:
+    rules: dict[Kind, SizeRule] = {}
     faults = []
     for item in items:
-        key, duplicate = None, None
+        key, rule = None, None
         try:
             if not isinstance(item.value, dict):
                 raise UsageError(f"it must be an object, not {shown(item.value)}")
@@ -80,99 +96,104 @@ def parse_rules(path: Path, items: Iterable[Item]) -> tuple[dict[Kind, Rule], tu
                 raise UsageError(item.flaw)
             rule = _parse_rule(key, item.value, item.line)
             if rules.setdefault(key, rule) is not rule:
-                duplicate = rule
                 raise UsageError(f"it is a duplicate, and the one on line {rules[key].line} is used")
         except UsageError as error:
             name = f"the rule for {quote(str(key))}" if key else "a rule"
-            message, ranges = located(path, item.line, f"{name}: {error}"), item.value.get("ranges") if key else None
-            listed = ranges if isinstance(ranges, list) else filter(None, [ranges])
-            faults.append(RuleFault(message, key, one_line(item.text), duplicate, tuple(map(str, listed))))
+            faults.append(
+                Fault(located(path, item.line, f"{name}: {error}"), key, one_line(item.text), item.line, rule)
+            )
     return rules, tuple(faults)
 
 
-def _parse_rule(key: Kind, fields: dict[str, Any], line: int) -> Rule:
-    configs = take(fields, "configs", "a list of configs", lambda value: _is_list(value, is_config) and bool(value))
-    rows = take(
-        fields, "times", "an object with a list for each size", lambda value: isinstance(value, dict) and bool(value)
-    )
-    times = {read_shape(text): _parse_times(text, row, len(configs)) for text, row in rows.items()}
-    ranges, outdated = (
-        take(fields, name, "a list of strings", lambda value: _is_list(value, _is_text), [])
-        for name in ("ranges", "outdated")
-    )
-    rule = Rule(
+def _parse_rule(key: Kind, fields: dict[str, Any], line: int) -> SizeRule:
+    configs = take(fields, "configs", "a list of configs", lambda value: _list_of(is_config)(value) and bool(value))
+    times = take(fields, "times", "an object with a list for each size", lambda rows: _is_object(rows) and bool(rows))
+    ranges, outdated, torch_wins = (take(fields, x, "a list of strings", _list_of(is_text), []) for x in _SIZE_LISTS)
+    table = take(fields, "table", "a list of objects", _list_of(_is_object), [])
+    rule = SizeRule(
         key,
         tuple(configs),
-        times,
-        _parse_weights(fields, len(features(next(iter(times))))),
+        {read_shape(text): _parse_times(text, row, len(configs)) for text, row in times.items()},
+        tuple(_parse_row(row, len(configs)) for row in table),
         tuple(map(read_range, ranges)),
         frozenset(map(read_shape, outdated)),
-        take(fields, "kernel_hash", "a string", _is_text, ""),
-        take(fields, "compiler", "a string", _is_text, ""),
+        frozenset(map(read_shape, torch_wins)),
+        take(fields, "kernel_hash", "a string", is_text, ""),
+        take(fields, "compiler", "a string", is_text, ""),
         {name: value for name, value in fields.items() if name not in _KNOWN_FIELDS},
         line,
     )
-    if len({len(shape) for shape in (*times, *(sizes.lows for sizes in rule.ranges), *filter(None, [key.axes]))}) > 1:
+    shapes = [key.axes, *rule.times, *(sizes.lows for sizes in rule.ranges)]
+    shapes += (shape for row in rule.table for shape in (row.sizes.lows, row.multiple_of))
+    if len({len(shape) for shape in shapes if shape}) > 1:
         raise UsageError("its sizes differ in their number of axes")
     return rule
 
 
 def _parse_times(shape: str, row: Any, count: int) -> Times:
-    fits = _is_list(row, lambda time: time in (None, _FAILS) or _is_within(time, 1e-9, 1e9))
-    if not fits or len(row) != count or all(time in (None, _FAILS) for time in row):
+    fits = _list_of(lambda time: time in (None, _FAILS) or (type(time) in (int, float) and 1e-9 <= time <= 1e9))
+    if not fits(row) or len(row) != count or all(time in (None, _FAILS) for time in row):
         wanted = f'a positive number, "{_FAILS}" or null for each of the {count} configs, and at least one number'
         raise UsageError(f"the times at {quote(shape)} must have {wanted}")
     return [math.inf if time == _FAILS else time for time in row]
 
 
-def _parse_weights(fields: dict[str, Any], count: int) -> Weights:
-    def fits(value: Any) -> bool:
-        return _is_list(value, lambda weight: weight == 0 or _is_within(weight, 1e-3, 1e3)) and len(value) == count
-
-    weights = take(fields, "weights", f"a list of {count} numbers, each 0 or from 0.001 to 1000", fits, [1.0] * count)
-    noise = take(fields, "noise", "a number from 0.0001 to 1000", lambda noise: _is_within(noise, 1e-4, 1e3), NOISE)
-    return Weights(tuple(weights), noise)
-
-
-def _is_list(value: Any, fits: Any) -> bool:
-    return isinstance(value, list) and all(map(fits, value))
+def _parse_row(fields: dict[str, Any], count: int) -> Row:
+    names = [*range(count), "torch"]
+    wanted = f'a list of the numbers of configs, from 0 to {count - 1}, and "torch"'
+    order = take(fields, "order", wanted, _list_of(names.__contains__))
+    steps = take(fields, "multiple_of", 'sizes such as "1x16"', lambda x: is_text(x) and 0 not in read_shape(x), None)
+    sizes = read_range(take(fields, "sizes", 'a range such as "1..512x576"', is_text))
+    return Row(sizes, tuple(map(names.index, order)), read_shape(steps) if steps else ())
 
 
-def _is_text(value: object) -> bool:
-    return isinstance(value, str)
+def _list_of(fits: Callable[[Any], bool]) -> Callable[[Any], bool]:
+    return lambda value: isinstance(value, list) and all(map(fits, value))
 
 
-def _is_within(value: Any, least: float, most: float) -> bool:
-    return type(value) in (int, float) and bool(least <= value <= most)
+def _is_object(value: object) -> bool:
+    return isinstance(value, dict)
 
 
-def rule_fields(rule: Rule) -> dict[str, Any]:
+def rule_fields(rule: SizeRule) -> dict[str, Any]:
     """The rule as a JSON object, with its keys in the file's order."""
+    names = [*range(len(rule.configs)), "torch"]
     optional = {
         "kernel_hash": rule.kernel_hash,
         "compiler": rule.compiler,
         "ranges": list(map(str, sorted(rule.ranges))),
         "outdated": list(map(spell, sorted(rule.outdated))),
+        "torch_wins": list(map(spell, sorted(rule.torch_wins))),
     }
     return {
         **kind_fields(rule.key),
         **{name: value for name, value in optional.items() if value},
-        "weights": list(rule.weights.features),
-        "noise": rule.weights.noise,
         **dict(sorted(rule.extra.items())),
         "configs": list(map(ordered_config, rule.configs)),
         "times": {
             spell(shape): [_FAILS if time == math.inf else time for time in row]
             for shape, row in sorted(rule.times.items())
         },
+        "table": [
+            {
+                "sizes": str(sizes),
+                **({"multiple_of": spell(steps)} if steps else {}),
+                "order": [names[n] for n in order],
+            }
+            for sizes, order, steps in rule.table
+        ],
     }
 
 
-def rule_texts(rules: Iterable[Rule], faults: Iterable[RuleFault]) -> Iterator[str]:
-    """The rules in order, each with a line for every config and every size. Faulty ones go last, as they were."""
+def rule_texts(rules: Iterable[SizeRule], faults: Iterable[RuleFault]) -> Iterator[str]:
+    """The rules in order, each with a line for every config, size and row. Faulty ones go last, as they were."""
+
+    def lines(texts: Iterable[str]) -> str:
+        return ",".join(f"\n      {text}" for text in texts) + "\n    "
+
     for rule in sorted(rules, key=lambda rule: rule.key):
         head = rule_fields(rule)
-        configs = ",".join(f"\n      {dump(config)}" for config in head.pop("configs"))
-        times = ",".join(f"\n      {dump(shape)}: {dump(row)}" for shape, row in head.pop("times").items())
-        yield f'{dump(head)[:-1]}, "configs": [{configs}\n    ], "times": {{{times}\n    }}}}'
+        configs, table = (lines(map(dump, head.pop(name))) for name in ("configs", "table"))
+        times = lines(f"{dump(shape)}: {dump(row)}" for shape, row in head.pop("times").items())
+        yield f'{dump(head)[:-1]}, "configs": [{configs}], "times": {{{times}}}, "table": [{table}]}}'
     yield from (fault.text for fault in faults)

@@ -1,105 +1,91 @@
-"""A rule as lookup uses it: for a size with no entry, the kept configs in order, and whether torch beats each."""
+"""A size rule as lookup uses it: for a size with no entry, the kept configs in order, and whether torch beats each."""
 
-import dataclasses
 import functools
-import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from foretune.kernels.config import Shape
-from foretune.kernels.configs.config_file import ConfigFile
 from foretune.kernels.configs.entry import Entry
-from foretune.kernels.configs.predictor import Predictor, Times
-from foretune.kernels.configs.rule import Rule
+from foretune.kernels.configs.rule import SizeRule
+from foretune.kernels.configs.shape_index import ShapeIndex
 from foretune.kernels.configs.size_range import SizeRange
-from foretune.kernels.problem import Kind
-
-TIE = 1.01
-"""Torch must be this many times faster to take a call, as in tuning."""
+from foretune.kernels.configs.size_table import Order, SizeTable, all_round_order
+from foretune.kernels.spec import Knobs
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclass(frozen=True)
 class RuleEntry(Entry):
-    """A kept config, standing in for an entry. Its problem and any times are those of the nearest real one."""
+    """A kept config, standing in for an entry. Its problem and its times are those of the nearest real one.
 
-    column: int = 0
-    is_far: bool = False
+    `order` has the kept configs, and None for torch, fastest first. A size that `is_far` has neither order nor times.
+    """
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        """A pickled kernel holds its entry, and must load whatever becomes of this class."""
-        return Entry, tuple(getattr(self, each.name) for each in dataclasses.fields(Entry))
+    order: tuple[Knobs | None, ...] = ()
+    tuned_range: SizeRange | None = None
 
-
-def torch_ratio(entry: Entry) -> float:
-    """Torch's time over the entry's. Where the cost of dispatch or the noise decided otherwise, it is a near tie."""
-    ratio = entry.torch_us / entry.time_us if entry.torch_us and entry.time_us else None
-    if entry.use == "torch":
-        return max(min(ratio or 1, 1 / TIE), 1e-9)
-    return max(ratio or math.inf, TIE)
+    @property
+    def is_far(self) -> bool:
+        return not self.order
 
 
 class RuleInForce:
     """Only the sizes that still have one of the `entries` count, so deleting an entry deletes what it taught."""
 
-    def __init__(self, rule: Rule, path: Path, entries: Mapping[Shape, Entry]) -> None:
+    def __init__(self, rule: SizeRule, path: Path, entries: Mapping[Shape, Entry]) -> None:
         self.rule, self.path, self._entries = rule, path, entries
         self.sizes = [shape for shape in rule.times if shape in entries]
         self.ranges = [sizes for sizes in rule.ranges if sizes.lows in entries and sizes.highs in entries]
-        self._made: dict[tuple[int, Shape, bool, bool], RuleEntry] = {}
 
     def knows(self, entry: Entry) -> bool:
         """Whether the rule was learned with this entry."""
         shape = entry.problem.shape
         return self._entries.get(shape) is entry and shape in self.rule.times and shape not in self.rule.outdated
 
-    def as_used(self) -> Rule:
+    def as_used(self) -> SizeRule:
         """The rule without the sizes and ranges that don't count."""
         times = {shape: self.rule.times[shape] for shape in self.sizes}
-        return dataclasses.replace(self.rule, times=times, ranges=tuple(self.ranges))
+        return replace(self.rule, times=times, ranges=tuple(self.ranges))
 
-    def range_of(self, shape: Shape) -> SizeRange | None:
-        return next((sizes for sizes in self.ranges if sizes.holds(shape)), None)
+    def read(self, shape: Shape, knows_alignment: bool = True) -> tuple[Order, bool, SizeRange | None]:
+        """The order at `shape`, whether that is far from the tuned sizes, and the tuned range that holds it."""
+        if len(shape) != len(self.sizes[0]) or 0 in shape:
+            return (), False, None
+        order, is_far = self._table.read(shape, knows_alignment)
+        if not order:  # There is no table to go by, so the nearest size's times decide.
+            order = next((self._orders[near] for _, near in self._index.closest(shape)), ())
+        for sizes in self.ranges:
+            if sizes.holds(shape):
+                return order, False, sizes
+        return order, is_far, None
 
-    def is_far(self, shape: Shape) -> bool:
-        return self.fits(shape) and self.predictor.is_far(shape)
+    def entries(self, order: Order, nearest: Shape, tuned_range: SizeRange | None) -> Iterator[RuleEntry]:
+        """The kept configs in `order`. Those that come after torch send the call there."""
+        configs, like = (*self.rule.configs, None), self._entries.get(nearest)
+        times = {"time_us": like.time_us, "torch_us": like.torch_us} if like else {}
+        return self._made(order, nearest, order=tuple(configs[n] for n in order), tuned_range=tuned_range, **times)
 
-    def fits(self, shape: Shape) -> bool:
-        return len(shape) == len(self.sizes[0])
+    def far_entries(self, is_alike: Callable[[Shape], bool]) -> Iterator[RuleEntry]:
+        """The kept configs, the best all-round first, over those of the tuned sizes that are alike to a far one."""
+        times = {shape: row for shape, row in self.rule.beside_torch(self._entries).items() if is_alike(shape)}
+        return self._made(all_round_order(times), min(times)) if times else iter(())
 
-    def entries(self, shape: Shape, nearest: Shape, is_far: bool) -> Iterator[RuleEntry]:
-        """The kept configs, fastest first. Those that come after torch send the call there."""
-        if not self.fits(shape):
-            return
-        to_torch = False
-        for column in self.predictor.all_round if is_far else self.predictor.order(shape):
+    def _made(self, order: Order, shape: Shape, /, **fields: Any) -> Iterator[RuleEntry]:
+        for column in order:
             if column == len(self.rule.configs):
-                to_torch = True
-                continue
-            if (key := (column, nearest, to_torch, is_far)) not in self._made:
-                fields: dict[str, Any] = vars(self.rule.as_entry(column, nearest)) | {
-                    "use": "torch" if to_torch else "kernel"
-                }
-                if not is_far and (entry := self._entries.get(nearest)):
-                    fields |= {"time_us": entry.time_us, "torch_us": entry.torch_us}
-                self._made[key] = RuleEntry(**fields, column=column, is_far=is_far)
-            yield self._made[key]
-
-    def table(self) -> dict[Shape, Times]:
-        """The rule's times, with a last column for torch if it is a rival."""
-        torchs = {shape: torch_ratio(self._entries[shape]) for shape in self.sizes}
-        has_torch = any(ratio < math.inf for ratio in torchs.values())
-        return {shape: [*self.rule.times[shape], *[ratio] * has_torch] for shape, ratio in torchs.items()}
+                fields["use"] = "torch"
+            else:
+                yield RuleEntry(**vars(self.rule.as_entry(column, shape)) | fields)
 
     @functools.cached_property
-    def predictor(self) -> Predictor:
-        return Predictor(self.table(), self.rule.weights)
+    def _table(self) -> SizeTable:
+        return SizeTable(self.rule.table if self.rule.is_fitted_to(self._entries) else (), SizeRange.around(self.sizes))
 
+    @functools.cached_property
+    def _orders(self) -> dict[Shape, Order]:
+        return {shape: all_round_order({shape: row}) for shape, row in self.rule.beside_torch(self._entries).items()}
 
-def rules_in_force(file: ConfigFile) -> dict[Kind, RuleInForce]:
-    """The file's rules that still have entries at two sizes or more."""
-    entries: dict[Kind, dict[Shape, Entry]] = {key: {} for key in file.rules}
-    for problem, entry in file.entries.items():
-        entries.get(problem.kind, {})[problem.shape] = entry
-    rules = {key: RuleInForce(rule, file.path, entries[key]) for key, rule in file.rules.items()}
-    return {key: rule for key, rule in rules.items() if len(rule.sizes) > 1}
+    @functools.cached_property
+    def _index(self) -> ShapeIndex:
+        return ShapeIndex(self.sizes)

@@ -1,6 +1,8 @@
 """Sizes and ranges of sizes, as files spell them."""
 
+import operator
 import re
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from foretune.kernels.config import Shape
@@ -15,9 +17,15 @@ class SizeRange(NamedTuple):
     lows: Shape
     highs: Shape
 
+    @staticmethod
+    def around(shapes: Iterable[Shape]) -> "SizeRange":
+        """The smallest range that holds all of `shapes`."""
+        axes = list(zip(*shapes, strict=True))
+        return SizeRange(tuple(map(min, axes)), tuple(map(max, axes)))
+
     def holds(self, shape: Shape) -> bool:
-        bounds = zip(self.lows, shape, self.highs, strict=False)
-        return len(shape) == len(self.lows) and all(low <= size <= high for low, size, high in bounds)
+        is_within = all(map(operator.le, self.lows, shape)) and all(map(operator.le, shape, self.highs))
+        return is_within and len(shape) == len(self.lows)
 
     def __str__(self) -> str:
         return "x".join(f"{low}..{high}" if low < high else str(low) for low, high in zip(*self, strict=True))

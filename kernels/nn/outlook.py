@@ -8,11 +8,12 @@ from torch import nn
 
 from foretune.kernels import backends
 from foretune.kernels.config import DeviceModel, Shape
-from foretune.kernels.configs.lookup import OpChooser, has_verdict
+from foretune.kernels.configs.lookup import explain_choice, has_verdict
 from foretune.kernels.dtypes import DTYPES, dtype_name
 from foretune.kernels.modes import current_mode
 from foretune.kernels.nn.foreign import reads_in_place
 from foretune.kernels.ops import Op, get_op, matmul
+from foretune.kernels.problem import Problem
 from foretune.kernels.torch_internals import PLAIN_TYPES
 
 _ROWS = [2**power for power in range(13)]
@@ -72,7 +73,5 @@ def outlook_for(module: nn.Module, model: nn.Module) -> Outlook:
 
 def _verdict(op: Op, dtype: torch.dtype, shape: Shape, model: DeviceModel, mode: str) -> tuple[bool, bool]:
     """Whether the call is ours, and whether an entry says so. Strict mode only refuses, and changes no choice."""
-    chooser = OpChooser(op, dtype, shape, model)
-    chooser.is_real = False
-    choice = next(chooser.choices("tuned" if mode == "strict" else mode))
+    choice = explain_choice(Problem(op.name, dtype_name(dtype), shape), model, "tuned" if mode == "strict" else mode)
     return not choice.uses_torch, has_verdict(choice.entry, op)

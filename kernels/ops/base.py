@@ -102,9 +102,6 @@ class Op(ABC):
     def rule(self) -> Backward | None:
         return self.backward
 
-    def stand_in(self, shape: Shape) -> tuple[Op, Shape] | None:
-        return None if self.variant_of is None else (self.variant_of, shape)
-
     # Calls.
 
     def arguments(self, call: Call) -> tuple[Any, ...]:

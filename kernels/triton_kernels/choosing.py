@@ -8,7 +8,6 @@ from foretune.kernels import backends
 from foretune.kernels.config import DeviceModel
 from foretune.kernels.configs import lookup
 from foretune.kernels.configs.entry import Entry
-from foretune.kernels.configs.in_force import Group, in_force
 from foretune.kernels.configs.lookup import CHANGED, Choice, ConfigChooser
 from foretune.kernels.configs.rejection import REJECTED
 from foretune.kernels.configs.text import located
@@ -47,10 +46,9 @@ class LaunchChooser(ConfigChooser[TritonConfig]):
         concrete: Arguments | None = None,
         confine: Callable[[Entry], bool] = lambda entry: True,
     ) -> None:
-        super().__init__(spec.problem_of(concrete or launch), model_of(launch.values()))
-        self.spec, self.arguments, self.device = spec, launch, device_of(launch.values())
+        problem, is_real = spec.problem_of(concrete or launch), concrete is None and not launch.get("warmup")
+        super().__init__(spec, problem, model_of(launch.values()), launch, device_of(launch.values()), is_real)
         self._pinned, self._confine = pinned, confine
-        self.is_real = concrete is None and not launch.get("warmup")
         # A graph must hold for a whole range of sizes.
         self.knows_alignment = concrete is None
         self.ruled_out: list[TritonConfig] = []
@@ -60,17 +58,11 @@ class LaunchChooser(ConfigChooser[TritonConfig]):
     def problems(self) -> list[Problem]:
         """An entry that was tuned with `inputs` has only the key. It comes first where only it is exact."""
         both = [self.problem] if self.spec.is_adopted else [self.problem, self.problem.keyed]
-        return sorted(both, key=lambda problem: problem.shape not in self._group(problem).by_shape)
-
-    def _group(self, problem: Problem) -> Group:
-        return in_force(self.model, not self.is_real).groups.get(problem.kind, Group()) if self.model else Group()
+        return sorted(both, key=lambda problem: not (self.model and self.in_force.entry_for(problem)))
 
     def config_on_file(self) -> object:
         """The config of the entry that lookup would try first. The kernel's rules are not asked."""
-        for problem in self.problems():
-            for entry, _ in self.unopposed(self.tuned(self._group(problem), problem), problem):
-                return entry.config
-        return None
+        return next((entry.config for problem in self.problems() for entry, _ in self.entries(problem)), None)
 
     def kernel_hash(self) -> str:
         return self.spec.kernel_hash

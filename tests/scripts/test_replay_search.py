@@ -3,8 +3,8 @@ import math
 import pytest
 from recording import read_recording
 from replay_search import METHODS, main, replay
+from replay_shapes import read_shape_table
 
-from foretune.autotune.sampler.replay_shapes import read_shape_table
 from foretune.kernels.errors import FileError
 
 TABLE = "block,layout,time,deviation\n16,rows,4,0.1\n16,tiles,,\n32,rows,2,5\n64,tiles,3,0\n"

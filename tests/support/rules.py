@@ -21,7 +21,7 @@ def save_tuned(folder, model, key, configs, times, torch_us=None, ranges=(), che
         )
         ratios[shape] = {knobs_key(config): time / best for config, time in zip(configs, row, strict=True)}
     path = save_entries(folder, model, entries)
-    rule = make_rule(key, ratios, map(knobs_key, configs))
+    rule = make_rule(key, ratios, map(knobs_key, configs), {entry.problem.shape: entry for entry in entries})
     rule = replace(rule, ranges=tuple(SizeRange(*ends) for ends in ranges), **provenance)
     update_config_file(folder, model, lambda file: with_rule(file, key, rule))
     return path

@@ -245,8 +245,8 @@ class Agenda:
             yield from self._tune_more(added)
 
     def _sizes_to_add(self, kind: Kind) -> list[Problem]:
-        table = self._file.learner.table(kind)
-        shapes = (shape for sizes in self._covered(kind) if table for shape in sizes_to_add(sizes, table))
+        losses = self._file.learner.losses(kind)
+        shapes = (shape for sizes in self._covered(kind) for shape in sizes_to_add(sizes, losses))
         return [problem for shape in dict.fromkeys(shapes) if (problem := kind.at(shape)) not in self._outcomes]
 
     def _covered(self, kind: Kind) -> list[SizeRange]:

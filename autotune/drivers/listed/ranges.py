@@ -8,7 +8,6 @@ from collections.abc import Mapping
 from foretune.autotune.selection import grid
 from foretune.kernels.catalog import get_spec
 from foretune.kernels.config import DeviceModel, Shape
-from foretune.kernels.configs.predictor import Times, losses
 from foretune.kernels.configs.size_range import SizeRange
 from foretune.kernels.errors import UsageError, quote
 from foretune.kernels.problem import Kind
@@ -19,9 +18,9 @@ _LONGEST_CALL_S = 5
 _CLOSE_RATIO, _SMALL_LOSS = 1.25, 0.04
 
 
-def sizes_to_add(sizes: SizeRange, table: Mapping[Shape, Times]) -> list[Shape]:
+def sizes_to_add(sizes: SizeRange, losses: Mapping[Shape, list[float]]) -> list[Shape]:
     """A size halfway between each pair of neighbours that differ in their winner, the costliest difference first."""
-    rows = {shape: row for shape, row in losses(table).items() if sizes.holds(shape)}
+    rows = {shape: row for shape, row in losses.items() if sizes.holds(shape)}
     stakes: dict[Shape, float] = {}
     for axis in range(len(sizes.lows)):
         lines = defaultdict(list)

@@ -25,7 +25,7 @@ from foretune.autotune.targets.base import DeviceProblem
 from foretune.autotune.targets.registry import device_like, in_program
 from foretune.kernels import torch_internals, torch_overrides
 from foretune.kernels.config import DeviceModel
-from foretune.kernels.configs.in_force import Group, in_force
+from foretune.kernels.configs.in_force import in_force
 from foretune.kernels.configs.lookup import ConfigChooser
 
 # Nobody knows how many problems are still to come.
@@ -99,9 +99,8 @@ class ProgramCall:
     def _note_if_left(self) -> None:
         """It waits for no lock and reads no file again, since the program must now run at its usual speed."""
         with contextlib.suppress(Exception):  # Only a line of the report is lost.
-            group = in_force(self._model, may_lag=True).groups.get(self._problem.kind)
-            filed = group and group.by_shape.get(self._problem.shape)
-            entry, subject = filed.entry if filed else None, self._build(lambda step: None)
+            entry = in_force(self._model, may_lag=True).entry_for(self._problem)
+            subject = self._build(lambda step: None)
             if not (entry and not entry.is_coarse and subject.is_current(entry)):
                 self._note("left", "the budget was spent")
 
@@ -135,7 +134,5 @@ def _file_of(session: Session, model: DeviceModel) -> tuple[OutputFile, set[str]
 
 def _put_in_force(file: OutputFile, outcome: TuningOutcome) -> TuningOutcome:
     outcome, known, op = file.add(outcome), in_force(file.model), outcome.problem.op
-    known.rejections[op] = list(rejections_after(tuple(known.rejections.get(op, ())), outcome))
-    if outcome.entry:
-        known.groups.setdefault(outcome.problem.kind, Group()).add(outcome.entry, file.path)
+    known.add(op, rejections_after(tuple(known.rejections.get(op, ())), outcome), outcome.entry, file.path)
     return outcome

@@ -14,11 +14,11 @@ from foretune.kernels.backends import require_backend
 from foretune.kernels.catalog import find_spec
 from foretune.kernels.config import DeviceModel
 from foretune.kernels.configs.config_file import read_config_file
-from foretune.kernels.configs.rule import Rule
+from foretune.kernels.configs.rule import SizeRule
 from foretune.kernels.problem import Problem
 
 
-def learn_rules(session: Session, results: Results) -> list[Rule]:
+def learn_rules(session: Session, results: Results) -> list[SizeRule]:
     """A launch's arguments are gone by now, so its kernel's rule comes from the times that its searches took."""
     tuned = [(outcome.entry, outcome) for outcome in results.outcomes if outcome.entry]
     if not tuned:
@@ -42,7 +42,7 @@ def learn_rules(session: Session, results: Results) -> list[Rule]:
     return [*({rule.key: rule for rule in compared} | learner.learned).values()]
 
 
-def _compare(session: Session, model: DeviceModel, problems: Sequence[Problem]) -> Sequence[Rule]:
+def _compare(session: Session, model: DeviceModel, problems: Sequence[Problem]) -> Sequence[SizeRule]:
     """Our own kernels need no program, so their winners are timed side by side, if this process has the device too."""
     for device in parse_devices("cpu" if model.backend == "cpu" else "all"):
         if require_backend(device).identify(device) == model:

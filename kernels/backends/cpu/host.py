@@ -44,11 +44,6 @@ def usable_cores() -> int:
     return min([len(_usable_cpus()), *cpu_quotas()])
 
 
-def cores_of_first_thread() -> int:
-    """The cores of the place to which OpenMP pins the first thread, or all the usable ones if it pins none."""
-    return min(len(_places()[0]), usable_cores()) if _places() else usable_cores()
-
-
 def physical_cores() -> int:
     """The usable cores without their hyperthreads, which is how many threads torch starts. 1 if nobody says."""
     folders = (Path(f"/sys/devices/system/cpu/cpu{cpu}/topology") for cpu in _usable_cpus())

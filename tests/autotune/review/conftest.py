@@ -7,11 +7,14 @@ from foretune.kernels import backends
 from foretune.kernels.backends import backend_named
 from foretune.kernels.config import STRATEGIES, Config
 from foretune.kernels.errors import UsageError
+from foretune.kernels.ops import all_ops
 from support.sample_files import CURRENT
 
 
 class FictionalBackend:
     """The backend of the samples' device, which is also its own template for every op."""
+
+    templates = frozenset(op.family for op in all_ops())
 
     def template(self, op):
         return self

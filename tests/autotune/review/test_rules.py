@@ -55,7 +55,7 @@ def test_merging_a_file_with_itself_changes_nothing(command, tmp_path):
 
 def test_merge_keeps_no_config_that_either_file_found_unsafe(command, tmp_path):
     second = save(tmp_path / "b", (B, C), {(4096,): [4.0, 5.0], (65536,): [9.0, 6.0]})
-    second.write_text(second.read_text().replace('"weights"', f'"unsafe": {json.dumps({"65536": [A]})}, "weights"'))
+    second.write_text(second.read_text().replace('"configs"', f'"unsafe": {json.dumps({"65536": [A]})}, "configs"'))
     rule = merged(command, tmp_path, save(tmp_path / "a"), second)
     (path,) = (tmp_path / "merged-0").glob("*.json")
     assert A not in rule.configs
@@ -156,3 +156,12 @@ def test_report_draws_the_batches_of_each_layer_by_themselves():
 
     first, second, rest = [(m, 8, 16) for m in (1, 4, 16, 64)], [(m, 16, 8) for m in (1, 4, 16)], [(1, 2, 3), (2, 3, 4)]
     assert list(map(list, _series(dict.fromkeys(sorted(first + second + rest))))) == [first, second, rest]
+
+
+def test_merge_gives_a_table_to_a_rule_that_has_none(command, tmp_path):
+    path = save(tmp_path)
+    before, fields = path.read_bytes(), json.loads(path.read_text())
+    assert fields["size_rules"][0].pop("table")
+    path.write_text(json.dumps(fields))
+    command("merge", path, "--out", tmp_path)
+    assert path.read_bytes() == before

@@ -1,18 +1,19 @@
 import math
 import pickle
-import random
 import statistics
 from collections import Counter
+from pathlib import Path
 
 import numpy as np
 import pytest
 from replay_search import main
 
 from foretune.autotune import search_shapes
-from foretune.autotune.sampler.keeping import fit_weights, keep
+from foretune.autotune.sampler import interpolation
+from foretune.autotune.sampler.fitting import fit_table
+from foretune.autotune.sampler.interpolation import features, fit_weights, interpolate
+from foretune.autotune.sampler.keeping import keep
 from foretune.autotune.sampler.shapes import shortlist
-from foretune.kernels.configs import predictor
-from foretune.kernels.configs.predictor import GaussianProcess, Predictor, Weights, features
 from foretune.kernels.configs.shape_index import ShapeIndex
 from foretune.kernels.errors import ForetuneError, UsageError
 from support.cost_models import MODELS
@@ -114,7 +115,7 @@ def test_choosing_for_another_number_of_axes_is_an_error():
 
 
 def test_config_that_gains_next_to_nothing_is_not_kept():
-    assert keep({(1,): [1.0, 1.01, 2.0], (2,): [1.01, 1.0, 2.0], (3,): [1.5, 1.51, 1.0]}) == [0, 2]
+    assert keep({(1,): [1.0, 1.01, 2.0], (2,): [1.01, 1.0, 2.0], (3,): [1.5, 1.51, 1.0]})[0] == [0, 2]
 
 
 def test_shortlist_reaches_a_lone_size_before_more_of_a_crowd():
@@ -123,38 +124,47 @@ def test_shortlist_reaches_a_lone_size_before_more_of_a_crowd():
 
 
 def test_axis_that_makes_no_difference_gets_less_weight():
-    rng = random.Random(0)
-    shapes = [(16 * rng.randint(1, 99), 16 * rng.randint(1, 99)) for _ in range(40)]
-    first, second, *_, alignment = fit_weights({shape: [shape[0], 500] for shape in shapes}).features
+    shapes = 16 * np.random.default_rng(0).integers(1, 100, (40, 2))
+    lead = np.tanh(np.log(shapes[:, :1] / 500)) * [1, -1]
+    (first, second, *_, alignment), _ = fit_weights(features(shapes), lead - lead.mean(0))
     assert (first > 3 * second, alignment) == (True, 0)
 
 
-def test_process_gives_the_textbook_posterior_mean():
-    rng, shapes = random.Random(0), MODELS["scan"].shapes(25, seed=0)
-    shapes, new = [*shapes[:20], (1, 1, 1), (2**20,) * 3], shapes[20:]
-    rows = {shape: [rng.random() for _ in range(3)] for shape in shapes}
-    weights = np.array([rng.uniform(0.3, 2) for _ in range(9)])
+def test_interpolation_is_the_textbook_posterior_mean(monkeypatch):
+    rng, shapes = np.random.default_rng(0), np.array(MODELS["scan"].shapes(25, seed=0))
+    tuned, new, losses, weights = shapes[:20], shapes[20:], rng.random((20, 3)), rng.uniform(0.3, 2, 12)
+    monkeypatch.setattr(interpolation, "fit_weights", lambda *data: (weights, 0.05))
 
     def covariance(these, those):
-        gaps = abs(np.array([*map(features, these)])[:, None] - np.array([*map(features, those)]))
-        joint = np.linalg.norm(gaps * weights, axis=2) / predictor._JOINT_REACH
-        return ((1 + joint) * np.exp(-joint) + np.exp(-gaps / predictor._OWN_REACH) @ weights**2 / sum(weights**2)) / 2
+        gaps = abs(features(these)[:, None] - features(those))
+        joint = np.linalg.norm(gaps * weights, axis=2) / interpolation._JOINT_REACH
+        own = np.exp(-gaps / interpolation._OWN_REACH) @ weights**2 / sum(weights**2)
+        return ((1 + joint) * np.exp(-joint) + own) / 2
 
-    losses = np.array([*rows.values()])
-    losses -= losses.mean(1, keepdims=True)
-    mean, noisy = losses.mean(0), covariance(shapes, shapes) + 0.05 * np.eye(len(shapes))
-    expected = mean + covariance(new, shapes) @ np.linalg.solve(noisy, losses - mean)
-    process = GaussianProcess(rows, Weights(tuple(weights), 0.05))
-    np.testing.assert_allclose([*map(process.predict, new)], expected, atol=1e-10)
+    leads = losses - losses.mean(1, keepdims=True)
+    mean, noisy = leads.mean(0), covariance(tuned, tuned) + 0.05 * np.eye(20)
+    expected = mean + covariance(new, tuned) @ np.linalg.solve(noisy, leads - mean)
+    np.testing.assert_allclose(interpolate(tuned, losses, new), expected, atol=1e-10)
 
 
-def test_many_sizes_are_split_so_that_a_choice_meets_few_of_them(monkeypatch):
-    met, matern = [], predictor._matern
-    monkeypatch.setattr(predictor, "_matern", lambda point, others: met.append(len(others)) or matern(point, others))
-    table = {(size,): [size, 5000] for size in range(16, 16000, 16)}
-    rule = Predictor(table, Weights((1.0, 0.0)))
-    assert [rule.order((size,))[0] for size in (17, 4801, 5201, 15001)] == [0, 0, 1, 1]
-    assert max(met) <= predictor.MOST_SIZES
+def test_a_thousand_sizes_with_one_crossing_make_two_rows():
+    first, second = fit_table({(size,): [size, 5120] for size in range(16, 16000, 16)})
+    assert (str(first.sizes), first.order, str(second.sizes), second.order) == (
+        "16..5120",
+        (0, 1),
+        "5121..15984",
+        (1, 0),
+    )
+
+
+def test_config_that_wins_only_in_the_middle_gets_its_row():
+    rows = fit_table({(4**power,): [1.0, 0.8 if 3 <= power <= 5 else 2.0] for power in range(9)})
+    assert [(row.order[0], row.sizes.holds((256,))) for row in rows] == [(0, False), (1, True), (0, False)]
+
+
+def test_result_that_the_last_release_pickled_still_chooses():
+    result = pickle.loads((Path(__file__).parents[2] / "samples" / "release-0.2.0" / "shapes.pickle").read_bytes())
+    assert [result.choose((size,))["block"] for size in (3, 20, 250, 4000)] == [256, 16, 256, 4096]
 
 
 def test_replay_scores_the_shapes_that_were_not_tuned(tmp_path, capsys):

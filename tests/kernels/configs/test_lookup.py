@@ -16,6 +16,7 @@ from foretune.kernels.configs.config_file import save_entries, update_config_fil
 from foretune.kernels.configs.entry import Entry
 from foretune.kernels.configs.lookup import choose
 from foretune.kernels.configs.rejection import Rejection
+from foretune.kernels.configs.shape_index import ShapeIndex
 from foretune.kernels.ops import get_op
 from foretune.kernels.problem import Problem
 from support.programs import run_python
@@ -64,7 +65,7 @@ def test_an_entry_serves_sizes_within_four_times(config_dir, size, source):
     ],
 )
 def test_nearest_is_by_ratio(shape, tuned, expected):
-    assert lookup.nearest(shape, tuned) == expected
+    assert ShapeIndex(tuned).stand_in(shape) == expected
 
 
 def test_the_first_folder_wins_entry_by_entry(config_dir, tmp_path, monkeypatch):

@@ -5,7 +5,6 @@ import warnings
 from dataclasses import replace
 
 import pytest
-import torch
 
 import foretune
 from foretune.kernels import folders
@@ -131,15 +130,3 @@ def test_pinned_threads_leave_the_device_as_it_is(variable):
     value = {"OMP_PROC_BIND": "CLOSE", "OMP_PLACES": "cores", "GOMP_CPU_AFFINITY": cpus}[variable]
     code = "from foretune.kernels.backends.cpu import host; print(host.host_model())"
     assert run_python(code, **{variable: value}) == str(HERE)
-
-
-def test_file_tuned_for_the_first_threads_cores_still_passes_strict_mode_under_pinning(config_dir, monkeypatch):
-    model = replace(HERE, units=8)
-    monkeypatch.setattr(host, "host_model", lambda: model)
-    monkeypatch.setattr(host, "cores_of_first_thread", lambda: 1)
-    save(config_dir, model=replace(HERE, units=1))
-    with foretune.mode("strict"):
-        sources, [warning] = look_up()
-        assert (sources, "it is used, but was tuned for fewer cores" in warning) == ({"nearest"}, True)
-        own = save(config_dir, model=model)
-        assert foretune.get_kernel("relu", torch.float32, 4096, "cpu").path == own

@@ -1,5 +1,7 @@
 """A file's rule, as it is stored and as calls of an op follow it."""
 
+import contextlib
+import functools
 import json
 import os
 import pickle
@@ -127,11 +129,55 @@ def test_pickled_kernel_keeps_the_rules_choice_and_names_no_class_of_the_rule(co
     assert (pickle.loads(data).config, b"RuleEntry" in data) == (MIDDLING, False)
 
 
-def test_rule_needs_no_weights(config_dir):
+def edit_rule(path, **changes):
+    fields = json.loads(path.read_text())
+    fields["size_rules"][0] |= changes
+    path.write_text(json.dumps(fields))
+
+
+def test_calls_follow_the_first_row_of_the_table_that_fits(config_dir):
+    rows = [
+        {"sizes": "16..500", "multiple_of": "10", "order": ["torch", 2]},
+        {"sizes": "16..500", "order": [1]},
+        {"sizes": "16..2048", "order": [0]},
+    ]
+    edit_rule(path := save(config_dir), table=rows)
+    kept = [Config(**config) for config in read_config_file(path).rules[KEY].configs]
+    found = [(kept.index(choice(size).config), choice(size).uses_torch) for size in (5, 499, 500, 501, 8000)]
+    assert found == [(1, False), (1, False), (2, True), (0, False), (0, False)]
+
+
+def test_rule_with_no_table_goes_by_the_times_at_the_nearest_size(config_dir):
+    path = save(config_dir, torch_us={(16,): 0.5, (32,): 9.0})
+    edit_rule(path, table=None, weights=[1.0, 0.0], noise=0.02)
+    found = [choice(size) for size in (20, 150, 200)]
+    assert [(each.config, each.uses_torch) for each in found] == [(SMALL, True), (MIDDLING, False), (LARGE, False)]
+    assert {source_of(each) for each in found} == {"rule"}
+    assert read_config_file(path).rules[KEY].extra == {}
+
+
+def test_verdict_that_is_edited_by_hand_reaches_the_sizes_around_it(config_dir):
     path = save(config_dir)
-    path.write_text(re.sub(r'"weights": .* "configs"', '"configs"', path.read_text()))
-    assert "noise" not in path.read_text()
-    assert (source_of(choice(200)), choice(200).config) == ("rule", MIDDLING)
+    assert not choice(17).uses_torch
+    path.write_text(path.read_text().replace('"use": "kernel"', '"use": "torch"', 1))
+    assert [choice(size).uses_torch for size in (16, 17, 1000)] == [True, True, False]
+
+
+@pytest.mark.parametrize("mode", ["tuned", "strict"])
+def test_size_gets_the_same_choice_whatever_was_looked_up_before(config_dir, mode):
+    save(config_dir, TIMES | {(2**22,): [9.0, 8.0, 7.0]}, torch_us={(16,): 0.5}, ranges=[((32,), (1024,))])
+    save_entries(config_dir, host_model(), [Entry(KEY.at((9000,)), Config("direct", 1).as_dict())])
+
+    def outcome(look_up):
+        with contextlib.suppress(NotTunedError):
+            found = look_up()
+            return found.config if isinstance(found.config, dict) else found.config.as_dict(), *[*vars(found).values()][
+                1:
+            ]
+
+    for size in sorted({int(2 ** (step / 8)) + more for step in range(8 * 28) for more in (0, 1)}):
+        afresh = outcome(functools.partial(lookup.explain_choice, KEY.at((size,)), host_model(), mode))
+        assert outcome(functools.partial(choice, size, mode)) == afresh
 
 
 def test_deleting_the_entries_ends_their_rule_and_range(config_dir):
@@ -157,7 +203,8 @@ def test_kept_config_that_cannot_run_is_passed_over_with_a_warning(config_dir):
     entries, rules = path.read_text().split('"size_rules"')
     path.write_text(entries + '"size_rules"' + rules.replace('"elements_per_thread": 8', '"elements_per_thread": 7'))
     with pytest.warns(foretune.ForetuneWarning, match="line 11: .* this config of the rule is ignored"):
-        assert choice(512).config == LARGE
+        found = choice(512)
+    assert [Config(**found.entry.order[1]), found.entry.order[0]["elements_per_thread"]] == [found.config, 7]
 
 
 @pytest.mark.parametrize(
@@ -166,11 +213,12 @@ def test_kept_config_that_cannot_run_is_passed_over_with_a_warning(config_dir):
         ('"16": [1.05, ', '"16": [', "for each of the 3 configs"),
         ('"16": [1.05', '"16": [0', "positive number"),
         ('"16": [1.05', '"16": [NaN', "not a finite number"),
-        ('"16": [', '"16x2": [', "weights|number of axes"),
+        ('"16": [', '"16x2": [', "number of axes"),
         ('"16": [', '"1..6": [', "is a range"),
         ('"16..2048"', '"2048..16"', "not a size"),
-        ('"weights": [', '"weights": [1, ', "list of 2 numbers"),
-        ('"noise": ', '"noise": -', "noise"),
+        ('"order": [', '"order": [3, ', "from 0 to 2"),
+        ('"sizes": "', '"sizes": "4x', "number of axes"),
+        ('"order": [', '"multiple_of": "0", "order": [', "multiple_of"),
         ('"configs": [', '"configs": [3, ', "list of configs"),
     ],
 )
@@ -208,7 +256,7 @@ def test_new_size_costs_about_the_same_among_twenty_times_the_sizes(config_dir):
     work = []
     for count in (40, 800):
         save(config_dir, {(16 * n,): [n, 20, count - n + 1] for n in range(1, count + 1)})
-        choice(333)
+        assert source_of(choice(333)) == "rule"
         work.append(calls_made(lambda: choice(335)))
     assert work[1] < 2 * work[0]
 
@@ -217,5 +265,5 @@ def test_choice_that_must_hold_for_a_range_of_sizes_ignores_their_alignment(conf
     save(config_dir, {(n,): [1.0, 2.0, 3.0] if n % 16 else [2.0, 1.0, 3.0] for n in (64, 67, 128, 131, 256, 259)})
     assert {choice(size).config for size in (160, 161)} == {SMALL, MIDDLING}
     group = in_force(host_model()).groups[KEY]
-    blind = [group.rule.predictor.order((size,), knows_alignment=False)[0] for size in (160, 161)]
+    blind = [group.rule.read((size,), knows_alignment=False)[0] for size in (160, 161)]
     assert blind[0] == blind[1]

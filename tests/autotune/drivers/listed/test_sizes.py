@@ -118,7 +118,7 @@ class TestRange:
         assert tune("--shape", "1..16").status == 0
         assert [*map(str, the_file(config_dir).rules[KEY].ranges)] == ["1..16", "1024..4096"]
 
-    @pytest.mark.parametrize(("old", "new"), [('"noise": ', '"noise": -'), ('"1..16"', '"1..16", "1...9"')])
+    @pytest.mark.parametrize(("old", "new"), [('"order": [', '"order": [9, '), ('["1..16"', '["1..16", "1...9"')])
     def test_ranges_of_a_malformed_rule_are_kept_or_named(self, script, tune, cli, config_dir, old, new):
         script.write(TIMES, slopes=SLOPES)
         tune("--shape", "1..16")

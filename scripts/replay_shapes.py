@@ -8,7 +8,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from foretune.autotune.sampler.recording import field_value, read_csv
+from recording import field_value, read_csv
+
 from foretune.autotune.sampler.shapes import search_shapes
 from foretune.kernels.config import Shape
 from foretune.kernels.configs.shape_index import ShapeIndex
