@@ -3,7 +3,7 @@
 import functools
 import inspect
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -26,28 +26,31 @@ from foretune.kernels.ops.rowwise import MOST_COLUMNS, Extent, RowForm, Rowwise
 from foretune.kernels.ops.rowwise_gradients import FromResult, RowBackward, are_untraced
 from foretune.kernels.torch_internals import assert_on_device, is_last_backward_pass, is_transformed
 
-_ELEMENT, _ROW, _COLUMN = Extent.ELEMENT, Extent.ROW, Extent.COLUMN
-# The default of an argument that a call may leave out. The expression gets a number in its place.
-_ABSENT: Any = None
+# By a parameter's name: its extent if it isn't a whole tensor, and its value in a call that leaves it out.
+_EXTENTS = {"weight": Extent.COLUMN, "bias": Extent.COLUMN, "target": Extent.ROW}
 # Torch's `rms_norm` takes the epsilon of the dtype in which it computes, and for a kernel that is float32.
-_RMS_EPS = {"eps": torch.finfo(torch.float32).eps}
+_UNLESS_GIVEN = {"weight": 1.0, "bias": 0.0, "eps": torch.finfo(torch.float32).eps}
+_SCALARS = ("eps", "ignore_index")
+_ABSENT: Any = None
 
 _layer_norm, _rms_norm, _cross_entropy = (torchs(F, name) for name in ("layer_norm", "rms_norm", "cross_entropy"))
 
 
 def _built_in(
-    kind: type[Rowwise],
-    in_torch: Reference,
-    extents: tuple[Extent, ...],
-    scalars: Mapping[str, float],
-    backward: Callable[[Rowwise], RowBackward],
-    **fields: Any,
+    kind: type[Rowwise], in_torch: Reference, backward: Callable[[Rowwise], RowBackward], **fields: Any
 ) -> Callable[[Expression], Rowwise]:
+    """Define and register an op. Its kernels read the parameters that are annotated `Value`, and the `_SCALARS`."""
+
     def define(function: Expression) -> Rowwise:
-        parameters = Parameters(inspect.signature(function), scalars)
-        program = traced(function, parameters).with_inputs(range(len(extents)), {})
-        name, reference, doc = function.__name__, parameters.as_reference(in_torch), function.__doc__
-        op = kind(name, reference, parameters, program, Accuracy.OF_RESULT, doc=doc, extents=extents, **fields)
+        signature = inspect.signature(function)
+        read = [p for p in signature.parameters.values() if p.annotation is Value]
+        scalars = {x: p.default or _UNLESS_GIVEN[x] for x, p in signature.parameters.items() if x in _SCALARS}
+        parameters = Parameters(signature, scalars)
+        program = traced(function, parameters).with_inputs(range(len(read)), {})
+        fields["extents"] = tuple(_EXTENTS.get(p.name, Extent.ELEMENT) for p in read)
+        fields["absent"] = {position: _UNLESS_GIVEN[p.name] for position, p in enumerate(read) if p.default is None}
+        reference = parameters.as_reference(in_torch)
+        op = kind(function.__name__, reference, parameters, program, Accuracy.OF_RESULT, doc=function.__doc__, **fields)
         op.backward = backward(op)
         return register(op)
 
@@ -66,20 +69,14 @@ class _Softmax(Rowwise):
         return self.example_call(shape, dim=-1)
 
 
-@_built_in(_Softmax, torchs(F, "softmax"), (_ELEMENT,), {}, lambda op: RowBackward(op, None, FromResult(0, log, True)))
+@_built_in(_Softmax, torchs(F, "softmax"), lambda op: RowBackward(op, None, FromResult(0, log, is_normalised=True)))
 def softmax(input: Value, dim: int | None = None, _stacklevel: int = 3, dtype: torch.dtype | None = None) -> Value:
     """`exp(x) / sum(exp(x))` along `dim`."""
     e = exp(input - shift(amax(input)))
     return e * (1 / rows.sum(e))
 
 
-@_built_in(
-    _Softmax,
-    torchs(F, "log_softmax"),
-    (_ELEMENT,),
-    {},
-    lambda op: RowBackward(op, None, FromResult(0, is_normalised=True)),
-)
+@_built_in(_Softmax, torchs(F, "log_softmax"), lambda op: RowBackward(op, None, FromResult(0, is_normalised=True)))
 def log_softmax(input: Value, dim: int | None = None, _stacklevel: int = 3, dtype: torch.dtype | None = None) -> Value:
     """`x - log(sum(exp(x)))` along `dim`."""
     x = input - shift(amax(input))
@@ -98,7 +95,7 @@ class _Norm(Rowwise):
         if self.keeps_order and not (tensors[0].is_contiguous() or all(map(_is_row_major, tensors))):
             return False
         given = self.form(len(tensors), options).given
-        return [x.shape for x in tensors] == [row if self.extents[i] is _COLUMN else whole for i in given]
+        return [x.shape for x in tensors] == [row if self.extents[i] is Extent.COLUMN else whole for i in given]
 
     def form(self, count: int, options: Options) -> RowForm:
         given = [position for position, name in enumerate(self.parameters.tensors) if name not in options[-1]]
@@ -123,18 +120,11 @@ def _add_rms_norm(input: Tensor, residual: Tensor, weight: Tensor | None, eps: f
     return _rms_norm(total, [total.size(-1)], weight, eps), total
 
 
-def _rms_norm_of_sum(total: Tensor, residual: None, weight: Tensor | None, eps: float) -> Tensors:
+def _of_the_sum(total: Tensor, residual: None, weight: Tensor | None, eps: float) -> Tensors:
     return _rms_norm(total, [total.size(-1)], weight, eps), total.view_as(total)
 
 
-@_built_in(
-    _Norm,
-    _layer_norm,
-    (_ELEMENT, _COLUMN, _COLUMN),
-    {"eps": 1e-5},
-    lambda op: RowBackward(op, _along_last_axis(_layer_norm)),
-    absent={1: 1.0, 2: 0.0},
-)
+@_built_in(_Norm, _layer_norm, lambda op: RowBackward(op, _along_last_axis(_layer_norm)))
 def layer_norm(
     input: Value, normalized_shape: Sequence[int], weight: Value = _ABSENT, bias: Value = _ABSENT, eps: float = 1e-5
 ) -> Value:
@@ -146,29 +136,13 @@ def layer_norm(
     return (x * scale - rest * scale) * weight + bias
 
 
-@_built_in(
-    _Norm,
-    _rms_norm,
-    (_ELEMENT, _COLUMN),
-    _RMS_EPS,
-    lambda op: RowBackward(op, _along_last_axis(_rms_norm)),
-    absent={1: 1.0},
-    keeps_order=True,
-)
+@_built_in(_Norm, _rms_norm, lambda op: RowBackward(op, _along_last_axis(_rms_norm)), keeps_order=True)
 def rms_norm(input: Value, normalized_shape: Sequence[int], weight: Value = _ABSENT, eps: float = _ABSENT) -> Value:
     """`x / sqrt(mean(x * x) + eps) * weight`, over the last axes, which have `normalized_shape`."""
     return input * rsqrt(mean(input * input) + eps) * weight
 
 
-@_built_in(
-    _Norm,
-    _add_rms_norm,
-    (_ELEMENT, _ELEMENT, _COLUMN),
-    _RMS_EPS,
-    lambda op: RowBackward(op, _rms_norm_of_sum, FromResult(1, merged=(1,))),
-    absent={2: 1.0},
-    keeps_order=True,
-)
+@_built_in(_Norm, _add_rms_norm, lambda op: RowBackward(op, _of_the_sum, FromResult(1, merged=(1,))), keeps_order=True)
 def add_rms_norm(input: Value, residual: Value, weight: Value = _ABSENT, eps: float = _ABSENT) -> tuple[Value, Value]:
     """The `rms_norm` of `input + residual` along the last axis, and that sum."""
     total = input + residual
@@ -183,6 +157,7 @@ class _CrossEntropy(Rowwise):
     def __post_init__(self) -> None:
         super().__post_init__()
         self.program = replace(self.program, input_types=("data", "index"), result_types=("float32",))
+        self.accepts = lambda ignore_index: type(ignore_index) is int and abs(ignore_index) < MOST_COLUMNS
 
     def covers(self, tensors: Tensors, options: Options) -> bool:
         (x, target, *weight), (size_average, reduce, reduction, label_smoothing, _) = tensors, options
@@ -255,14 +230,7 @@ class _CrossEntropyBackward(RowBackward):
         return each.expand(saved[1].shape).unsqueeze(-1)
 
 
-@_built_in(
-    _CrossEntropy,
-    _cross_entropy,
-    (_ELEMENT, _ROW),
-    {"ignore_index": -100},
-    _CrossEntropyBackward,
-    accepts=lambda ignore_index: type(ignore_index) is int and abs(ignore_index) < MOST_COLUMNS,
-)
+@_built_in(_CrossEntropy, _cross_entropy, _CrossEntropyBackward)
 def cross_entropy(
     input: Value,
     target: Value,
