@@ -29,7 +29,7 @@ def condition(*variants, launches="both", subjects=SUBJECTS):
         for variant in variants or [None]:
             run = functools.partial(function, how=variant) if variants else function
             name = f"{function.__name__}-{variant}".replace(" ", "") if variants else function.__name__
-            CASES.extend(pytest.param(subject, run, launches, id=f"{name}-{subject.name}") for subject in subjects)
+            CASES.append(pytest.param(subjects, run, launches, id=name))
         return function
 
     return add
@@ -270,7 +270,9 @@ def together(name, subjects):
 
 
 FEW = [s for s in SUBJECTS if s.name in ("silu", "linear", "sum", "Linear", "SiLU", "Conv1D", "NewGELUActivation")]
-GROUPS = [together("ops", OPS), together("modules", [*MODULES, LOSS])]
+# A tracer sees the other biased activations as the same add and then an activation that is here already.
+TRACED_OPS = [s for s in OPS if not s.name.startswith("bias_add_") or s.name in ("bias_add_relu", "bias_add_softplus")]
+GROUPS = [together("ops", TRACED_OPS), together("modules", [*MODULES, LOSS])]
 TRACERS = {
     "fx": lambda module, x: torch.fx.symbolic_trace(module),
     "make_fx": lambda module, x: make_fx(module)(x),
@@ -315,13 +317,24 @@ def counting(graphs):
     return lambda graph, inputs: graphs.append(graph) or graph
 
 
+def in_one_graph(run, module):
+    """What `run(compiler)` gives with one graph and no warning. Torch's side needs no compiler for that."""
+    if not module.is_ours:
+        return run(None)
+    graphs = []
+    with noting_warnings() as warned:
+        result = run(functools.partial(torch.compile, backend=counting(graphs), fullgraph=True))
+    assert (len(graphs), warned) == (1, set())
+    return result
+
+
 @condition(launches="neither", subjects=[*GROUPS, *[s for s in FEW if s.name in ("SiLU", "NewGELUActivation")]])
 def compiled(module):
-    graphs = []
-    function = torch.compile(module, backend=counting(graphs), fullgraph=True, dynamic=True)
-    with noting_warnings() as warned:
-        results = [function(leaf(rows)) for rows in (6, 3, 7)]
-    return results, len(graphs), warned
+    def run(compiler):
+        function = compiler(module, dynamic=True) if compiler else module
+        return [function(leaf(rows)) for rows in (6, 3, 7)]
+
+    return in_one_graph(run, module)
 
 
 @condition(subjects=[together("some", FEW)])
@@ -344,29 +357,31 @@ def graph_break_in_a_loop(module):
     return results, len(graphs), warned
 
 
-# Each compile of a backward pass takes a third of a second, so this has one subject for each rule.
+# Each compile of a backward pass takes a third of a second, so this has one subject for each kind of backward pass.
 ONE_OF_EACH = ("elu", "bias_add_silu", "silu_and_mul", "sum", "amax", "blend", "Linear", "softmax", "layer_norm")
 
 
 @condition(launches="forward", subjects=[together(s.name, [s]) for s in SUBJECTS if s.name in ONE_OF_EACH])
 def compiled_autograd(module):
-    graphs = []
     loss = module(x := leaf()).sum()
-    compiler = torch.compile(backend=counting(graphs), fullgraph=True)
-    with noting_warnings() as warned, torch._dynamo.compiled_autograd._enable(compiler):
-        loss.backward()
-    return [tensor.grad for tensor in (x, *module.parameters())], len(graphs), warned
+
+    def run(compiler):
+        with torch._dynamo.compiled_autograd._enable(compiler()) if compiler else contextlib.nullcontext():
+            loss.backward()
+        return [tensor.grad for tensor in (x, *module.parameters())]
+
+    return in_one_graph(run, module)
 
 
-@pytest.mark.parametrize(("subject", "run", "passes"), CASES)
-def test_ours_does_what_torchs_does(subject, run, passes):
-    with on_our_kernels() as launches:
-        ours, torchs = subject.build()
-        # Counting is slow, so it is kept to the subjects that have products.
-        observe = functools.partial(with_products, launches) if subject.has_products else lambda run: run()
-        expected = observe(lambda: run(torchs))
-        assert not launches
-        got = observe(lambda: run(ours))
+def assert_alike(subject, run, passes, launches):
+    launches.clear()
+    ours, torchs = subject.build()
+    ours.is_ours, torchs.is_ours = True, False
+    # Counting is slow, so it is kept to the subjects that have products.
+    observe = functools.partial(with_products, launches) if subject.has_products else lambda run: run()
+    expected = observe(lambda: run(torchs))
+    assert not launches
+    got = observe(lambda: run(ours))
     (got, structure), (expected, expected_structure) = tree_flatten(got), tree_flatten(expected)
     assert structure == expected_structure
     for mine, theirs in zip(got, expected, strict=True):
@@ -378,3 +393,12 @@ def test_ours_does_what_torchs_does(subject, run, passes):
     # The gradients of the two reductions are torch's ops.
     if passes == "both" and subject.name not in ("sum", "amax"):
         assert launches.total() > 1
+
+
+@pytest.mark.parametrize(("subjects", "run", "passes"), CASES)
+def test_ours_does_what_torchs_does(subjects, run, passes):
+    assert subjects
+    with on_our_kernels() as launches:
+        for subject in subjects:
+            print(subject.name)  # The last line of a failure's output then names the subject.
+            assert_alike(subject, run, passes, launches)

@@ -58,7 +58,6 @@ class RowBackward(Backward):
         self._op, self._along_last_axis, self._from_result = op, along_last_axis, from_result
         self._count, self._merged = op.program.tensors, from_result.merged if from_result else ()
         self._per_row = rows.per_row_results(op.program)
-        self.cached_program = functools.cache(self._derive)
         given = tuple(position for position in range(self._count + self.results) if position not in self._merged)
         self.usual = RowForm(1, given, self._connected(given, given[: -self.results]))
         names, extents = (*op.parameters.tensors[: self._count], *gradient_names(op)), op.extents + op.result_extents
@@ -66,7 +65,7 @@ class RowBackward(Backward):
             f"{op.name}_backward",
             self._in_torch,
             backward_parameters(op, [names[position] for position in given]),
-            self.cached_program(given, self.usual.wanted),
+            self.program_for(given, self.usual.wanted),
             Accuracy.OF_FLOAT32 if op.accuracy is Accuracy.OF_RESULT else Accuracy.AS_WRITTEN,
             extents=tuple(extents[position] for position in given),
             autocasts=False,
@@ -123,10 +122,15 @@ class RowBackward(Backward):
     def _connected(self, given: Positions, needed: Sequence[int]) -> Positions:
         """Those of the `needed` tensors that any gradient reaches."""
         numeric = [position for position in needed if self._op.program.input_type(position) != "index"]
-        return tuple([position for position in numeric if self.cached_program(given, (position,)).reads])
+        return tuple([position for position in numeric if self.program_for(given, (position,)).reads])
 
-    def _derive(self, given: Positions, wanted: Positions) -> Program:
+    @constant_when_compiled
+    def program_for(self, given: Positions, wanted: Positions) -> Program:
         """The gradients of the `wanted` tensors, as a program of the `given` ones and the scalars."""
+        return self._derive(given, wanted)
+
+    @functools.lru_cache(maxsize=1024)  # noqa: B019
+    def _derive(self, given: Positions, wanted: Positions) -> Program:
         forward, saved, count = self._op.program, self._from_result, self._count
 
         def derive(*values: Value) -> tuple[Value, ...]:
@@ -153,12 +157,9 @@ class RowBackward(Backward):
                 self._along_last_axis, dict(zip(given, flat, strict=True)), self._count, scalars, wanted
             )
         else:
-            # The compiler warns of any cache that it traces into.
-            program = (self._derive if is_dynamo_compiling() else self.cached_program)(given, wanted)
             # A weight's gradient is summed before it is rounded.
-            wide = as_tuple(
-                evaluate_in_torch(replace(program, result_types=("float32",) * len(wanted)), *flat, *scalars)
-            )
+            program = replace(self.program_for(given, wanted), result_types=("float32",) * len(wanted))
+            wide = as_tuple(evaluate_in_torch(program, *flat, *scalars))
             found = tuple(y.sum_to_size(flat[i].shape).to(flat[i].dtype) for y, i in zip(wide, places, strict=True))
         results = tuple(y.reshape(tensors[place].shape) for y, place in zip(found, places, strict=True))
         return results if len(results) > 1 else results[0]
@@ -175,7 +176,7 @@ class _RowGradient(Rowwise):
 
     @functools.lru_cache(maxsize=1024)  # noqa: B019
     def code(self, given: Positions, wanted: Positions, inputs: tuple[Extent, ...]) -> RowProgram:
-        program, results = self.owner.cached_program(given, wanted), tuple(inputs[given.index(i)] for i in wanted)
+        program, results = self.owner.program_for(given, wanted), tuple(inputs[given.index(i)] for i in wanted)
 
         def summed(*values: Value) -> tuple[Value, ...]:
             pairs = zip(program.apply(*values), results, strict=True)

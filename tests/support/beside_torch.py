@@ -104,7 +104,7 @@ def _op_subjects(op, function=None, kind="op"):
         return
     # The last axis of each example's first tensor is `WIDTH`, or half of it for a gated op.
     example = op.example((WIDTH,) * len(op.axes))
-    rest = (-1, False) if example.options else example.scalars
+    rest = (-1, False) if op.family == "reduction" else (*example.scalars, *example.options)
     function = function or getattr(foretune, op.name, None)
     yield Subject(op.name, functools.partial(_op_pair, op, function, example.shapes[1:], rest), kind)
     if op.family == "matmul":
@@ -154,7 +154,7 @@ def _module_subjects():
 
 
 # A backward op is covered by the backward pass of its op.
-OPS = [subject for op in all_ops() if op.rule for subject in _op_subjects(op)] + _user_subjects()
+OPS = [subject for op in all_ops() if op.backward for subject in _op_subjects(op)] + _user_subjects()
 MODULES = list(_module_subjects())
 # It stands apart from those, which are each a swapped module itself.
 LOSS = Subject(
