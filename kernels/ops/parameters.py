@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, get_args, get_origin
 import torch
 from torch import Tensor
 
+from foretune.kernels.errors import DefinitionError
 from foretune.kernels.expression import Value
 from foretune.kernels.ops.geometry import Scalars, Tensors
 
@@ -16,6 +17,7 @@ Options = tuple[Any, ...]
 Reference = Callable[..., Any]
 
 _SCHEMA_TYPES: dict[Any, str] = {
+    inspect.Parameter.empty: "float",
     int: "int",
     float: "float",
     bool: "bool",
@@ -116,7 +118,9 @@ class Parameters:
 
     def _in_schema(self, parameter: inspect.Parameter) -> str:
         name, annotation, default = parameter.name, parameter.annotation, parameter.default
-        kind = "Tensor" if name in self.tensors else _SCHEMA_TYPES.get(annotation, "float")
+        kind = "Tensor" if name in self.tensors else _SCHEMA_TYPES.get(annotation)
+        if kind is None:
+            raise DefinitionError(f'torch.ops has no type for "{parameter}"; use a number, str, dtype or Sequence[int]')
         if default in (None, ()):
             return f"{kind.rstrip('?')}? {name}=None"
         if default is parameter.empty:
