@@ -58,6 +58,7 @@ class RowBackward(Backward):
         self._op, self._along_last_axis, self._from_result = op, along_last_axis, from_result
         self._count, self._merged = op.program.tensors, from_result.merged if from_result else ()
         self._per_row = rows.per_row_results(op.program)
+        self.program_for = functools.cache(self._derive)
         given = tuple(position for position in range(self._count + self.results) if position not in self._merged)
         self.usual = RowForm(1, given, self._connected(given, given[: -self.results]))
         names, extents = (*op.parameters.tensors[: self._count], *gradient_names(op)), op.extents + op.result_extents
@@ -124,13 +125,8 @@ class RowBackward(Backward):
         numeric = [position for position in needed if self._op.program.input_type(position) != "index"]
         return tuple([position for position in numeric if self.program_for(given, (position,)).reads])
 
-    @constant_when_compiled
-    def program_for(self, given: Positions, wanted: Positions) -> Program:
-        """The gradients of the `wanted` tensors, as a program of the `given` ones and the scalars."""
-        return self._derive(given, wanted)
-
-    @functools.lru_cache(maxsize=1024)  # noqa: B019
     def _derive(self, given: Positions, wanted: Positions) -> Program:
+        """The gradients of the `wanted` tensors, as a program of the `given` ones and the scalars."""
         forward, saved, count = self._op.program, self._from_result, self._count
 
         def derive(*values: Value) -> tuple[Value, ...]:
@@ -157,8 +153,10 @@ class RowBackward(Backward):
                 self._along_last_axis, dict(zip(given, flat, strict=True)), self._count, scalars, wanted
             )
         else:
+            # The compiler warns of any cache that it traces into.
+            program = (self._derive if is_dynamo_compiling() else self.program_for)(given, wanted)
             # A weight's gradient is summed before it is rounded.
-            program = replace(self.program_for(given, wanted), result_types=("float32",) * len(wanted))
+            program = replace(program, result_types=("float32",) * len(wanted))
             wide = as_tuple(evaluate_in_torch(program, *flat, *scalars))
             found = tuple(y.sum_to_size(flat[i].shape).to(flat[i].dtype) for y, i in zip(wide, places, strict=True))
         results = tuple(y.reshape(tensors[place].shape) for y, place in zip(found, places, strict=True))
