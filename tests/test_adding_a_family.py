@@ -1,4 +1,4 @@
-"""`docs/adding-a-family.md` is enough to add a family: its files go into a copy of the package, and no other changes."""
+"""`docs/adding-a-family.md` is enough to add a family: its files are added to a copy of the package."""
 
 import os
 import re

@@ -49,7 +49,8 @@ def _function_of(op: Op) -> Callable[..., Any]:
 
 
 # Those above select an op by an argument. Every other op gets a function from its definition.
-_made = [gelu, gelu_and_mul, bias_add, *[_function_of(op) for op in FORWARD_OPS if op.has_function]]
+_made: list[Callable[..., Any]] = [gelu, gelu_and_mul, bias_add]
+_made += [_function_of(op) for op in FORWARD_OPS if op.has_function]
 FUNCTIONS = {function.__name__: compiled_like_torchs(function) for function in _made}
 globals().update(FUNCTIONS)
 

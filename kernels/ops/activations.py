@@ -52,8 +52,8 @@ def activation(
         name, parameters, program, doc = read_definition(function)
         signature = inspect.Signature([*parameters.signature.parameters.values(), *[_INPLACE] * inplace])
         parameters = Parameters(signature, parameters.scalars, parameters.tensors)
-        own = {"doc": doc, "autocasts": False, "graph_name": None if parameters.scalars else name} | fields
-        op = ACTIVATIONS[name] = Elementwise(name, reference, parameters, program, Accuracy.OF_RESULT, **own)
+        op = ACTIVATIONS[name] = Elementwise(name, reference, parameters, program, Accuracy.OF_RESULT, **fields)
+        op.doc, op.autocasts, op.graph_name = doc, fields.get("autocasts", False), None if op.scalars else name
         from_result = gradient_from_result(program)
         slope = from_result or derive(program, [0]).program
         gradient = Elementwise(

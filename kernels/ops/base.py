@@ -98,10 +98,6 @@ class Op(ABC):
         reference = parameters.as_reference(function)
         return cls(name or function.__name__, reference, parameters, doc=function.__doc__, **fields)
 
-    @property
-    def rule(self) -> Backward | None:
-        return self.backward
-
     # Calls.
 
     def arguments(self, call: Call) -> tuple[Any, ...]:
@@ -300,6 +296,3 @@ class Backward(ABC):
     def problems(self, tensors: Tensors, options: Options, result: Tensor, shape: Shape) -> Problems:
         """The calls that the node would make after one of the stored `shape`, with gradients laid out as `result`."""
         return ((op, op.stored_shape(shape)) for op in self.ops)
-
-
-Rule = Backward

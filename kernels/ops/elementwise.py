@@ -23,9 +23,9 @@ class Elementwise(ExpressionOp):
     """An op on tensors that broadcast together, looked up by the number of elements in a result."""
 
     family = "elementwise"
-    axes = ("elements",)
-    default_shapes = (*((rows * 4096,) for rows in (1, 16, 128, 1024)), (1024 * 11008,))
-    filling_shapes = ((2**26,),)
+    axes: ClassVar[tuple[str, ...]] = ("elements",)
+    default_shapes: ClassVar[tuple[Shape, ...]] = (*((rows * 4096,) for rows in (1, 16, 128, 1024)), (1024 * 11008,))
+    filling_shapes: ClassVar[tuple[Shape, ...]] = ((2**26,),)
     is_local = True
     biases: ClassVar[frozenset[int]] = frozenset()
     """The inputs that are usually shared by every row."""

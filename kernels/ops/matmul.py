@@ -129,8 +129,11 @@ class _MatmulBackward(Backward):
 
     def gradients(self, forward: Forward, saved: Tensors, *grads: Any) -> Gradients:
         needs, run = forward.needs, forward.run
-        # For a batch of gradients, `F.linear` would take one product for each.
-        multiply = (lambda x, w: x.mm(w.t())) if is_batched(grads[0]) else lambda x, w: run(linear, (x, w), (), ())
+
+        def multiply(x: Tensor, weight: Tensor) -> Any:
+            # For a batch of gradients, `F.linear` would take one product for each.
+            return x.mm(weight.t()) if is_batched(grads[0]) else run(linear, (x, weight), (), ())
+
         left, right = saved if len(needs) == 3 else saved[::-1]
         grad = as_rows(grads[0])
         gradients: list[Tensor | None] = [None] * len(needs)

@@ -64,9 +64,9 @@ class Reduction(Op):
             strides = dense_strides(sizes, order[::-1])
             if dense := all(sizes[axis] == 1 or x.stride(axis) == strides[axis] for axis in order):
                 break
-        key = tuple(math.prod(sizes[axis] for axis in axes) for axes in (kept[:split], reduced, kept[split:]))
+        fold = Fold(*(math.prod(sizes[axis] for axis in axes) for axes in (kept[:split], reduced, kept[split:])))
         gather = None if dense else lambda tensors: (tensors[0].detach().permute(order).contiguous(),)
-        return Arrangement(key, Fold(*key), (Output(out_shape, dense_strides(out_shape)),), gather)
+        return Arrangement(tuple(fold), fold, (Output(out_shape, dense_strides(out_shape)),), gather)
 
     def example(self, shape: Shape) -> Example:
         return self.example_call(shape, dim=1)

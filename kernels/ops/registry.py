@@ -13,7 +13,7 @@ _OPS: dict[str, Op | KernelSpec] = {}
 
 def register(op: Named) -> Named:
     """Make `op` and any backward ops of it known by their names, in place of whatever had them."""
-    named: list[Op | KernelSpec] = [op, *(op.rule.ops if isinstance(op, Op) and op.rule else ())]
+    named: list[Op | KernelSpec] = [op, *(op.backward.ops if isinstance(op, Op) and op.backward else ())]
     _OPS.update({each.name: each for each in named})
     return op
 

@@ -122,7 +122,7 @@ def rows(bench: Bench) -> Iterator[Row]:
         sides = {"ours": bench.call(case), **rivals}
         calls: dict[tuple[str, str], Timed] = {("alone", "copy"): memory.copy(case)}
         calls |= {(how, side): (call, inputs) for how in ("alone", "read") for side, call in sides.items()}
-        if case.op.rule:
+        if case.op.backward:
             grads = tuple(map(torch.ones_like, as_tuple(case.reference(*inputs))))
             for side in ("ours", "torch"):
                 calls["step", side] = partial(_both_passes, sides[side], len(grads)), (*grads, *inputs)
@@ -133,7 +133,7 @@ def rows(bench: Bench) -> Iterator[Row]:
         row["vs_best"] = min(gains["alone", side] for side in rivals)
         row["vs_best_with_read"] = min(gains["read", side] for side in rivals)
         row["of_copy"] = gains["alone", "copy"]
-        if case.op.rule:
+        if case.op.backward:
             row["vs_torch_both_passes"] = gains["step", "torch"]
         if case.op.name == "cross_entropy":
             (step, tensors), logits = calls["step", "ours"], inputs[0].nbytes

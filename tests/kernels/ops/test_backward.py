@@ -36,7 +36,7 @@ def test_backward_op_is_close_to_float64_autograd(name, dtype):
     op, generator = ACTIVATIONS[name], torch.Generator().manual_seed(0)
     x = torch.cat([torch.linspace(-25, 25, 20001), torch.tensor(KINKS * 16), torch.tensor([-6e4, 6e4])]).to(dtype)
     grad = (torch.randn(x.shape, generator=generator) * 3).to(dtype)
-    if op.rule.saves_result:
+    if op.backward.saves_result:
         x = op.reference(x)
         exact = get_op(f"{name}_backward").reference(grad.double(), x.double())
     else:

@@ -109,7 +109,7 @@ def drawn_call(name, dtype, draw):
     return tensor(*shape), tensor(*shape) if name == "add_rms_norm" else row, *weights, 1e-5
 
 
-@pytest.mark.parametrize("name", [op.name for op in OPS if op.rule])
+@pytest.mark.parametrize("name", [op.name for op in OPS if op.backward])
 def test_any_shape_strides_dim_and_config_agree_with_float64(name, launches):
     draw, calls = random.Random(name), 40
     for _ in range(calls):

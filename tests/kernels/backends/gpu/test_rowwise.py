@@ -87,7 +87,7 @@ def test_a_users_op_and_its_gradients_take_inputs_per_row_and_per_column(interpr
     x, weight, gain = torch.randn(shape), torch.randn(shape[1]), torch.randn(shape[0], 1)
     check(SCALED, x, weight, gain, config=config)
     grads = torch.randn(shape), torch.randn(shape[0], 1)
-    check(SCALED.rule.gradient, x, weight, gain, *grads, options=(1, (0, 1, 2, 3, 4), (0, 1, 2)), config=config)
+    check(SCALED.backward.gradient, x, weight, gain, *grads, options=(1, (0, 1, 2, 3, 4), (0, 1, 2)), config=config)
     x[0, 0] = x[-1, -1] = math.nan
     peak = run(SCALED, x, weight, gain, config=config)[1]
     assert peak.isnan().view(-1).tolist() == [True, *[False] * (shape[0] - 2), True]
