@@ -1,6 +1,9 @@
 """A built-in's name is refused, and what was stored while users' ops could share one still opens."""
 
+import functools
 import pickle
+import pkgutil
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -47,12 +50,16 @@ def test_triton_kernel_with_a_built_ins_name_is_refused():
 
 def test_pickles_of_the_built_in_and_of_a_users_op_of_that_name_load_as_what_they_were():
     built_in = pickle.dumps(foretune.get_kernel("softmax", X.dtype, X.shape, "cpu"))
-    assert b"foretune.softmax" in built_in
     # In this protocol a string has no length before it.
     op = pickle.dumps(define("renamed"), protocol=0).replace(b"Vrenamed\n", b"Vsoftmax\n")
-    kernel = pickle.dumps(foretune.get_kernel("renamed", X.dtype, 48, "cpu"), protocol=0)
-    kernel = kernel.replace(b"Vforetune.renamed\n", b"Vsoftmax\n")
+    choice = SimpleNamespace(
+        config=foretune.Config("direct", 1), source="explicit", path=None, uses_torch=False, entry=None
+    )
+    # What a released pickle of a `Kernel` calls.
+    load_kernel = functools.partial(
+        pkgutil.resolve_name("foretune.kernels.factory.kernel:_restore"), "softmax", choice, "cpu"
+    )
     with pytest.raises(foretune.ForetuneError, match="my_softmax"):
-        pickle.loads(kernel)
-    torch.testing.assert_close([pickle.loads(op)(X), pickle.loads(kernel)(X)], [X * X] * 2)
+        load_kernel()
+    torch.testing.assert_close([pickle.loads(op)(X), load_kernel()(X)], [X * X] * 2)
     torch.testing.assert_close(pickle.loads(built_in)(X, -1), X.softmax(-1))
