@@ -90,7 +90,7 @@ class OpSpec(KernelSpec):
         return self.template(model).kernel_hash(self.op, parse_dtype(problem.dtype), model)
 
     def elements(self, shape: Shape) -> int:
-        return max(map(math.prod, self.op.example(shape).shapes if len(shape) == len(self.axes) else [shape]))
+        return _largest_input(self.op, shape)
 
     def trusts_default(self, problem: Problem, model: DeviceModel) -> bool:
         return self.template(model).trusts_default(self.op, parse_dtype(problem.dtype), problem.shape, model)
@@ -121,6 +121,11 @@ class OpSpec(KernelSpec):
             trusted = (shape for shape in shapes if template.trusts_default(self.op, known, shape, model))
             for shape in {template.default(self.op, known, shape, model): shape for shape in trusted}.values():
                 yield Problem(self.name, dtype, shape)
+
+
+@functools.lru_cache(maxsize=1024)
+def _largest_input(op: Op, shape: Shape) -> int:
+    return max(map(math.prod, op.example(shape).shapes if len(shape) == len(op.axes) else [shape]))
 
 
 @functools.cache

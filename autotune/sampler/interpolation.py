@@ -29,7 +29,8 @@ def interpolate(tuned: Sizes, losses: Numbers, wanted: Sizes) -> Numbers:
     few, many = (slice(0, None, math.ceil(len(tuned) / most)) for most in (_MOST_WEIGHED, _MOST_INTERPOLATED))
     weights, noise = fit_weights(known[few], losses[few] - mean)
     coefficients = np.linalg.solve(_noisy_covariance(known[many], weights, noise), losses[many] - mean)
-    return np.add(mean, _covariance(features(wanted), known[many], weights) @ coefficients)
+    expected: Numbers = mean + _covariance(features(wanted), known[many], weights) @ coefficients
+    return expected
 
 
 def features(shapes: Sizes) -> Numbers:

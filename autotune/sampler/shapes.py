@@ -15,7 +15,6 @@ from foretune.autotune.sampler.search import AllTrialsFailedError, Trial, check_
 from foretune.autotune.sampler.space import Point, Space
 from foretune.kernels.config import Shape
 from foretune.kernels.configs.shape_index import ShapeIndex
-from foretune.kernels.configs.size_range import SizeRange
 from foretune.kernels.configs.size_table import SizeTable, Times
 from foretune.kernels.errors import UsageError, quote
 
@@ -36,13 +35,13 @@ class ShapesResult:
 
         self.configs = [dict(config) for config in configs]
         self._configs, self._valid, self._rank = configs, valid, len(next(iter(times)))
-        self._table = SizeTable(fit_table(times), SizeRange.around(times))
+        self._table = SizeTable(fit_table(times), times)
 
     def choose(self, shape: Sequence[int] | int) -> dict[str, Any]:
         """The kept config that should be fastest at `shape`, among those that `valid` allows there."""
         if len(sizes := _sizes(shape)) != self._rank:
             raise UsageError(f"shape {list(sizes)} has {len(sizes)} axes, but the tuned shapes have {self._rank}")
-        order, is_far = self._table.read(sizes)
+        order, is_far, *_ = self._table.read(sizes)
         for config in self._configs if is_far else (self._configs[column] for column in order):
             if self._valid is None or self._valid(dict(config), shape):
                 return dict(config)

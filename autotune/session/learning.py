@@ -99,7 +99,7 @@ class Learner:
 
     def _salvage_ranges(self, key: Kind) -> list[SizeRange]:
         """Those of the faulty rules that a new one replaces. Any that can't be kept gets a warning."""
-        kept = []
+        kept: list[SizeRange] = []
         for fault in (fault for fault in self._faults if fault.problem == key):
             listed = json.loads(fault.text, parse_int=str).get("ranges") or []
             for text in map(str, listed if isinstance(listed, list) else [listed]):

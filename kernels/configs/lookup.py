@@ -135,10 +135,10 @@ class ConfigChooser(Generic[AConfig]):
 
     def group(self, problem: Problem) -> Group | None:
         """What is in force for the kind of `problem`."""
-        spec, group = self.spec, self.in_force.groups.get(problem.kind) if self.model else None
+        group = self.in_force.groups.get(problem.kind) if self.model else None
         # Another's kernel may gain configs as its program runs, so none of its entries is dropped for good.
-        if group and not (group.is_checked or spec.needs_evidence):
-            warn_of(group.drop_bad(lambda e: typo_in(e.problem) or spec.check_config(e.problem, e.config, self._model)))
+        if group and not (group.is_checked or self.spec.needs_evidence):
+            warn_of(group.drop_bad(self._validate))
         return group
 
     def from_entry(self, entry: Entry, path: Path, problem: Problem) -> Choice[AConfig] | None:
@@ -154,14 +154,16 @@ class ConfigChooser(Generic[AConfig]):
     def choice_of(
         self, config: AConfig, entry: Entry, path: Path, problem: Problem, uses_torch: bool = False
     ) -> Choice[AConfig]:
-        reason = f"the nearest entry is {entry.problem}"
+        source: Source = "nearest"
         if isinstance(entry, RuleEntry) and entry.is_far:
             reason = "this size is far from every tuned one, so it gets the best all-round config"
         elif isinstance(entry, RuleEntry):
-            reason = f"it should be the fastest of the kept configs here; {reason}"
+            reason = "by the size rule, it should be the fastest of the kept configs here"
         elif entry.problem == problem and problem.op == self.problem.op:
-            return Choice(config, "exact", path, uses_torch, entry, "the entry is for this size")
-        return Choice(config, "nearest", path, uses_torch, entry, reason)
+            source, reason = "exact", "the entry is for this size"
+        else:
+            reason = f"the nearest entry is {entry.problem}"
+        return Choice(config, source, path, uses_torch, entry, reason)
 
     def defaults(self, mode: str, reason: str) -> Iterator[Choice[AConfig]]:
         """What runs where no entry applies."""
@@ -195,12 +197,16 @@ class ConfigChooser(Generic[AConfig]):
         assert self.model is not None
         return self.model
 
+    def _validate(self, entry: Entry) -> None:
+        if not typo_in(entry.problem):  # That gets a warning of its own.
+            self.spec.check_config(entry.problem, entry.config, self._model)
+
     def _beyond(self, problem: Problem) -> Iterable[Filed]:
         """The rule's configs, if `problem` doesn't count as tuned."""
         group = self.group(problem)
         if not (group and (rule := group.rule)) or (place := group.place(problem.shape, self.spec.elements)).is_tuned:
             return ()
-        if not place.is_far:
+        if not place.reading.is_far:
             return group.ranked(problem.shape, place)
         # Where the default differs, the kernel knows that a size calls for other threads or another strategy.
         default = functools.partial(self.spec.default, model=self._model)
@@ -259,10 +265,11 @@ def choose(
         chooser = _chooser_for(op, dtype, shape, model)
         chooser.in_force = files
         groups = list(filter(None, map(chooser.group, chooser.problems())))
-        known = files.choices[op, dtype, mode] = chooser.spec, groups, {}
+        placers = [group.place if mode == "strict" or groups[1:] else group.rough_place for group in groups]
+        known = files.choices[op, dtype, mode] = cast(Any, (chooser.spec, placers, {}))
     # A new size takes an earlier one's choice, if it has the same place among the entries and the same traits.
-    spec, groups, by_place = known
-    places = tuple([group.place(shape, spec.elements) for group in groups])
+    spec, placers, by_place = known
+    places = tuple([place(shape, spec.elements) for place in placers])
     timed, by_traits = by_place.get(places, (None, None))
     choice: Choice | None = by_traits and by_traits.get(spec.traits(dtype, shape, timed, model))
     if choice is None:

@@ -9,15 +9,14 @@ from typing import Any
 from foretune.kernels.config import Shape
 from foretune.kernels.configs.entry import Entry
 from foretune.kernels.configs.rule import SizeRule
-from foretune.kernels.configs.shape_index import ShapeIndex
 from foretune.kernels.configs.size_range import SizeRange
-from foretune.kernels.configs.size_table import Order, SizeTable, all_round_order
+from foretune.kernels.configs.size_table import Order, Reading, SizeTable, all_round_order
 from foretune.kernels.spec import Knobs
 
 
 @dataclass(frozen=True)
 class RuleEntry(Entry):
-    """A kept config, standing in for an entry. Its problem and its times are those of the nearest real one.
+    """A kept config, standing in for an entry. Its problem and its times are those of a real one nearby.
 
     `order` has the kept configs, and None for torch, fastest first. A size that `is_far` has neither order nor times.
     """
@@ -48,23 +47,20 @@ class RuleInForce:
         times = {shape: self.rule.times[shape] for shape in self.sizes}
         return replace(self.rule, times=times, ranges=tuple(self.ranges))
 
-    def read(self, shape: Shape, knows_alignment: bool = True) -> tuple[Order, bool, SizeRange | None]:
-        """The order at `shape`, whether that is far from the tuned sizes, and the tuned range that holds it."""
+    def read(self, shape: Shape, knows_alignment: bool = True) -> Reading:
         if len(shape) != len(self.sizes[0]) or 0 in shape:
-            return (), False, None
-        order, is_far = self._table.read(shape, knows_alignment)
-        if not order:  # There is no table to go by, so the nearest size's times decide.
-            order = next((self._orders[near] for _, near in self._index.closest(shape)), ())
-        for sizes in self.ranges:
-            if sizes.holds(shape):
-                return order, False, sizes
-        return order, is_far, None
+            return Reading()
+        if (reading := self._table.read(shape, knows_alignment)).order:
+            return reading
+        # There is no table to go by, so the times at the nearest size decide.
+        return reading._replace(order=next((self._orders[near] for _, near in self._table.index.closest(shape)), ()))
 
-    def entries(self, order: Order, nearest: Shape, tuned_range: SizeRange | None) -> Iterator[RuleEntry]:
-        """The kept configs in `order`. Those that come after torch send the call there."""
-        configs, like = (*self.rule.configs, None), self._entries.get(nearest)
+    def entries(self, reading: Reading) -> Iterator[RuleEntry]:
+        """The kept configs in the order that was read. Those that come after torch send the call there."""
+        configs, like = (*self.rule.configs, None), self._entries.get(reading.like)
+        fields = {"order": tuple(configs[column] for column in reading.order), "tuned_range": reading.tuned_range}
         times = {"time_us": like.time_us, "torch_us": like.torch_us} if like else {}
-        return self._made(order, nearest, order=tuple(configs[n] for n in order), tuned_range=tuned_range, **times)
+        return self._made(reading.order, reading.like, **fields, **times)
 
     def far_entries(self, is_alike: Callable[[Shape], bool]) -> Iterator[RuleEntry]:
         """The kept configs, the best all-round first, over those of the tuned sizes that are alike to a far one."""
@@ -80,12 +76,8 @@ class RuleInForce:
 
     @functools.cached_property
     def _table(self) -> SizeTable:
-        return SizeTable(self.rule.table if self.rule.is_fitted_to(self._entries) else (), SizeRange.around(self.sizes))
+        return SizeTable(self.rule.table if self.rule.is_fitted_to(self._entries) else (), self.sizes, self.ranges)
 
     @functools.cached_property
     def _orders(self) -> dict[Shape, Order]:
         return {shape: all_round_order({shape: row}) for shape, row in self.rule.beside_torch(self._entries).items()}
-
-    @functools.cached_property
-    def _index(self) -> ShapeIndex:
-        return ShapeIndex(self.sizes)

@@ -163,10 +163,10 @@ def test_verdict_that_is_edited_by_hand_reaches_the_sizes_around_it(config_dir):
     assert [choice(size).uses_torch for size in (16, 17, 1000)] == [True, True, False]
 
 
-@pytest.mark.parametrize("mode", ["tuned", "strict"])
-def test_size_gets_the_same_choice_whatever_was_looked_up_before(config_dir, mode):
+@pytest.mark.parametrize(("mode", "newer"), [("tuned", []), ("tuned", [9000]), ("strict", [])])
+def test_size_gets_the_same_choice_whatever_was_looked_up_before(config_dir, mode, newer):
     save(config_dir, TIMES | {(2**22,): [9.0, 8.0, 7.0]}, torch_us={(16,): 0.5}, ranges=[((32,), (1024,))])
-    save_entries(config_dir, host_model(), [Entry(KEY.at((9000,)), Config("direct", 1).as_dict())])
+    save_entries(config_dir, host_model(), [Entry(KEY.at((n,)), Config("direct", 1).as_dict()) for n in newer])
 
     def outcome(look_up):
         with contextlib.suppress(NotTunedError):
