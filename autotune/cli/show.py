@@ -1,24 +1,16 @@
 """`foretune show`."""
 
 import argparse
-import json
 from dataclasses import asdict, replace
-from itertools import groupby
+from pathlib import Path
 from typing import Any
 
 from foretune.autotune.arguments import add_options, import_modules
-from foretune.autotune.review.figures import (
-    ENTRY_HEADERS,
-    RULE_HEADERS,
-    entry_row,
-    format_config,
-    format_time,
-    rule_row,
-)
+from foretune.autotune.review import figures
 from foretune.autotune.review.files import warn_of_typos
 from foretune.autotune.review.rules import rule_standing
 from foretune.autotune.selection import Selection, resized
-from foretune.autotune.tables import print_line, print_table
+from foretune.autotune.tables import print_json, print_line, print_table
 from foretune.kernels.backends import parse_device, require_backend
 from foretune.kernels.catalog import find_spec
 from foretune.kernels.config import DeviceModel
@@ -32,6 +24,7 @@ from foretune.kernels.errors import NotTunedError, UsageError, quote
 from foretune.kernels.folders import config_folders
 from foretune.kernels.modes import current_mode
 from foretune.kernels.problem import Problem
+from foretune.kernels.spec import Knobs
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -42,23 +35,61 @@ def run(args: argparse.Namespace) -> int:
     import_modules(args.imports)
     device, mode = parse_device(args.device), current_mode()
     model = require_backend(device).identify(device)
-    tuned = [entry.problem for entry, _ in entries_in_force(model)]
+    filed = [(replace(each, problem=figures.with_names(each.problem)), path) for each, path in entries_in_force(model)]
+    tuned = [entry.problem for entry, _ in filed]
     selection = Selection.parse(args.op, args.dtype, args.shape, dict.fromkeys(problem.op for problem in tuned))
+    result: dict[str, Any] = {"device": asdict(model), "mode": mode}
     if not args.json:
         print_line(f"device: {model}" + ("" if mode == "tuned" else f", in mode {mode}"))
     if selection.ops and selection.shapes:
-        problems = dict.fromkeys(problem for op in selection.ops for problem in _problems(selection, op, tuned))
-        found = {"choices": [_explain(problem, model, mode, args.json) for problem in problems]}
+        problems = [problem for op in selection.ops for problem in _problems(selection, op, tuned)]
+        choices = {problem: _choose(problem, model, mode) for problem in problems}
+        result["choices"] = [_choice_fields(*pair, model) for pair in choices.items()]
+        for problem, fields in () if args.json else zip(choices, result["choices"], strict=True):
+            _print_choice(problem, choices[problem], fields)
     else:
-        found = {"entries": _list_entries(selection, model, args.json)}
+        warn_of_typos(filed)
+        in_force(model).misses.warn_of_unread_files()
+        found = [(entry, path, _state(entry, model)) for entry, path in filed if selection.admits(entry.problem)]
+        result["entries"] = [{**entry_fields(entry), "path": path, **state} for entry, path, state in found]
+        if not args.json:
+            _print_entries(found, selection, model)
     if args.json:
-        print(json.dumps({"device": asdict(model), "mode": mode, **found}, indent=2, default=str))
+        print_json(result)
     return 0
+
+
+def _state(entry: Entry, model: DeviceModel) -> dict[str, str]:
+    kind, cause = state_of(entry, model, in_space=not isinstance(entry, RuleEntry))
+    return {"state": kind, "cause": cause}
+
+
+def _print_entries(found: list[tuple[Entry, Path, dict[str, str]]], selection: Selection, model: DeviceModel) -> None:
+    for path in sorted({path for _, path, _ in found}):
+        rows = [_row(entry, state["state"]) for entry, source, state in found if source == path]
+        print_table((*figures.ENTRY_HEADERS, "state"), rows, title=f"from {path}")
+    groups = (in_force(model).groups[kind] for kind in sorted({entry.problem.kind for entry, _, _ in found}))
+    if rules := [group.rule.as_used() for group in groups if group.rule]:
+        rule_rows = [[*figures.rule_row(rule), rule_standing(rule, model).kind] for rule in rules]
+        print_table((*figures.RULE_HEADERS, "state"), rule_rows, title="rules for other sizes")
+    if any(state["state"] not in ("current", "foreign", "unjudged") for _, _, state in found):
+        print_line("`foretune check` says why entries aren't current; `foretune tune --missing` renews them")
+    if not found:
+        if selection.shapes:
+            print_line(f"no entry matches in {model.file_name}; add --op to see which config a call of this shape gets")
+        else:
+            print_line(f"no entry matches in {model.file_name}, so calls get the default config")
+        print_line(f"searched: {', '.join(map(str, config_folders()))}")
+
+
+def _row(entry: Entry, state: str) -> list[str]:
+    spec = find_spec(entry.problem.op) if state in ("current", "stale") else None
+    return [*figures.entry_row(entry, spec.bytes_moved(entry.problem) if spec else None), state]
 
 
 def _problems(selection: Selection, op: str, tuned: list[Problem]) -> list[Problem]:
     """A kernel that only its program can call has the kinds that its entries have."""
-    known = [problem for problem in tuned if Selection([op], selection.dtypes).admits(problem)]
+    known = list(filter(Selection([op], selection.dtypes).admits, tuned))
     try:
         if op == "all" or find_spec(op):
             return replace(selection, ops=[op]).problems()
@@ -73,74 +104,40 @@ def _problems(selection: Selection, op: str, tuned: list[Problem]) -> list[Probl
     return [problem for problems in alike for problem in problems]
 
 
-def _state(entry: Entry, model: DeviceModel) -> dict[str, str]:
-    kind, cause = state_of(entry, model, in_space=not isinstance(entry, RuleEntry))
-    return {"state": kind, "cause": cause}
-
-
-def _list_entries(selection: Selection, model: DeviceModel, quiet: bool) -> list[dict[str, Any]]:
-    entries = entries_in_force(model)
-    warn_of_typos(entries)
-    in_force(model).misses.warn_of_unread_files()
-    found = [(entry, path) for entry, path in entries if selection.admits(entry.problem)]
-    states = {entry.problem: _state(entry, model) for entry, _ in found}
-    if not quiet:
-        for path, group in groupby(sorted(found, key=lambda pair: pair[1]), lambda pair: pair[1]):
-            rows = [_row(entry, model, states[entry.problem]["state"]) for entry, _ in group]
-            print_table((*ENTRY_HEADERS, "state"), rows, title=f"from {path}")
-        keys = {entry.problem.kind for entry, _ in found}
-        rules = [group.rule.as_used() for key, group in in_force(model).groups.items() if group.rule and key in keys]
-        if rules:
-            rows = [[*map(str, rule_row(rule)), rule_standing(rule, model).kind] for rule in rules]
-            print_table((*RULE_HEADERS, "state"), sorted(rows), title="rules for other sizes")
-        if any(state["state"] not in ("current", "foreign", "unjudged") for state in states.values()):
-            print_line("`foretune check` says why entries aren't current; `foretune tune --missing` renews them")
-        if not found:
-            outcome = (
-                "; add --op to see which config a call of this shape gets"
-                if selection.shapes
-                else ", so calls get the default config"
-            )
-            print_line(f"no entry matches in {model.file_name}{outcome}")
-            print_line(f"searched: {', '.join(map(str, config_folders()))}")
-    return [{**entry_fields(entry), "path": path, **states[entry.problem]} for entry, path in found]
-
-
-def _row(entry: Entry, model: DeviceModel, state: str) -> list[str]:
-    target = find_spec(entry.problem.op) if state in ("current", "stale") else None
-    return [*entry_row(entry, target.bytes_moved(entry.problem) if target else None), state]
-
-
-def _explain(problem: Problem, model: DeviceModel, mode: str, quiet: bool) -> dict[str, Any]:
+def _choose(problem: Problem, model: DeviceModel, mode: str) -> Choice[Knobs]:
     try:
-        chosen = explain_choice(problem, model, mode)
+        return explain_choice(problem, model, mode)
     except NotTunedError as error:
-        chosen = Choice({}, "none", reason=str(error))
-    entry = chosen.entry
-    state = _state(entry, model) if entry else {}
-    ruling = _ruling(entry) if isinstance(entry, RuleEntry) else {}
-    if not quiet:
-        print()
-        print_line(problem)
-        print_line(f"  config: {format_config(Entry(problem, chosen.config)) or '-'}")
-        print_line(f"  source: {chosen.source} ({chosen.reason})")
-        if chosen.source != "none":
-            print_line(f"  runs:   {'torch' if chosen.uses_torch else 'our kernel'}")
-        if entry:
-            times = map(format_time, (entry.time_us, entry.default_us, entry.torch_us))
-            print_line(f"  file:   {chosen.path}, line {entry.line}")
-            if ruling:
-                print_line(f"  order:  {'; '.join(ruling['order']) or 'none is predicted this far away'}")
-                print_line(f"  range:  {ruling['range'] or 'this size is in none that was tuned'}")
-            else:
-                print_line("  us:     {} (default {}, torch {})".format(*times))
-            if entry.checked:
-                print_line(f"  span:   {entry.checked} was checked")
-            print_line(f"  state:  {state['cause'] or state['state']}")
-    return {**problem_fields(problem), **vars(chosen), "entry": entry and entry_fields(entry), **state, **ruling}
+        return Choice({}, "none", reason=str(error))
 
 
-def _ruling(entry: RuleEntry) -> dict[str, Any]:
-    """How the rule ranks the kept configs and torch at this size, and the tuned range that holds it."""
-    order = ["torch" if config is None else format_config(Entry(entry.problem, config)) for config in entry.order]
-    return {"order": order, "range": entry.tuned_range and str(entry.tuned_range)}
+def _choice_fields(problem: Problem, choice: Choice[Knobs], model: DeviceModel) -> dict[str, Any]:
+    fields = problem_fields(problem) | vars(choice)
+    if entry := choice.entry:
+        fields |= {"entry": entry_fields(entry), **_state(entry, model)}
+    if isinstance(entry, RuleEntry):
+        order = ["torch" if config is None else figures.format_config(Entry(problem, config)) for config in entry.order]
+        fields |= {"order": order, "range": entry.tuned_range and str(entry.tuned_range)}
+    return fields
+
+
+def _print_choice(problem: Problem, choice: Choice[Knobs], fields: dict[str, Any]) -> None:
+    lines = {"config": figures.format_config(Entry(problem, choice.config)) or "-"}
+    lines["source"] = f"{choice.source} ({choice.reason})"
+    if choice.source != "none":
+        lines["runs"] = "torch" if choice.uses_torch else "our kernel"
+    if entry := choice.entry:
+        lines["file"] = f"{choice.path}, line {entry.line}"
+        if isinstance(entry, RuleEntry):
+            lines["order"] = "; ".join(fields["order"]) or "none is predicted this far away"
+            lines["range"] = fields["range"] or "this size is in none that was tuned"
+        else:
+            times = map(figures.format_time, (entry.time_us, entry.default_us, entry.torch_us))
+            lines["us"] = "{} (default {}, torch {})".format(*times)
+        if entry.checked:
+            lines["span"] = f"{figures.format_range(problem, entry.checked)} was checked"
+        lines["state"] = fields["cause"] or fields["state"]
+    print()
+    print_line(problem)
+    for label, text in lines.items():
+        print_line(f"  {label + ':':<8}{text}")

@@ -14,7 +14,7 @@ from matplotlib.figure import Figure, SubFigure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, NullLocator
 
-from foretune.autotune.review.figures import kept_configs
+from foretune.autotune.review.figures import format_range, kept_configs
 from foretune.autotune.review.report import speed_up, winners
 from foretune.kernels.catalog import find_spec
 from foretune.kernels.config import STRATEGIES, Shape
@@ -147,7 +147,7 @@ def _series(table: Mapping[Shape, Times]) -> list[dict[Shape, Times]]:
 
 def _draw_kept(figure: SubFigure, rule: SizeRule, table: Mapping[Shape, Times]) -> None:
     """Times span orders of magnitude, which hides who wins, so a second panel has each over the best."""
-    span = SizeRange(*(tuple(map(end, zip(*table, strict=True))) for end in (min, max)))
+    span = SizeRange.around(list(table))
     varying = [axis for axis, low in enumerate(span.lows) if low < span.highs[axis]]
     names = dict(enumerate(rule.key.axes or (spec.axes if (spec := find_spec(rule.key.op)) else ())))
     sizes = [min(max(math.prod(shape[axis] for axis in varying), 1), 1e30) for shape in table]
@@ -165,5 +165,5 @@ def _draw_kept(figure: SubFigure, rule: SizeRule, table: Mapping[Shape, Times]) 
     panels[0].set(ylabel="microseconds")
     _show_whole_decades(panels[0], panels[0].yaxis)
     panels[1].set(ylabel="time over the best", ylim=(0.98, min(panels[1].get_ylim()[1], _MOST_SLOWDOWN_SHOWN) + 0.02))
-    figure.suptitle(_label(f"{rule.key} {span}", 90))
+    figure.suptitle(_label(f"{rule.key} {format_range(rule.key, span)}", 90))
     figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=2)

@@ -2,9 +2,11 @@
 
 import math
 
+from foretune.kernels.catalog import find_spec
 from foretune.kernels.configs.entry import Entry, ordered_config
 from foretune.kernels.configs.rule import SizeRule
-from foretune.kernels.problem import Problem
+from foretune.kernels.configs.size_range import SizeRange
+from foretune.kernels.problem import Kind, Problem
 
 ENTRY_HEADERS = ("op", "dtype", "shape", "config", "us", "GB/s", "vs default", "vs torch", "use")
 RULE_HEADERS = ("op", "dtype", "sizes", "configs kept", "best all-round", "ranges")
@@ -21,6 +23,16 @@ def ratio(numerator: float | None, denominator: float | None) -> float | None:
         return None
     value = numerator / denominator
     return value if 0 < value < math.inf else None
+
+
+def with_names(problem: Problem) -> Problem:
+    """`problem` with the names that its kernel has for its sizes, if the kernel is defined."""
+    return spec.with_names(problem) if (spec := find_spec(problem.op)) else problem
+
+
+def format_range(kind: Kind, sizes: SizeRange) -> str:
+    """In the way of `Problem.sizes`."""
+    return " ".join(map("{}={}".format, kind.axes, str(sizes).split("x"))) or str(sizes)
 
 
 def problem_columns(problem: Problem) -> list[str]:
@@ -65,5 +77,5 @@ def kept_configs(rule: SizeRule) -> list[str]:
 
 
 def rule_row(rule: SizeRule) -> list[object]:
-    ranges = ", ".join(map(str, rule.ranges)) or "-"
+    ranges = ", ".join(format_range(rule.key, sizes) for sizes in rule.ranges) or "-"
     return [rule.key.op, rule.key.types, len(rule.times), len(rule.configs), kept_configs(rule)[0], ranges]

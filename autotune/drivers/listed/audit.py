@@ -25,14 +25,14 @@ _PASSES = 5
 def measure_files(checker: Checker, selection: Selection, device: str | None) -> None:
     """Add to `checker` the selected entries that lose, of the files that it has read whose device is here."""
     present = parse_devices(device or "all")
-    if device is None and any(file.device.backend == "cpu" for file, _ in checker.servable):
+    if device is None and any(file.device.backend == "cpu" for file in checker.servable):
         present += parse_devices("cpu")
     devices = {require_backend(each).identify(each): each for each in reversed(present)}
-    for file, entries in checker.servable:
+    for file in checker.servable:
         if file.device not in devices:
             checker.notes.append(f"{file.path} is not measured, since there is no {file.device} here")
             continue
-        problems = tunable([entry.problem for entry in entries], file.path, selection)
+        problems = tunable(file.entries, file.path, selection)
         checker.entries_measured += len(problems)
         outcomes: list[TuningOutcome] = []
         new_tuner = functools.partial(LocalTuner, devices[file.device], checker.imports)
@@ -41,7 +41,7 @@ def measure_files(checker: Checker, selection: Selection, device: str | None) ->
         checker.notes += [*noise_warnings(outcomes), *{outcome.warning for outcome in outcomes if outcome.warning}]
     if not (checker.entries_measured or checker.findings):
         cause = f"there is no file for {' or '.join(map(str, devices))}"
-        if any(file.device in devices for file, _ in checker.servable):
+        if any(file.device in devices for file in checker.servable):
             cause = "none is selected that can run without its program; for your own kernels, give --import"
         raise ForetuneError(f"no entry can be measured on this machine: {cause}")
 

@@ -335,7 +335,7 @@ def test_tuned_range_serves_all_its_sizes_in_strict_mode(run, config_dir):
     assert list(winners(config_dir)) == [f"double float32 n={n}" for n in (60, 68)]
     with interpreting(), foretune.mode("strict"):
         assert [launch(kernel, n) for n in (61, 63, 67)] == [32, 32, 64]
-    assert "span: 64..272" in run("show --op double --dtype float32 --shape 67")[1]
+    assert "span: n=64..272" in run("show --op double --dtype float32 --shape 67")[1]
     assert run(f"check {config_dir}") == (0, "files: 1, entries checked: 2, faults: 0")
 
 
