@@ -35,6 +35,10 @@ def print_text(text: str) -> None:
     print("\n".join(map(_printable, text.split("\n"))))
 
 
+def print_warning(value: object) -> None:
+    print(f"warning: {plain(value)}", file=sys.stderr)
+
+
 def print_json(value: object) -> None:
     """Print `value` to stdout. Paths become strings."""
     print(json.dumps(value, indent=2, default=str))

@@ -15,7 +15,7 @@ from collections.abc import Sequence
 from typing import Any, NoReturn, TextIO
 
 from foretune.autotune.failures import failure_kind, first_line
-from foretune.autotune.tables import plain
+from foretune.autotune.tables import plain, print_warning
 from foretune.kernels.errors import ForetuneError, ForetuneWarning, UsageError, unknown
 
 COMMANDS = {
@@ -63,7 +63,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         # Python has None for a stream that was closed before it started. Read-only, its stand-in fails like any other.
         closed = stack.enter_context(open(os.open(os.devnull, os.O_RDONLY), "w"))
         stack.enter_context(contextlib.redirect_stdout(sys.stdout or closed))
-        stack.enter_context(contextlib.redirect_stderr(_Remarks(sys.stderr or closed)))  # type: ignore[type-var]
+        stack.enter_context(contextlib.redirect_stderr(_Remarks(sys.stderr or closed)))
         stack.callback(_write, sys.stdout, "")
         warnings.showwarning = _show_warning
         return _run(list(sys.argv[1:] if argv is None else argv))
@@ -111,10 +111,10 @@ def _write(stream: TextIO, text: str) -> OSError | None:
 
 
 def _show_warning(message: Any, category: type[Warning], filename: str, lineno: int, *_: Any, **__: Any) -> None:
-    is_ours = issubclass(category, ForetuneWarning)
-    sys.stderr.write(
-        f"warning: {plain(message)}\n" if is_ours else warnings.formatwarning(message, category, filename, lineno)
-    )
+    if issubclass(category, ForetuneWarning):
+        print_warning(message)
+    else:
+        sys.stderr.write(warnings.formatwarning(message, category, filename, lineno))
 
 
 def _dispatch(argv: list[str]) -> int:

@@ -10,9 +10,9 @@ from foretune.autotune.arguments import add_options, import_modules
 from foretune.autotune.review.check import Checker
 from foretune.autotune.review.files import expand
 from foretune.autotune.selection import Selection
-from foretune.autotune.tables import print_json, print_line
+from foretune.autotune.tables import print_json, print_line, print_warning
 from foretune.kernels.configs.fields import problem_fields
-from foretune.kernels.errors import FileError, UsageError, warn
+from foretune.kernels.errors import FileError, UsageError
 from foretune.kernels.folders import own_folders
 
 
@@ -42,7 +42,7 @@ def run(args: argparse.Namespace) -> int:
         with contextlib.redirect_stdout(sys.stderr):
             measure_files(checker, Selection.parse(args.op, args.dtype, args.shape), args.device)
     for note in checker.notes:
-        warn(note)
+        print_warning(note)
     (_print_json if args.json else _print_findings)(checker, paths)
     return 1 if checker.findings else 0
 

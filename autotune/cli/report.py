@@ -10,11 +10,11 @@ from pathlib import Path
 from foretune.autotune.arguments import add_options, matches, split_names
 from foretune.autotune.review.files import expand, read_configs, warn_of_faults
 from foretune.autotune.review.report import as_json, as_markdown
-from foretune.autotune.tables import print_json, print_text
+from foretune.autotune.tables import print_json, print_text, print_warning
 from foretune.kernels.config import DeviceModel
 from foretune.kernels.configs.config_file import ConfigFile
 from foretune.kernels.configs.text import located
-from foretune.kernels.errors import FileError, UsageError, quote, warn
+from foretune.kernels.errors import FileError, UsageError, quote
 from foretune.kernels.folders import config_folders
 
 
@@ -68,7 +68,7 @@ def _write_pages(files: list[ConfigFile], folder: Path) -> list[Path]:
 
 def _write_charts(file: ConfigFile, page: Path) -> dict[str, list[str]]:
     if importlib.util.find_spec("matplotlib") is None:
-        warn("the charts are left out: they need `pip install matplotlib`")
+        print_warning("the charts are left out: they need `pip install matplotlib`")
         return {}
     from foretune.autotune.review.charts import draw_charts
 

@@ -11,7 +11,6 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.figure import Figure, SubFigure
-from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, NullLocator
 
 from foretune.autotune.review.figures import format_range, kept_configs
@@ -95,8 +94,9 @@ def _speed_up_charts(file: ConfigFile) -> Iterator[Figure]:
         figure = Figure(figsize=(9, 1.2 + 2.1 * rows))
         for number, op in enumerate(page, 1):
             _draw_panel(figure.add_subplot(rows, columns, number), op, curves[op])
-        keys = {line.get_label(): line for axes in figure.axes for line in axes.get_legend_handles_labels()[0]}
-        figure.legend(handles=sorted(keys.values(), key=Line2D.get_marker), loc="outside upper center", ncols=5)
+        keys = {str(line.get_label()): line for axes in figure.axes for line in axes.get_legend_handles_labels()[0]}
+        labels = sorted(keys, key=lambda label: label not in _COLOUR_OF)
+        figure.legend([keys[label] for label in labels], labels, loc="outside upper center", ncols=len(labels))
         figure.supxlabel("size (product of the shape)")
         figure.supylabel("speed-up over torch")
         yield figure

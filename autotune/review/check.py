@@ -5,13 +5,14 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 from foretune.autotune.review.figures import with_names
 from foretune.autotune.review.files import read_either
 from foretune.autotune.review.rules import rule_notes, rule_standing
 from foretune.kernels.catalog import find_spec
 from foretune.kernels.configs.config_file import ConfigFile
-from foretune.kernels.configs.entry import Entry
+from foretune.kernels.configs.entry import Entry, Fault
 from foretune.kernels.configs.evidence import Objections
 from foretune.kernels.configs.in_force import InForce
 from foretune.kernels.configs.lookup import selecting_words
@@ -66,7 +67,8 @@ class Checker:
                 self.findings.append(Finding("misnamed", path, message, f"{merge}, then delete the file"))
             else:
                 self.notes.append(message)
-        for fault in (*file.faults, *file.rule_faults):
+        faults: list[Fault[Any, Any]] = [*file.faults, *file.rule_faults]
+        for fault in faults:
             problem = fault.problem if isinstance(fault.problem, Problem) else None
             renewal = f", or {self._renew(file, problem)}" if problem and find_spec(problem.op) else ""
             edit = _EDIT_RULE if fault in file.rule_faults else _EDIT_LINE + renewal

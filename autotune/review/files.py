@@ -6,12 +6,13 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from foretune.autotune.tables import print_warning
 from foretune.kernels.configs.config_file import ConfigFile, read_config_file
 from foretune.kernels.configs.entry import Entry
 from foretune.kernels.configs.text import located
 from foretune.kernels.configs.validity import typo_in
 from foretune.kernels.configs.workload import WorkloadFile, read_workload_file
-from foretune.kernels.errors import FileError, UsageError, warn
+from foretune.kernels.errors import FileError, UsageError
 from foretune.kernels.folders import warn_of_lost_folders
 
 
@@ -53,10 +54,10 @@ def read_configs(paths: Iterable[Path]) -> list[ConfigFile]:
 
 def warn_of_faults(file: ConfigFile, outcome: str) -> None:
     for fault in (*file.faults, *file.rule_faults):
-        warn(f"{fault}; this line is {outcome}")
+        print_warning(f"{fault}; this line is {outcome}")
 
 
 def warn_of_typos(entries: Iterable[tuple[Entry, Path]]) -> None:
     for entry, path in entries:
         if typo := typo_in(entry.problem):
-            warn(located(path, entry.line, f"lookup ignores the entry: {typo.cause}"))
+            print_warning(located(path, entry.line, f"lookup ignores the entry: {typo.cause}"))
