@@ -34,7 +34,7 @@ _SECONDS = {"h": 3600, "m": 60, "s": 1}
 _OPTIONS: dict[str, dict[str, Any]] = {
     "op": {"action": "append", "help": "an op; repeat it, use commas, or say all"},
     "dtype": {"action": "append", "help": "float16, bfloat16 or float32; repeat it or use commas"},
-    "shape": {"action": "append", "help": "such as 1024x4096, 4M or M=128,N=64; repeat it for more"},
+    "shape": {"action": "append", "help": "such as 1024x4096 or 4M; repeat it for more"},
     "device": {"help": "cpu, cuda or cuda:1 (default: the GPU if there is one)"},
     "import": {
         "action": "append",

@@ -126,7 +126,7 @@ class Checker:
                 self._fail(file, entry, *state, _EDIT_LINE if state.kind == "unusable" else self._renew(file, problem))
         for cause, ops in unjudged.items():
             others = f" and {len(set(ops)) - 1} more kernels" if len(set(ops)) > 1 else ""
-            what = f"the entries of {quote(ops[0])}{others} ({len(ops)}) can't be judged"
+            what = f"the entries of {quote(ops[0])}{others} can't be judged ({len(ops)} in all)"
             self.notes.append(located(file.path, 0, f"{what}: {cause}"))
 
     def _check_rules(self, file: ConfigFile, sound: ConfigFile) -> None:

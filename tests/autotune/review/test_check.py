@@ -26,7 +26,7 @@ def faults_of(outcome):
 def test_sound_files_pass_and_what_was_not_checked_is_said(command):
     status, out, err = command("check", CONFIG_SAMPLE.parent)
     assert (status, out) == (0, "files: 2, entries checked: 3, faults: 0\n")
-    assert 'the entries of "my_kernel" (1) can\'t be judged: op "my_kernel" is not defined' in err
+    assert 'the entries of "my_kernel" can\'t be judged (1 in all): op "my_kernel" is not defined' in err
 
 
 @pytest.mark.parametrize(
