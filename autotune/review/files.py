@@ -58,6 +58,11 @@ def warn_of_faults(file: ConfigFile, outcome: str) -> None:
 
 
 def warn_of_typos(entries: Iterable[tuple[Entry, Path]]) -> None:
+    """Once for each slip in a file, however many lines have it."""
+    lines: dict[tuple[Path, str], list[int]] = {}
     for entry, path in entries:
         if typo := typo_in(entry.problem):
-            print_warning(located(path, entry.line, f"lookup ignores the entry: {typo.cause}"))
+            lines.setdefault((path, typo.cause), []).append(entry.line)
+    for (path, cause), (first, *others) in lines.items():
+        more = f" and {len(others)} more" if others else ""
+        print_warning(located(path, first, f"lookup ignores the entry{more}: {cause}"))

@@ -47,6 +47,13 @@ def test_each_typo_in_a_file_gets_its_correction(command, config_dir, tmp_path, 
     assert "--import" not in said
 
 
+def test_typo_on_many_lines_gets_one_warning(config_dir, capsys):
+    save_entries(config_dir, host_model(), [Entry(Problem("ReLU", "float32", (size,)), {}) for size in (1, 2, 3)])
+    assert main(["report"]) == 0
+    [warning] = capsys.readouterr().err.splitlines()
+    assert "line 5: lookup ignores the entry and 2 more" in warning
+
+
 def test_op_that_is_merely_unknown_only_warns(config_dir, capsys):
     save_entries(config_dir, host_model(), [Entry(replace(RELU, op="relu6"), {})])
     assert main(["check"]) == 0
