@@ -72,7 +72,7 @@ def test_cpu_assembly_is_not_ir(inspect):
         ("--op relu --target cpu --strategy drect", 'did you mean "direct"'),
         ("--op relu --target cpu --strategy direct --elements-per-thread 4", "1 element per thread"),
         ("--target cpu", "--op"),
-        pytest.param("--op relu --target sm_90 --threads 2048", "from 32 to 1024", marks=needs_triton),
+        pytest.param("--op relu --target sm_90 --threads 2048", "512, 1024, not 2048", marks=needs_triton),
         ("--op relu --target sm_999", 'unknown target "sm_999"'),
     ],
 )
