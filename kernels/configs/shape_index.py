@@ -47,23 +47,23 @@ class ShapeIndex:
         A tie goes to the smaller.
         """
         found: list[tuple[float, Shape]] = []
-        size, worst, limit = math.prod(shape), sys.float_info.max, ratio
+        size, worst = math.prod(shape), sys.float_info.max
         known = self._by_rank[len(shape)] if size else []
-        place = bisect.bisect(known, (size,))
+        place, first = bisect.bisect(known, (size,)), shape[0] if shape else 1
         # Neither the ratio of two sizes nor that along one axis exceeds the distance, so each rules shapes out.
+        least, most, shortest, longest = size / ratio, size * ratio, first / ratio, first * ratio
         for side in (range(place, len(known)), range(place - 1, -1, -1)):
             for index in side:
                 other_size, other = known[index]
-                if other_size > size * limit or size > other_size * limit:
+                if not least <= other_size <= most:
                     break
-                if shape and (other[0] > shape[0] * limit or shape[0] > other[0] * limit):
-                    continue
-                if (gap := distance(shape, other, ratio)) <= worst:
+                if (not other or shortest <= other[0] <= longest) and (gap := distance(shape, other, ratio)) <= worst:
                     bisect.insort(found, (gap, other))
                     if len(found) >= count:
                         del found[count:]
                         worst = found[-1][0]
                         limit = min(worst * _ROUNDING, ratio)
+                        least, most, shortest, longest = size / limit, size * limit, first / limit, first * limit
         return found
 
     def stand_in(self, shape: Shape, elements: Callable[[Shape], int] = math.prod) -> Shape | None:
