@@ -17,9 +17,11 @@ from foretune.kernels.configs.entry import Entry
 from foretune.kernels.configs.lookup import choose
 from foretune.kernels.configs.rejection import Rejection
 from foretune.kernels.configs.shape_index import ShapeIndex
+from foretune.kernels.factory.call_site import CallSite
 from foretune.kernels.ops import get_op
 from foretune.kernels.problem import Problem
 from support.programs import run_python
+from support.rules import save_tuned
 
 CONFIG = Config("explicit_parallel", 1, 4)
 
@@ -113,12 +115,11 @@ def test_a_stale_entry_and_one_with_too_many_threads_are_still_used(config_dir):
     assert torch.equal(foretune.relu(x), x.relu())
 
 
-def test_an_entry_can_send_calls_to_torch(config_dir):
+def test_an_entry_can_send_calls_to_torch(config_dir, monkeypatch):
     save(config_dir, use="torch")
     assert (kernel().uses_torch, kernel().config) == (True, CONFIG)
-    with torch.profiler.profile() as profile:
-        foretune.relu(torch.ones(4096))
-    assert "aten::relu" in {event.name for event in profile.events()}
+    monkeypatch.setattr(CallSite, "by_torch", lambda *call: "torch's result")
+    assert foretune.relu(torch.ones(4096)) == "torch's result"
 
 
 @pytest.mark.parametrize(
@@ -182,9 +183,11 @@ def test_op_config_that_was_found_wrong_serves_only_where_it_won_and_never_as_th
     assert [(each.source, each.uses_torch) for each in choices] == [("exact", False), *[("default", True)] * 2]
 
 
-def test_a_new_process_follows_an_edit_and_serves_without_the_tuner_or_a_home(config_dir):
+def test_a_new_process_follows_an_edit_and_a_rule_and_serves_without_the_tuner_or_a_home(config_dir):
     path = save(config_dir)
     path.write_text(path.read_text().replace('per_thread": 4', 'per_thread": 8'))
+    configs = [Config("explicit_parallel", 1, width).as_dict() for width in (2, 16)]
+    save_tuned(config_dir, host_model(), ("tanh", "float32"), configs, {(16,): [1.0, 2.0], (2048,): [2.0, 1.0]})
     code = """
         import sys, torch
         torch.cuda.is_available = torch.cuda.device_count = None
@@ -193,10 +196,13 @@ def test_a_new_process_follows_an_edit_and_serves_without_the_tuner_or_a_home(co
         print(loaded("optuna", "triton", "llvmlite", "torch._dynamo", "transformers"))
         k = foretune.get_kernel("relu", torch.float32, (64, 64), device="cpu")
         print(k.source, k.config.elements_per_thread, k(-torch.ones(64, 64)).max().item())
+        before = set(sys.modules)
+        ruled = [foretune.get_kernel("tanh", torch.float32, size, "cpu") for size in (50, 999)]
+        print([k.config.elements_per_thread for k in ruled], set(sys.modules) - before)
         print(loaded("optuna", "triton", "foretune.autotune"))
     """
     nowhere = {"HOME": os.devnull, "XDG_CACHE_HOME": "", "XDG_DATA_HOME": "", "FORETUNE_CACHE_DIR": ""}
-    assert run_python(code, **nowhere).splitlines() == ["[]", "exact 8 0.0", "[]"]
+    assert run_python(code, **nowhere).splitlines() == ["[]", "exact 8 0.0", "[2, 16] set()", "[]"]
 
 
 def test_device_names_give_distinct_safe_files():

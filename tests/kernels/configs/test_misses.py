@@ -7,6 +7,7 @@ from dataclasses import replace
 import pytest
 
 import foretune
+from foretune.autotune.cli import main
 from foretune.kernels import folders
 from foretune.kernels.backends.cpu import host
 from foretune.kernels.configs.config_file import save_entries
@@ -130,3 +131,10 @@ def test_pinned_threads_leave_the_device_as_it_is(variable):
     value = {"OMP_PROC_BIND": "CLOSE", "OMP_PLACES": "cores", "GOMP_CPU_AFFINITY": cpus}[variable]
     code = "from foretune.kernels.backends.cpu import host; print(host.host_model())"
     assert run_python(code, **{variable: value}) == str(HERE)
+
+
+def test_file_for_other_cores_serves_once_its_count_is_corrected_and_it_is_merged(config_dir):
+    path = save(config_dir, model=replace(HERE, units=HERE.units + 1))
+    path.write_text(path.read_text().replace(f'"units": {HERE.units + 1}', f'"units": {HERE.units}'))
+    assert main(["merge", str(path), "--out", str(config_dir)]) == 0
+    assert look_up() == ({"nearest"}, [])

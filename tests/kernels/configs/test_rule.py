@@ -23,7 +23,6 @@ from foretune.kernels.configs.rule_in_force import RuleEntry
 from foretune.kernels.errors import NotTunedError
 from foretune.kernels.ops import get_op
 from foretune.kernels.problem import Kind, Problem
-from support.programs import run_python
 from support.rules import save_tuned
 from support.work import calls_made
 
@@ -238,18 +237,6 @@ def test_rule_has_a_line_for_each_config_and_size_and_reads_back_however_it_is_l
     assert re.search(r'^ +"4096": \[1.125, 1.0, "fails"\]$', text, re.MULTILINE)
     path.write_text(json.dumps(json.loads(text)))
     assert render_config_file(read_config_file(path)).decode() == text
-
-
-def test_another_process_chooses_alike_and_imports_no_more_for_it(config_dir):
-    save(config_dir)
-    code = """
-import sys, torch, foretune
-foretune.get_kernel("relu", torch.float32, 16, "cpu")
-before = set(sys.modules)
-print([foretune.get_kernel("relu", torch.float32, size, "cpu").config for size in range(1, 3000, 37)])
-assert set(sys.modules) == before and "foretune.autotune" not in before
-"""
-    assert run_python(code).strip() == str([choice(size).config for size in range(1, 3000, 37)])
 
 
 def test_new_size_costs_about_the_same_among_twenty_times_the_sizes(config_dir):
