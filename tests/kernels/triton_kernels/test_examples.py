@@ -102,7 +102,7 @@ def compiled(monkeypatch, tmp_path):
     compiled()
 
 
-@pytest.mark.parametrize("model", [H100, MI300X], ids=["nvidia", "amd"])
+@pytest.mark.parametrize("model", [H100, pytest.param(MI300X, marks=pytest.mark.any_triton)], ids=["nvidia", "amd"])
 def test_programs_launch_compiles_nothing_after_a_warmup(config_dir, compiled, model):
     args, kwargs = varied_arguments()
     entry = tune_in_program(config_dir, tuned_varied, args, kwargs, model)

@@ -27,6 +27,7 @@ def _pretended_gpu(monkeypatch):
     timer = user.ScriptedTimer(lambda knobs: 10 + abs(knobs["BLOCK"] - 64) - knobs.get("UNROLL", 0))
     monkeypatch.setattr(DeviceProblem, "timer", lambda subject: timer)
     without_workers(monkeypatch)
+    user.without_probes(monkeypatch)
     with user.own_registry(), interpreting():
         yield
 
