@@ -74,6 +74,10 @@ def define(kernel=double, **options):
     return foretune.tunable(**usual | options)(kernel)
 
 
+def do_nothing(*args, **kwargs):
+    pass
+
+
 def no_timing(*args, **kwargs):
     raise AssertionError("Triton's autotuner timed a config")
 

@@ -229,7 +229,7 @@ class TestAttributes:
 
 
 @pytest.mark.parametrize("valid", [None, lambda meta: meta["BLOCK"] < 128])
-@mock.patch.object(triton.JITFunction, "run", lambda *args, **kwargs: None)
+@mock.patch.object(triton.JITFunction, "run", user.do_nothing)
 def test_new_size_costs_about_the_same_among_a_hundred_times_the_entries(config_dir, valid):
     kernel, x, work = define(valid=valid), torch.ones(1), []
     for count in (10, 1000):

@@ -114,7 +114,7 @@ def test_subclass_gets_a_config_that_runs_and_only_true_times(config_dir, refuse
     assert {block: time for block, time in kernel.times.items() if not math.isnan(time)} == times
 
 
-@mock.patch.object(triton.JITFunction, "run", lambda *args, **kwargs: None)
+@mock.patch.object(triton.JITFunction, "run", user.do_nothing)
 def test_plain_kernel_with_no_entries_makes_no_more_calls_than_in_triton():
     x, counts = torch.ones(4), []
     for change in (foretune.patch_triton, foretune.unpatch_triton):
@@ -203,7 +203,7 @@ def test_autotuners_of_one_function_have_names_of_their_own():
     assert names[0].startswith("support.user_kernels.double-")
 
 
-@mock.patch.object(triton.JITFunction, "run", lambda *args, **kwargs: None)
+@mock.patch.object(triton.JITFunction, "run", user.do_nothing)
 def test_new_length_and_seed_cost_no_lookup():
     kernel, x = autotuned(key=[]), torch.ones(128)
     with foretune.mode("default"):
