@@ -10,7 +10,7 @@ import os
 import pkgutil
 from collections.abc import Callable, Iterator, Sequence
 from types import ModuleType, SimpleNamespace
-from typing import Any, Protocol, TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -66,7 +66,7 @@ _is_tracing = _need("torch._C:_is_tracing")
 _are_transforms_on = _need("torch._C:_are_functorch_transforms_active")
 _is_key_on = _need("torch._C:_dispatch_tls_is_dispatch_key_included")
 _PRE_DISPATCH = _need("torch._C:DispatchKey.PreDispatch")
-_is_any_autocast_on = _need("torch._C:_is_any_autocast_enabled")
+_TensorGuards = _need("torch._C:_dynamo.guards.TensorGuards")
 _saving_hooks = _need("torch._C:_autograd._top_saved_tensors_default_hooks")
 _will_engine_run = _need("torch._C:_will_engine_execute_node")
 _tracing_state, _set_tracing_state = _need("torch._C:_get_tracing_state"), _need("torch._C:_set_tracing_state")
@@ -320,36 +320,19 @@ def compiled_like_torchs(function: AFunction) -> AFunction:
     return never_compiled_alone(filed_under_torch(function))
 
 
-class Guard(Protocol):
-    def check(self, *tensors: Tensor) -> bool:
-        """Give it as many tensors as it was made for, whose `stride()` works. On others torch aborts the process."""
-
-
-def guard_for(*tensors: Tensor, any_size: bool = False) -> Guard:
+def guard_for(*tensors: Tensor, any_size: bool = False) -> Callable[..., bool]:
     """A quick test of whether other tensors, and the thread's dispatch state, are like these now.
 
     It covers dtype, device, rank and `requires_grad`, and unless `any_size` sizes and strides. It holds no tensor.
+    Give it as many tensors as here, all of which pass `is_strided`. On any other, torch may abort the process.
     """
-    # Torch's test also fails when it meets one tensor twice.
-    if hasattr(_guards, "TensorGuards") and (len(tensors) == 1 or len(set(map(id, tensors))) == len(tensors)):
-        free = [[None] * x.dim() for x in tensors] if any_size else None
-        guard: Guard = _guards.TensorGuards(*tensors, dynamic_dims_sizes=free, dynamic_dims_strides=free)
-        return guard
-    return _PublicGuard(tensors, any_size)
-
-
-class _PublicGuard:
-    def __init__(self, tensors: Sequence[Tensor], any_size: bool) -> None:
-        self._any_size = any_size
-        self._expected = self._describe(tensors)
-
-    def check(self, *tensors: Tensor) -> bool:
-        return all(map(is_plain, tensors)) and not is_intercepted() and self._describe(tensors) == self._expected
-
-    def _describe(self, tensors: Sequence[Tensor]) -> object:
-        layouts = [x.dim() if self._any_size else (x.shape, x.stride()) for x in tensors]
-        facts = [(x.dtype, x.device, x.requires_grad, x.is_inference()) for x in tensors]
-        return layouts, facts, _is_any_autocast_on(), torch.is_inference_mode_enabled()
+    # Torch's test fails when it meets one tensor twice.
+    if len(tensors) > 1 and len(set(map(id, tensors))) < len(tensors):
+        each = [guard_for(x, any_size=any_size) for x in tensors]
+        return lambda *others: all(fits(x) for fits, x in zip(each, others, strict=True))
+    free = [[None] * x.dim() for x in tensors] if any_size else None
+    check: Callable[..., bool] = _TensorGuards(*tensors, dynamic_dims_sizes=free, dynamic_dims_strides=free).check
+    return check
 
 
 def cpu_allocator(shape: Shape, strides: Shape, dtype: torch.dtype) -> Callable[[], Tensor]:

@@ -26,14 +26,11 @@ _NODE_US = 50
 
 def takes(plan: Plan, tensors: Tensors) -> bool:
     """Whether a call that has a launch, needs a gradient and allocates its result should go through `call`."""
-    backward = plan.form.op.backward
-    if backward is None or plan.choice.source == "explicit":
-        return backward is not None
     if plan.earns_node is None:
-        plan.earns_node = _earns_its_node(plan, backward, tensors)
+        plan.earns_node = _earns_its_node(plan, tensors)
     # A checkpoint runs the call again, maybe under another mode, and expects the same tensors to be saved. Only
     # torch, which every mode allows, is sure to do that.
-    return plan.earns_node and not is_saving_hooked()
+    return plan.earns_node and (plan.choice.source == "explicit" or not is_saving_hooked())
 
 
 def call(plan: Plan, run: Run, adjustments: NodeAdjustments, tensors: Tensors, scalars: Scalars) -> Any:
@@ -89,9 +86,11 @@ def gain_us(choice: Choice, shape: Shape) -> float | None:
     return 0 if choice.uses_torch else (entry.torch_us / entry.time_us - 1) * time_us(entry, shape)
 
 
-def _earns_its_node(plan: Plan, backward: Backward, tensors: Tensors) -> bool:
+def _earns_its_node(plan: Plan, tensors: Tensors) -> bool:
     """By the timings of both passes. A fixed size decides only where the forward call has none."""
     form, entry, on_cpu = plan.form, plan.choice.entry, tensors[0].is_cpu
+    if (backward := form.op.backward) is None or plan.choice.source == "explicit":
+        return backward is not None
     least, gain = _least_size(backward, form.dtype, on_cpu), gain_us(plan.choice, plan.shape)
     is_large = math.prod(plan.shape) >= least
     # On a GPU the entries time the device, and a node's cost is the host's.

@@ -17,7 +17,7 @@ from collections import OrderedDict
 from typing import Any
 
 import torch
-from torch import is_grad_enabled
+from torch import is_grad_enabled, strided
 from torch.autograd.graph import increment_version
 from torch.compiler import is_dynamo_compiling
 
@@ -26,13 +26,13 @@ from foretune.kernels.configs.lookup import Choice, choose
 from foretune.kernels.errors import UsageError
 from foretune.kernels.expression import Value
 from foretune.kernels.factory import autograd, graphs
-from foretune.kernels.factory.plan import CallForm, Chooser, Plan, make_form, make_plan
+from foretune.kernels.factory.plan import CallForm, Chooser, FormKey, Plan, make_form, make_plan
 from foretune.kernels.modes import chosen_mode, current_mode
 from foretune.kernels.observe import hook
 from foretune.kernels.ops import Call, Op, Options, Scalars
 from foretune.kernels.ops.base import NodeAdjustments
 from foretune.kernels.ops.geometry import Tensors
-from foretune.kernels.torch_internals import PLAIN_TYPES, dispatch_modes, forward_mode
+from foretune.kernels.torch_internals import PLAIN_TYPES, dispatch_modes, forward_mode, is_strided
 
 # Far more than a model has, and a bound on memory where every call has a new size. The oldest shape goes first.
 _MAX_SHAPES, _MAX_PLANS_PER_SHAPE, _MAX_FORMS = 8192, 32, 32
@@ -55,7 +55,7 @@ class CallSite:
         register_plan_holder(self)
 
     def forget_plans(self) -> None:
-        self._plans: OrderedDict[Shape, Plan] = OrderedDict()
+        self._plans: OrderedDict[object, Plan] = OrderedDict()
         self._forms: tuple[CallForm, ...] = ()
         self._recent: Plan | None = None
 
@@ -77,7 +77,13 @@ class CallSite:
             return self.in_torch(tensors, scalars, options, out, inplace)
         if hook.active and not is_reported:
             return self._report(tensors, scalars, options, out, inplace)
-        plan = self._plan_for(tensors, options)
+        for x in tensors:
+            # `is_strided`, without the cost of a call. No guard may be given any other tensor.
+            if type(x) not in PLAIN_TYPES or x.layout is not strided or x.is_nested:
+                return self.in_torch(tensors, scalars, options, out, inplace)
+        key, plan = (len(tensors), _get_mode(), options), self._recent
+        if plan is None or plan.form.key != key or not plan.fits(*tensors):
+            plan = self._plan_for(tensors, key)
         if plan is None or plan.launch is None or (plan.form.has_gradients and is_grad_enabled()):
             if plan is None or out is not None or inplace:
                 return self.in_torch(tensors, scalars, options, out, inplace)
@@ -120,7 +126,8 @@ class CallSite:
 
     def _report(self, tensors: Tensors, scalars: Scalars, options: Options, out: Any, inplace: bool) -> Any:
         """Do the call in sight of the observers."""
-        started, plan = hook.start(), self._plan_for(tensors, options)
+        started, key = hook.start(), (len(tensors), _get_mode(), options)
+        plan = self._plan_for(tensors, key) if all(map(is_strided, tensors)) else None
         run = functools.partial(self.call, tensors, scalars, options, out, inplace, True)
         if plan is None:
             return hook.report(None, "torch", tensors, started, run, self.op.name)
@@ -139,39 +146,30 @@ class CallSite:
         site = self._alike.get(op) or self._alike.setdefault(op, CallSite(op, self._chooser))
         return site.call(tensors, scalars, options, out)
 
-    def _plan_for(self, tensors: Tensors, options: Options) -> Plan | None:
-        for x in tensors:
-            if type(x) not in PLAIN_TYPES:
-                return None
-            try:
-                x.stride()
-            except RuntimeError:  # Nested and compressed tensors, which no guard may be given.
-                return None
-        key, plan = (len(tensors), _get_mode(), options), self._recent
-        if plan is not None and plan.form.key == key and plan.guard.check(*tensors):
-            return plan
-        shapes = (*tensors[0].shape,) if len(tensors) == 1 else (*tensors[0].shape, *tensors[1].shape)
+    def _plan_for(self, tensors: Tensors, key: FormKey) -> Plan | None:
+        shapes: Any = tensors[0].shape if len(tensors) == 1 else (tensors[0].shape, tensors[1].shape)
         plan = newest = self._plans.get(shapes)
-        while plan is not None and not (plan.form.key == key and plan.guard.check(*tensors)):
+        while plan is not None and not (plan.form.key == key and plan.fits(*tensors)):
             plan = plan.older
         if plan is None:
-            form = self._form_for(tensors, options, key)
+            form = self._form_for(tensors, key)
             if form is None or (plan := make_plan(form, tensors, self._chooser)) is None:
                 return None
-            if newest is not None and newest.depth < _MAX_PLANS_PER_SHAPE:
+            if newest is not None and newest.depth + 1 < _MAX_PLANS_PER_SHAPE:
                 plan.older, plan.depth = newest, newest.depth + 1
             plans = self._plans
-            plans[shapes] = plan
+            # As plain tuples, which the cycle collector stops tracking.
+            plans[tuple(shapes if len(tensors) == 1 else map(tuple, shapes))] = plan
             if len(plans) > _MAX_SHAPES:
                 plans.popitem(last=False)
         self._recent = plan
         return plan
 
-    def _form_for(self, tensors: Tensors, options: Options, key: object) -> CallForm | None:
+    def _form_for(self, tensors: Tensors, key: FormKey) -> CallForm | None:
         for form in self._forms:
-            if form.key == key and form.guard.check(*tensors):
+            if form.key == key and form.fits(*tensors):
                 return form
-        if new := make_form(self.op, tensors, options):
+        if new := make_form(self.op, tensors, key):
             self._forms = new, *self._forms[: _MAX_FORMS - 1]
         return new
 
@@ -182,8 +180,8 @@ class CallSite:
         return self._accepts is None or bool(self._accepts(*scalars))
 
     def _look_up(self, op: Op, dtype: torch.dtype, shape: Shape, model: DeviceModel) -> Choice:
-        # The first plan after `forget_plans` must see the files as they are now.
-        return choose(op, dtype, shape, model, current_mode(), may_lag=bool(self._plans))
+        # The first plan after `forget_plans` must see the files as they are now. Later ones may lag.
+        return choose(op, dtype, shape, model, current_mode(), bool(self._plans))
 
 
 @functools.cache

@@ -4,7 +4,6 @@ A program may make thousands of plans. Each holds few objects of its own, since 
 whenever long-lived objects have grown by a quarter.
 """
 
-import contextlib
 import functools
 import itertools
 from collections.abc import Callable
@@ -20,26 +19,26 @@ from foretune.kernels.config import DeviceModel, Shape
 from foretune.kernels.configs.lookup import Choice
 from foretune.kernels.dtypes import DTYPES, dtype_name
 from foretune.kernels.errors import CompileError, UnknownTritonError, warn, warn_once
-from foretune.kernels.modes import chosen_mode
 from foretune.kernels.observe import hook
 from foretune.kernels.ops import Op, Options
 from foretune.kernels.ops.geometry import Arrangement, Launch, Output, Tensors
 from foretune.kernels.problem import Problem
-from foretune.kernels.torch_internals import Guard, guard_for, is_intercepted, is_plain, is_strided
+from foretune.kernels.torch_internals import guard_for, is_intercepted, is_plain, is_strided
 
 Chooser = Callable[[Op, torch.dtype, Shape, DeviceModel], Choice | None]
 """Gives a problem's config, or None to leave the call to torch."""
 
-_UNWATCHED = contextlib.nullcontext()
+FormKey = tuple[int, str | None, Options]
+"""A call's number of tensors, chosen mode and options, to be compared in one step."""
 
 
 class CallForm:
     """What calls of an op have in common if they differ only in sizes and strides."""
 
-    def __init__(self, op: Op, tensors: Tensors, options: Options, backend: Backend) -> None:
-        self.op, self.mode, self.options = op, chosen_mode.get(), options
-        self.key = len(tensors), self.mode, options
-        self.guard = guard_for(*tensors, any_size=True)
+    def __init__(self, op: Op, tensors: Tensors, key: FormKey, backend: Backend) -> None:
+        self.op, self.key = op, key
+        _, self.mode, self.options = key
+        self.fits = guard_for(*tensors, any_size=True)
         self.dtype, self.device = tensors[0].dtype, tensors[0].device
         self.has_gradients = any(x.requires_grad for x in tensors)
         self.backend, self.model = backend, backend.identify(self.device)
@@ -48,10 +47,10 @@ class CallForm:
 
 @dataclass(slots=True)
 class Plan:
-    """How to run the calls of one form whose tensors pass `guard`."""
+    """How to run the calls of one form for whose tensors `fits` holds."""
 
     form: CallForm
-    guard: Guard
+    fits: Callable[..., bool]
     variant: Op
     shape: Shape
     choice: Choice
@@ -65,7 +64,7 @@ class Plan:
     earns_node: bool | None = None
     """Whether a call that needs a gradient is worth a node of ours. None until one has asked."""
     _outputs: tuple[Output, ...] = ()
-    _out_guard: Guard | None = None
+    _fits_out: Callable[..., bool] | None = None
     _works_in_place: bool = False
 
     @property
@@ -80,18 +79,19 @@ class Plan:
 
     def writes_to(self, out: Any, tensors: Tensors) -> bool:
         """Whether the kernel may write straight into `out`."""
-        # The plan's guard has vouched for such a tensor, so the answer is the same in every call.
+        # `fits` has vouched for such a tensor, so the answer is the same in every call.
         is_only_input = out is tensors[0] and len(tensors) == 1
         if is_only_input and self._works_in_place:
             return True
         outputs = self._outputs or self.outputs(tensors)
         outs = out if len(outputs) > 1 and type(out) is tuple else (out,)
-        if len(outs) != len(outputs) or not all(map(is_strided, outs)):
-            return False
-        if not (self._out_guard and self._out_guard.check(*outs)):
+        for x in outs:
+            if len(outs) != len(outputs) or not is_strided(x):
+                return False
+        if not (self._fits_out and self._fits_out(*outs)):
             if not all(map(self._is_like, outs, outputs)):
                 return False
-            self._out_guard = guard_for(*outs)
+            self._fits_out = guard_for(*outs)
         if len(outs) > 1:
             pairs = *itertools.product(tensors, outs), *itertools.combinations(outs, 2)
             return not any(itertools.starmap(_overlap, pairs))
@@ -115,7 +115,7 @@ class Plan:
         return is_same and (self.form.op.is_local or self.form.op.works_in_place)
 
 
-def make_form(op: Op, tensors: Tensors, options: Options) -> CallForm | None:
+def make_form(op: Op, tensors: Tensors, key: FormKey) -> CallForm | None:
     """The form of a call on strided tensors, or None if our kernels cover no call like it."""
     dtype, device = tensors[0].dtype, tensors[0].device
     if dtype not in DTYPES or is_intercepted():
@@ -126,7 +126,7 @@ def make_form(op: Op, tensors: Tensors, options: Options) -> CallForm | None:
     backend = backends.backend_for(device)
     if backend is None or (op.autocasts and torch.is_autocast_enabled(device.type)):
         return None
-    return CallForm(op, tensors, options, backend)
+    return CallForm(op, tensors, key, backend)
 
 
 def make_plan(form: CallForm, tensors: Tensors, choose: Chooser) -> Plan | None:
@@ -144,8 +144,8 @@ def make_plan(form: CallForm, tensors: Tensors, choose: Chooser) -> Plan | None:
     if choice.uses_torch:
         return plan
     try:
-        with hook.compiling() if hook.active else _UNWATCHED:
-            launch = form.template.prepare(op, form.dtype, choice.config, arrangement.geometry, form.device)
+        prepare = hook.compiling()(form.template.prepare) if hook.active else form.template.prepare
+        launch = prepare(op, form.dtype, choice.config, arrangement.geometry, form.device)
         plan.launch, plan.allocate = arrangement.around(launch), _allocator(form, arrangement)
     except CompileError as error:
         if choice.source == "explicit":

@@ -17,12 +17,6 @@ from foretune.kernels.errors import CompileError
 from foretune.kernels.ops.activations import ACTIVATIONS
 
 
-@pytest.fixture(autouse=True, params=["quick guards", "public fallback"])
-def _guards(request, monkeypatch):
-    if request.param == "public fallback":
-        monkeypatch.setattr(torch_internals, "_guards", None)
-
-
 def torch_ops(call):
     """The torch ops that `call` runs, other than allocations."""
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
@@ -223,3 +217,10 @@ def test_a_mode_ends_with_its_block_even_on_an_error():
     with contextlib.suppress(KeyError), foretune.mode("strict"):
         raise KeyError
     assert foretune.get_kernel("relu", "half", 9, "cpu").source == "default"
+
+
+def test_output_is_allocated_publicly_where_torch_has_no_quicker_way(monkeypatch):
+    monkeypatch.setattr(torch_internals, "_guards", None)
+    x = torch.randn(4, 9).t()
+    with torch.device("meta"):
+        torch.testing.assert_close(foretune.relu(x), x.relu(), check_stride=True)

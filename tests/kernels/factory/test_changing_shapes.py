@@ -81,11 +81,12 @@ def test_a_plan_gives_the_cycle_collector_few_objects_to_walk(op):
     gc.disable()
     try:
         # A default may change on the way, at a size that depends on the vector width. Its code is made only once.
-        before = tracked_after([*range(200, 220), 420])
-        added = tracked_after(range(220, 420)) - before
+        before = tracked_after([*range(200, 220), 270])
+        added = tracked_after(range(220, 270)) - before
     finally:
         gc.enable()
-    assert added < 200 * 20
+    # The plan, its guard, its allocator and its launch. Some launches are wrapped, to give them scratch space.
+    assert added < 50 * (4.5 if op.family == "elementwise" else 8.5)
 
 
 def test_dropped_plan_is_freed_without_the_collector(monkeypatch):
@@ -113,16 +114,17 @@ def test_late_shape_takes_no_more_python_calls_than_an_early_one(op, monkeypatch
 
     # Otherwise the clock decides how often the files are looked at, and on a busy machine that is at every call.
     monkeypatch.setattr(in_force, "_LAG_S", math.inf)
-    monkeypatch.setattr(call_site, "_MAX_SHAPES", 100)
+    monkeypatch.setattr(in_force, "_FREE_CHECKS", 0)
+    monkeypatch.setattr(call_site, "_MAX_SHAPES", 30)
     early = calls_for(range(600, 610))
-    for size in range(610, 900):
+    for size in range(610, 660):
         call(op, size)
-    assert calls_for(range(900, 910)) <= min(early, 124)
+    assert calls_for(range(660, 670)) <= min(early, 90)
 
 
 def test_first_plan_after_forgetting_looks_at_the_files_and_later_ones_need_not(monkeypatch):
     lags, choose = [], call_site.choose
-    monkeypatch.setattr(call_site, "choose", lambda *a, may_lag: lags.append(may_lag) or choose(*a))
+    monkeypatch.setattr(call_site, "choose", lambda *a: lags.append(a[-1]) or choose(*a))
     for size in (1, 2, 3):
         call(get_op("relu"), size)
     assert lags == [False, True, True]
@@ -149,3 +151,23 @@ def test_shortcuts_for_row_major_tensors_arrange_them_as_the_full_search_does():
             assert op.arrange((x,), ()) == searched(op, *[View(0, at, half, x.stride()) for at in (0, half[-1])])
         for dim, keepdim in itertools.product(range(-x.dim() - 1, x.dim() + 1), (False, True)):
             assert get_op("sum").arrange((x,), (dim, keepdim)) == get_op("sum").arrange((x,), ((dim,), keepdim))
+
+
+def test_new_shape_repeats_no_check_that_holds_at_every_size(monkeypatch):
+    forms, make_form = [], call_site.make_form
+    monkeypatch.setattr(call_site, "make_form", lambda *call: forms.append(call[1][0]) or make_form(*call))
+    kinds = [torch.ones, lambda n: torch.ones(n).half(), lambda n: torch.ones(n, 2), lambda n: torch.ones(2 * n)[::2]]
+    for size, make in itertools.product((3, 0, 4, 5), kinds):
+        assert torch.equal(site_of(get_op("relu")).call((x := make(size).sub_(2),)), x.relu())
+    assert [(x.dtype, x.shape) for x in forms] == [(torch.float32, (3,)), (torch.half, (3,)), (torch.float32, (3, 2))]
+
+
+def test_layouts_of_one_shape_are_each_planned_once_and_only_so_many_are_kept(planned, monkeypatch):
+    monkeypatch.setattr(call_site, "_MAX_PLANS_PER_SHAPE", 3)
+    site, layouts = site_of(get_op("relu")), [torch.randn(2, width)[:, :4] for width in range(4, 14)]
+    for x in [*layouts[:3], *layouts[:3]]:
+        assert torch.equal(site.call((x,)), x.relu())
+    assert len(planned) == 3
+    for x in layouts:
+        site.call((x,))
+    assert max(plan.depth for plan in site._plans.values()) < 3

@@ -46,7 +46,8 @@ class Compiled:
 
     def _backend(self, graph, inputs):
         self.kept.append("ops.foretune" in graph.code)
-        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+        # Only an op of ours has anything to show to the later stages.
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs) if self.kept[-1] else graph
 
     def __call__(self, *tensors):
         return self.function(*tensors)

@@ -8,10 +8,11 @@ from hypothesis import strategies as st
 import foretune
 from foretune import Config
 from foretune.kernels.ops import get_op
-from support.values import DTYPES
 
 pytestmark = pytest.mark.usefixtures("never_torch")
 
+# How a kernel walks memory depends on a dtype only by its width.
+DTYPES = [torch.float32, torch.bfloat16]
 CONFIGS = [
     Config("direct", 2),
     Config("explicit_parallel", 3, 4),

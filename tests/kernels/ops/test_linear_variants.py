@@ -49,7 +49,9 @@ def test_entry_of_plain_linear_serves_in_strict_mode_until_the_form_has_its_own(
     def problem_in_force():
         site = foretune.kernels.factory.CallSite(matmul.linear)
         with foretune.mode("strict"):
-            return site._plan_for(tensors_of(has_bias, transposed), ()).choice.entry.problem.op
+            return site._plan_for(
+                tensors_of(has_bias, transposed), (2 + has_bias, "strict", ())
+            ).choice.entry.problem.op
 
     for op in ("linear", name):
         save_entries(config_dir, host_model(), [Entry(Problem(op, "float32", SHAPE), CONFIG.as_dict())])

@@ -113,7 +113,7 @@ def test_an_entry_does_not_route_a_transposed_weight(config_dir, use, trusted, c
     save_entries(config_dir, host_model(), [entry])
     for transposed, is_ours in [(False, use == "kernel"), (True, trusted)]:
         tensors = tuple(operands(shape, torch.bfloat16, transposed))
-        plan = make_plan(make_form(LINEAR, tensors, ()), tensors, choose)
+        plan = make_plan(make_form(LINEAR, tensors, (len(tensors), None, ())), tensors, choose)
         assert (plan.launch is not None, plan.choice.config) == (is_ours, CONFIGS[1])
 
 
