@@ -81,7 +81,7 @@ def test_each_form_runs_our_kernel(model, name, dtype, launches):
     ("model", "name", "reason"),
     [
         ("gemma", "GemmaRMSNorm", "scales by 1 + weight"),
-        ("mamba2", "Mamba2RMSNormGated", "takes more than one argument"),
+        ("qwen3_next", "Qwen3NextRMSNormGated", "takes more than one argument"),
         ("cohere", "CohereLayerNorm", "computes another function"),
     ],
 )
