@@ -6,6 +6,7 @@ import random
 import sys
 import threading
 from collections.abc import Callable, Iterator
+from datetime import timedelta
 from typing import Any
 
 import numpy as np
@@ -28,12 +29,14 @@ _TIMED_METHODS = {
 }
 
 
-def wrap_timeouts(wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
-    """Put `wrap(function)` in the place of each function of `torch.distributed` that deals in timeouts."""
+def raise_timeouts(least: timedelta) -> None:
+    """From now on, every timeout of a group or a store of `torch.distributed` is at least this long."""
+    if not torch.distributed.is_available():
+        return
     modules = [vars(module) for name, module in list(sys.modules.items()) if name.startswith("torch.distributed")]
     for name in _TIMED_FUNCTIONS:
         if torchs := getattr(torch.distributed.distributed_c10d, name, None):
-            wrapped = wrap(torchs)
+            wrapped = _patient(torchs, least)
             for module in modules:
                 if module.get(name) is torchs:
                     module[name] = wrapped
@@ -41,7 +44,26 @@ def wrap_timeouts(wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> N
         kind = getattr(torch._C._distributed_c10d, owner, None)
         for name in names:
             if name in getattr(kind, "__dict__", ()):
-                setattr(kind, name, wrap(getattr(kind, name)))
+                setattr(kind, name, _patient(getattr(kind, name), least))
+
+
+def _patient(function: Callable[..., Any], least: timedelta) -> Callable[..., Any]:
+    def raised(value: Any) -> Any:
+        return max(value, least) if isinstance(value, timedelta) else value
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        # torchrun never waits for a rank that is tuning, and its timeouts are how it learns that a node has died.
+        if sys._getframe(1).f_globals.get("__name__", "").startswith("torch.distributed.elastic"):
+            return function(*args, **kwargs)
+        result = function(*map(raised, args), **{name: raised(value) for name, value in kwargs.items()})
+        for store in (*args, *kwargs.values()):
+            # A store has a timeout of its own, even where it was given none.
+            if isinstance(store, torch._C._distributed_c10d.Store) and function.__name__ != "set_timeout":
+                store.set_timeout(store.timeout)  # type: ignore[attr-defined]
+        return raised(result)
+
+    return call
 
 
 @functools.cache

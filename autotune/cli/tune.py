@@ -70,8 +70,9 @@ def _tune_listed(args: argparse.Namespace, settings: Settings) -> int:
         request = plan(settings, Selection.parse(args.op, args.dtype, args.shape), args.workload or ())
         request = replace(request, run=digest((request, args.device, args.ray)))
         tuners: Sequence[DeviceTuner]
+        errors: list[str] = []
         if args.ray is None:
-            tuners, errors = [LocalTuner(device, imports) for device in arguments.parse_devices(args.device)], []
+            tuners = [LocalTuner(device, imports) for device in arguments.parse_devices(args.device)]
         else:
             from foretune.autotune.drivers.listed.cluster import cluster_tuners
 

@@ -9,13 +9,14 @@ import signal
 import sys
 import threading
 from collections.abc import Callable, Iterable, Sequence
-from typing import IO, Any, NamedTuple
+from typing import IO, Any, NamedTuple, TypeVar
 
 from foretune.autotune.arguments import import_modules
 from foretune.autotune.failures import Failure, failure_of
 from foretune.autotune.processes.steps import StepFile
 
-Request = Callable[[StepFile], Iterable[Any]]
+Finding = TypeVar("Finding")
+Request = Callable[[StepFile], Iterable[Finding]]
 """It can be pickled, and yields what it finds."""
 
 _PR_SET_PDEATHSIG = 1

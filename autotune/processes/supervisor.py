@@ -14,7 +14,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from foretune.autotune.failures import Failure, StepError, Stopped, failure_of
-from foretune.autotune.processes.child import Finished, Request, listen, send
+from foretune.autotune.processes.child import Finding, Finished, Request, listen, send
 from foretune.autotune.processes.steps import Step, Watchdog
 from foretune.kernels.backends.cpu.host import unpinned
 
@@ -42,7 +42,7 @@ class Supervisor:
         self._child: _Child | None = None
         self.closed = threading.Event()
 
-    def run(self, request: Request) -> Iterator[Any]:
+    def run(self, request: Request[Finding]) -> Iterator[Finding]:
         """Yield what `request` finds in the child. A failure raises `StepError`, and ends the child."""
         try:
             if not self.closed.is_set():
@@ -80,9 +80,10 @@ class _Child:
                 env={**os.environ, **variables},
                 start_new_session=True,
             )
+        assert self._process.stdout is not None
         self._messages = listen(self._process.stdout)
 
-    def run(self, request: Request, closed: threading.Event) -> Iterator[Any]:
+    def run(self, request: Request[Any], closed: threading.Event) -> Iterator[Any]:
         pickled, watchdog = pickle.dumps(request), Watchdog(_POLL_S)
         with contextlib.suppress(OSError, ValueError):  # If it is dead, the wait says how it died.
             send(self._process.stdin, pickled)

@@ -4,7 +4,7 @@ import contextlib
 import json
 import math
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 from foretune.autotune.review.rules import unite_rules
@@ -13,7 +13,7 @@ from foretune.autotune.sampler.rules import Ratios, make_rule, ratios_in, reject
 from foretune.autotune.sampler.shapes import shortlist
 from foretune.autotune.session.task import TuningOutcome
 from foretune.kernels.config import Shape
-from foretune.kernels.configs.config_file import ConfigFile, update_config_file, with_rule
+from foretune.kernels.configs.config_file import ConfigFile, with_rule
 from foretune.kernels.configs.entry import Entry
 from foretune.kernels.configs.in_force import entries_by_kind
 from foretune.kernels.configs.rule import SizeRule
@@ -28,8 +28,8 @@ _NOISE = 0.1
 class Learner:
     """`rules` are those in the file, and `learned` those that this run has saved. One thread at a time may call it."""
 
-    def __init__(self, file: ConfigFile) -> None:
-        self._path, self._model, self.rejections = file.path, file.device, file.rejections
+    def __init__(self, file: ConfigFile, update: Callable[[Callable[[ConfigFile], ConfigFile]], object]) -> None:
+        self._path, self._update, self.rejections = file.path, update, file.rejections
         self.rules, self.learned = dict(file.rules), dict[Kind, SizeRule]()
         self._faults, self._entries = file.rule_faults, entries_by_kind(file)
         self._unsaved = {fault.problem for fault in file.rule_faults}
@@ -128,7 +128,7 @@ class Learner:
             rule = file.rules.get(key)
             return file
 
-        update_config_file(self._path.parent, self._model, change)
+        self._update(change)
         for rules in (self.rules, self.learned):
             rules.pop(key, None)
             rules |= {key: rule} if rule else {}

@@ -32,9 +32,10 @@ class OutputFile:
 
     def __init__(self, settings: Settings, model: DeviceModel) -> None:
         self._settings, self.model = settings, model
-        self.path = change_file(settings, model, lambda file: file)
+        self.change = functools.partial(change_file, settings, model)
+        self.path = self.change(lambda file: file)
         file = read_config_file(self.path) if self.path.exists() else ConfigFile(self.path, model)
-        self.learner, self.rejections = Learner(file), file.rejections
+        self.learner, self.rejections = Learner(file, self.change), file.rejections
         self.faulty = {fault.problem for fault in file.faults if fault.problem}
         self._winners = [_Winners(each) for each in (file, *self._other_files())]
         self.entries = self._winners[0].entries

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import json
 import math
 import os
 import re
@@ -19,7 +18,7 @@ from foretune.autotune.review.figures import ENTRY_HEADERS, RULE_HEADERS, entry_
 from foretune.autotune.session import budget
 from foretune.autotune.session.task import TuningOutcome, outcome_fields
 from foretune.autotune.session.workload import counted, print_workload, workload_fields
-from foretune.autotune.tables import plain, print_line, print_table
+from foretune.autotune.tables import plain, print_json, print_line, print_table
 from foretune.kernels.config import DeviceModel
 from foretune.kernels.configs.config_file import read_config_file
 from foretune.kernels.configs.entry import Entry
@@ -97,7 +96,7 @@ def report(
 ) -> bool:
     """Print the results, what a workload's `calls` gain, and any advice. False if anything failed."""
     if as_json:
-        print(json.dumps({"files": [_file_fields(results, calls) for results in files]}, indent=2))
+        print_json({"files": [_file_fields(results, calls) for results in files]})
     errors = list(errors)
     for results in files:
         if not as_json:

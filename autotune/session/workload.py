@@ -39,9 +39,10 @@ def group_workload(calls: Mapping[Problem, int]) -> dict[Problem, list[Problem]]
 def workload_fields(calls: Mapping[Problem, int], path: Path) -> dict[str, Any]:
     """By the entries in the file at `path`. A size near an entry's is taken to cost in proportion."""
     entries = read_config_file(path).entries if path.exists() else {}
-    tuned, groups = index_by_op_and_dtype(entries), []
+    tuned, groups = index_by_op_and_dtype(entries), list[dict[str, Any]]()
     for head, members in group_workload(calls).items():
-        group = problem_fields(head) | {"shapes": [p.shape for p in members], "calls": sum(calls[p] for p in members)}
+        count = sum(calls[each] for each in members)
+        group: dict[str, Any] = problem_fields(head) | {"shapes": [each.shape for each in members], "calls": count}
         groups.append(group)
         spec, shape = get_spec(head.op), near_shape(head.shape, tuned[head.kind])
         entry = None if shape is None else entries[head.at(shape)]

@@ -18,7 +18,7 @@ from foretune.autotune.measure.rematch import TORCH_IN_REACH
 from foretune.autotune.selection import grid
 from foretune.autotune.session import budget
 from foretune.autotune.session.folder import digest, in_cache
-from foretune.autotune.session.output_file import OutputFile, change_file, with_outcomes
+from foretune.autotune.session.output_file import OutputFile, with_outcomes
 from foretune.autotune.session.report import Results
 from foretune.autotune.session.task import Audit, TuningOutcome, TuningTask
 from foretune.autotune.session.workload import group_workload, near_shape
@@ -110,7 +110,7 @@ class Agenda:
             return outcome
         outcome = self._file.add(outcome)
         if outcome.entry or outcome.rejections:
-            change_file(self._request, self._file.model, partial(with_outcomes, outcomes=[outcome]))
+            self._file.change(partial(with_outcomes, outcomes=[outcome]))
         return self._note_compared(outcome) if task.rivals else self._note_searched(outcome)
 
     def _note_searched(self, outcome: TuningOutcome) -> TuningOutcome:

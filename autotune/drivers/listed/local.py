@@ -70,7 +70,6 @@ class LocalTuner:
             until = budget.now() + task.limit_s
             while True:
                 try:
-                    outcome: TuningOutcome
                     [outcome] = self._worker.run(partial(_tune_in_worker, task, self.model, self._device))
                     return outcome
                 except StepError as death:

@@ -8,12 +8,11 @@ from foretune.autotune.drivers.listed.plan import TuningRequest
 from foretune.autotune.drivers.listed.scheduler import tune_listed
 from foretune.autotune.drivers.program.session import Session
 from foretune.autotune.session import budget
-from foretune.autotune.session.learning import Learner
+from foretune.autotune.session.output_file import OutputFile
 from foretune.autotune.session.report import Results
 from foretune.kernels.backends import require_backend
 from foretune.kernels.catalog import find_spec
 from foretune.kernels.config import DeviceModel
-from foretune.kernels.configs.config_file import read_config_file
 from foretune.kernels.configs.rule import SizeRule
 from foretune.kernels.problem import Problem
 
@@ -25,10 +24,10 @@ def learn_rules(session: Session, results: Results) -> list[SizeRule]:
         return []
     ours = [e.problem for e, _ in tuned if (spec := find_spec(e.problem.op)) and not spec.needs_evidence]
     compared = _compare(session, results.model, ours) if ours and budget.now() < session.deadline else []
-    file = read_config_file(results.path)
+    file = OutputFile(session, results.model)
     code = {problem: (entry.kernel_hash, entry.compiler) for problem, entry in file.entries.items()}
     tuned = [(e, outcome) for e, outcome in tuned if code.get(e.problem) == (e.kernel_hash, e.compiler)]
-    learner, made_with = Learner(file), {entry.problem.kind: code[entry.problem] for entry, _ in tuned}
+    learner, made_with = file.learner, {entry.problem.kind: code[entry.problem] for entry, _ in tuned}
     learner.note_current(
         entry for problem, entry in file.entries.items() if made_with.get(problem.kind) == code[problem]
     )

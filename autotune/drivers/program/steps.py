@@ -32,7 +32,7 @@ class ProgramSteps(StepFile):
         super().__init__(steps.fileno)
         os.ftruncate(self._ending.fileno(), 0)
         self._session, self._should_stop, self._last_seen = session, should_stop, Step()
-        self._noted: list[int] = []
+        self._noted: dict[int, object] = {}
         self._notes_faults = False
 
     @contextlib.contextmanager
@@ -73,7 +73,7 @@ class ProgramSteps(StepFile):
         """
         # It has only one registration for a signal, so the program's own must stay.
         left_alone = (int(signal.SIG_IGN), _faulthandlers_handler())
-        self._noted = [number for number in _SENT_BY_OTHERS if _handler_of(number) not in left_alone]
+        self._noted = {n: signal.getsignal(n) for n in _SENT_BY_OTHERS if _handler_of(n) not in left_alone}
         for number in self._noted:
             faulthandler.register(number, self._ending, all_threads=False, chain=True)
         self._notes_faults = not any(map(_handler_of, FAULTS))
@@ -87,11 +87,13 @@ class ProgramSteps(StepFile):
     def stop_noting_signals(self) -> None:
         if self._notes_faults:
             faulthandler.disable()
-        noted, self._noted, self._notes_faults = self._noted, [], False
-        for number in noted:
+        noted, self._noted, self._notes_faults = self._noted, {}, False
+        for number, programs in noted.items():
             handler = _handler_of(number)
             faulthandler.unregister(number)
-            if handler != _faulthandlers_handler():  # The program has set its own in the meantime.
+            # A handler that the program has set meanwhile stays. One from C doesn't: LLVM sets its own at Triton's
+            # first compile, and would pass each signal on to faulthandler's, which now ignores it.
+            if signal.getsignal(number) is not programs:
                 _set_handler(number, handler)
 
 

@@ -6,12 +6,12 @@ import socket
 import sys
 import threading
 from collections import defaultdict
+from datetime import timedelta
 from typing import Any
 
 from foretune.autotune.arguments import matches
 from foretune.autotune.drivers.program import own_thread
 from foretune.autotune.drivers.program.session import Session
-from foretune.autotune.drivers.program.timeouts import let_ranks_wait
 from foretune.autotune.session.report import say, say_once
 from foretune.autotune.session.workload import near_shape
 from foretune.kernels import torch_overrides
@@ -42,7 +42,8 @@ def _join_session() -> None:
         cause = f"it can't write to {session.out}; give an --out that every node shares"
         say(f"warning: {socket.gethostname()} takes no part in tuning, as {cause}")
     patch_triton()
-    let_ranks_wait()
+    # While one rank tunes, the others may wait for it for longer than the program allows.
+    torch_overrides.raise_timeouts(timedelta(days=1))
 
 
 class ProgramTuner:

@@ -1,13 +1,10 @@
 import contextlib
-import json
 import os
 
 import pytest
 
 from foretune.autotune.failures import StepError, Stopped
 from foretune.autotune.processes import supervisor
-from foretune.autotune.processes.child import serve
-from support.forking import forking
 from support.tuning import is_running
 
 
@@ -18,11 +15,6 @@ def tell_pid(steps):
 def fail_at_a_step(steps):
     steps.write("dividing")
     yield 1 / 0
-
-
-@pytest.fixture(autouse=True)
-def _forked(monkeypatch):
-    monkeypatch.setattr(supervisor, "subprocess", forking(lambda arguments: serve(*json.loads(arguments[-1])[1:])))
 
 
 def test_child_lasts_until_a_failure_which_names_its_step():

@@ -6,6 +6,8 @@ from foretune.autotune.drivers.listed.plan import plan
 from foretune.autotune.selection import Selection
 from foretune.autotune.session.output_file import OutputFile
 from foretune.autotune.session.task import Settings
+from foretune.kernels.errors import ForetuneWarning, UsageError
+from foretune.kernels.op_spec import OpSpec
 from foretune.kernels.ops import get_op
 
 pytest.importorskip("triton")
@@ -26,3 +28,15 @@ def test_gpu_is_also_tuned_at_a_size_that_fills_it(tmp_path):
 
 def test_named_shapes_get_no_company(tmp_path):
     assert planned(tmp_path, [(4096,)]) == [(4096,)]
+
+
+def test_all_leaves_out_an_op_that_the_device_cannot_tune(tmp_path, monkeypatch):
+    def refuse_relu(spec, model):
+        if spec.name == "relu":
+            raise UsageError("it has no template")
+
+    monkeypatch.setattr(OpSpec, "check_device", refuse_relu)
+    request = plan(Settings(out=str(tmp_path)), Selection(["all"], ["float16"], [(64,)]), ())
+    with pytest.warns(ForetuneWarning, match="relu is left out: it has no template"):
+        ops = {problem.op for problem in request.problems_for(OutputFile(request, H100))}
+    assert {"relu", "gelu"} & ops == {"gelu"}

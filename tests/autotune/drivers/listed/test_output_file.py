@@ -2,17 +2,20 @@
 
 import errno
 import os
+import sys
 from dataclasses import replace
 
 import pytest
 import torch
 
+from foretune.autotune.session import output_file
 from foretune.kernels.backends import backend_named
 from foretune.kernels.configs.config_file import read_config_file, save_entries
 from foretune.kernels.configs.entry import Entry
 from foretune.kernels.configs.workload import add_to_workload
 from foretune.kernels.folders import cache_folder
 from foretune.kernels.problem import Problem
+from support.scripted import ScriptedProblem
 from support.tuning import saved
 
 pytestmark = pytest.mark.usefixtures("in_process")
@@ -169,3 +172,29 @@ def test_full_disk_loses_nothing_saved_and_the_run_resumes(script, tune, config_
     script.log.unlink()
     assert tune(*SHAPES).status == 0
     assert {shape for shape, *_ in script.steps("verify")} == {3}
+
+
+def test_budget_ends_the_wait_for_another_writer_of_the_file(script, tune, monkeypatch):
+    waits, update = [], output_file.update_config_file
+    monkeypatch.setattr(output_file, "update_config_file", lambda *given: waits.append(given[3]) or update(*given))
+    script.write({1: 10, 2: 20}, slopes={1: 1})
+    assert tune("--shape", 1, "--shape", 100, "--budget", "60s").status == 0
+    assert (len(waits) > 3, max(waits) < 60) == (True, True)
+
+
+def test_entry_holds_the_winners_example_and_gains_one_that_it_lacked(script, tune, config_dir, monkeypatch):
+    script.write({1: 10, 2: 5})
+    tune()
+    monkeypatch.setattr(ScriptedProblem, "example", lambda subject, config: {"sizes": (config["block"],)})
+    assert [tune().result["status"] for _ in range(2)] == ["changed", "kept"]
+    assert saved(config_dir)[0].example == {"sizes": [2]}
+
+
+def test_terminal_gets_a_bar_in_place_of_a_line_for_each_task(script, tune, monkeypatch):
+    script.write({1: 10})
+    assert "[1/1] scripted float32 100: new, block=1, 1.00x vs default (1 config in " in tune().err
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setenv("COLUMNS", "200")
+    bar = tune().err
+    assert ("\N{BOX DRAWINGS HEAVY HORIZONTAL}" in bar, "[1/1] scripted float32 100: kept" in bar) == (True, True)

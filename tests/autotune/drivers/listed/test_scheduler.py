@@ -2,6 +2,7 @@
 
 import json
 import os
+import runpy
 import signal
 import tempfile
 import threading
@@ -15,6 +16,7 @@ from foretune.autotune.arguments import parse_devices
 from foretune.autotune.drivers.listed.local import DeviceLostError
 from foretune.autotune.drivers.listed.plan import TuningRequest
 from foretune.autotune.drivers.listed.scheduler import tune_listed
+from foretune.autotune.session import device
 from foretune.autotune.session.task import TuningOutcome
 from foretune.kernels.config import DeviceModel
 from foretune.kernels.configs.config_file import read_config_file
@@ -102,50 +104,21 @@ def ray_tuner(monkeypatch):
     only_loopback = loopback_only()
     tuners = []
 
-    def start(*arguments, program=("-m", "foretune")):
-        tuners.append(spawn(*program, *TUNE_SCRIPTED, *arguments, before=only_loopback))
+    def start(*arguments):
+        tuners.append(spawn("-c", TWO_NODES_ONE_TAKEN, *TUNE_SCRIPTED, *arguments, before=only_loopback))
         return tuners[-1]
 
     # Ray's sockets need a short path.
     with tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as folder:
         monkeypatch.setenv("RAY_TMPDIR", folder)
         monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
-        # Ray's workers would run at a priority so low that other tests starve them, and some would never be used.
-        monkeypatch.setenv("RAY_worker_niceness", "0")
+        monkeypatch.setenv("RAY_worker_niceness", "1")  # At Ray's usual 15, other tests would starve an actor's start.
         monkeypatch.setenv("RAY_enable_worker_prestart", "0")
         yield start
         for tuner in tuners:
             if tuner.poll() is None:
                 tuner.send_signal(signal.SIGINT)
                 tuner.communicate()
-
-
-def test_ray_worker_killed_mid_run_has_its_problem_done_again(script, ray_tuner, config_dir):
-    script.write({1: 10, 2: 5}, faults={"2 verify 2": "hang"})
-    tuner = ray_tuner("--ray", "local", "--shape", 1, "--shape", 2, "--shape", 3, "--json")
-
-    def hung():
-        assert tuner.poll() is None, tuner.communicate()
-        return [pid for *step, pid in script.steps("verify") if step == [2, "2"]]
-
-    (worker,) = wait_until(hung, limit_s=200)
-    assert len(saved(config_dir)) == 1, "results are saved as they arrive"
-    script.write({1: 10, 2: 5})
-    actor = int(Path(f"/proc/{worker}/stat").read_text().rpartition(")")[2].split()[1])
-    assert actor != tuner.pid
-    os.kill(actor, signal.SIGKILL)
-    out, err = tuner.communicate()
-    assert tuner.returncode == 0, err
-    assert [result["status"] for result in json.loads(out)["files"][0]["results"]] == ["new"] * 3
-    assert [entry.config for entry in saved(config_dir)] == [{"block": 2}] * 3
-    wait_until(lambda: not any(is_running(pid) for *_, pid in script.steps("open")))
-
-
-def test_ray_address_where_nothing_listens_is_one_line(script, ray_tuner):
-    script.write({1: 10})
-    tuner = ray_tuner("--ray", "127.0.0.1:6379")
-    (line,) = tuner.communicate()[1].splitlines()
-    assert (tuner.returncode, line.startswith('error: can\'t reach Ray at "127.0.0.1:6379"')) == (1, True)
 
 
 TWO_NODES_ONE_TAKEN = """
@@ -155,6 +128,8 @@ from ray.cluster_utils import Cluster
 from foretune.autotune.cli import main
 from foretune.autotune.drivers.listed import cluster
 
+assert main([*sys.argv[1:], "--ray", "127.0.0.1:6379"]) == 1
+print("the cluster starts", file=sys.stderr)
 nodes = Cluster(initialize_head=True, head_node_args={"num_cpus": 1, "include_dashboard": False})
 nodes.add_node(num_cpus=1, resources={"taken": 1})
 start = cluster.RayTuner.start
@@ -172,16 +147,41 @@ finally:
 """
 
 
-def test_ray_node_that_is_left_out_fails_the_run_once_the_others_finish(script, ray_tuner, config_dir):
-    script.write({1: 10})
-    tuner = ray_tuner(program=("-c", TWO_NODES_ONE_TAKEN))
-    err = tuner.communicate()[1]
-    assert (tuner.returncode, len(saved(config_dir))) == (1, 1), err
-    assert err.count("error: no device of Ray node") == 1
+def test_ray_run_outlasts_a_killed_actor_and_fails_for_a_node_that_it_left_out(script, ray_tuner, config_dir):
+    script.write({1: 10, 2: 5}, faults={"2 verify 2": "hang"})
+    tuner = ray_tuner("--shape", 1, "--shape", 2, "--shape", 3, "--json")
+
+    def hung():
+        assert tuner.poll() is None, tuner.communicate()
+        return [pid for *step, pid in script.steps("verify") if step == [2, "2"]]
+
+    (worker,) = wait_until(hung, limit_s=200)
+    assert len(saved(config_dir)) == 1, "results are saved as they arrive"
+    assert os.getpriority(os.PRIO_PROCESS, worker) == 0, "timings yield to nobody"
+    script.write({1: 10, 2: 5})
+    actor = int(Path(f"/proc/{worker}/stat").read_text().rpartition(")")[2].split()[1])
+    assert actor != tuner.pid
+    os.kill(actor, signal.SIGKILL)
+    out, err = tuner.communicate()
+    [with_no_cluster] = err.partition("the cluster starts")[0].splitlines()
+    assert with_no_cluster.startswith('error: can\'t reach Ray at "127.0.0.1:6379"')
+    assert (tuner.returncode, err.count("error: no device of Ray node"), err.count("error:")) == (1, 1, 2), err
+    assert [result["status"] for result in json.loads(out)["files"][0]["results"]] == ["new"] * 3
+    assert [entry.config for entry in saved(config_dir)] == [{"block": 2}] * 3
+    wait_until(lambda: not any(is_running(pid) for *_, pid in script.steps("open")))
 
 
-def test_device_lock_is_the_same_under_any_tmpdir(monkeypatch):
-    monkeypatch.delenv("TEST_LOCK_FOLDER")
-    code = "import torch, foretune.autotune.session.device as s; print(s.lock_path(torch.device('cpu')))"
-    assert os.environ["TMPDIR"] != "/tmp"
-    assert spawn("-c", code).communicate()[0] == "/tmp/foretune-cpu.lock\n"
+def test_local_ray_starts_with_no_dashboard_or_statistics_and_at_the_usual_priority(cli, monkeypatch):
+    ray, started = pytest.importorskip("ray"), []
+    monkeypatch.setattr(os, "environ", {name: value for name, value in os.environ.items() if name[:4] != "RAY_"})
+    monkeypatch.setattr(ray, "init", lambda address, **options: started.append((address, options | os.environ)))
+    monkeypatch.setattr(ray, "nodes", list)
+    assert "no device of the cluster could be used" in cli("tune", "--op", "relu", "--ray", "local").err
+    [(address, settings)] = started
+    wanted = {"include_dashboard": False, "RAY_USAGE_STATS_ENABLED": "0", "RAY_worker_niceness": "0"}
+    assert (address, {name: settings[name] for name in wanted}) == ("local", wanted)
+
+
+def test_device_lock_is_the_same_under_any_tmpdir():
+    assert tempfile.gettempdir() != "/tmp"
+    assert runpy.run_path(device.__file__)["lock_path"](torch.device("cpu")) == Path("/tmp/foretune-cpu.lock")

@@ -1,25 +1,27 @@
 """Faults that need real processes."""
 
-import json
 import signal
 import sys
 
 import pytest
 
 from foretune.autotune.processes import supervisor
-from foretune.autotune.processes.child import serve
-from support.forking import forking
-from support.tuning import TUNE_SCRIPTED, is_running, saved, spawn, wait_until, without_workers
+from support.forking import fork_foretune, fork_workers
+from support.tuning import TUNE_SCRIPTED, is_running, saved, wait_until
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
-TUNER = ("-m", "foretune", *TUNE_SCRIPTED)
+
+@pytest.fixture(autouse=True)
+def _forked(monkeypatch):
+    fork_workers(monkeypatch)
+    monkeypatch.setattr(supervisor, "_POLL_S", 0.05)
 
 
 @pytest.fixture
 def start():
     tuners = []
-    yield lambda *arguments: tuners.append(spawn(*TUNER, *arguments)) or tuners[-1]
+    yield lambda *arguments: tuners.append(fork_foretune(*TUNE_SCRIPTED, *arguments)) or tuners[-1]
     for tuner in tuners:
         tuner.kill()
         tuner.communicate()
@@ -29,8 +31,7 @@ def worker_at(script, shape, block):
     return wait_until(lambda: [pid for *step, pid in script.steps("verify") if step == [shape, block]])[-1]
 
 
-def test_every_kind_of_death_is_recorded_and_the_search_finishes(script, tune, monkeypatch):
-    monkeypatch.setattr(supervisor, "subprocess", forking(lambda arguments: serve(*json.loads(arguments[-1])[1:])))
+def test_every_kind_of_death_is_recorded_and_the_search_finishes(script, tune):
     faults = {"verify 2": "segfault", "sample 3": "hang", "verify 4": "illegal", "verify 5": "memory"}
     faults |= {"verify 6": "error", "race 7": "segfault"}
     script.write({1: 20, **dict.fromkeys(range(2, 8), 9), 8: 10}, faults=faults, time_limit_s=2)
@@ -43,9 +44,19 @@ def test_every_kind_of_death_is_recorded_and_the_search_finishes(script, tune, m
     assert not any(map(is_running, workers))
 
 
-def test_killed_tuner_takes_its_worker_along_and_resumes_without_the_crasher(
-    script, tune, start, config_dir, monkeypatch
-):
+def test_worker_that_dies_as_the_inputs_are_made_costs_only_that_problem(script, tune):
+    script.write({1: 10}, faults={"1 open 0": "segfault"})
+    failed, tuned = tune("--shape", 1, "--shape", 2).results
+    assert (failed["status"], "died of signal 11" in failed["cause"], tuned["status"]) == ("failed", True, "new")
+
+
+def test_crash_costs_only_its_config_though_no_trial_can_be_stored(script, tune, monkeypatch):
+    monkeypatch.setenv("FORETUNE_CACHE_DIR", str(script.path))
+    script.write({1: 10, 2: 1, 3: 5}, faults={"verify 2": "segfault"})
+    assert (tune().result["config"], script.blocks("verify").count("2")) == ({"block": 3}, 1)
+
+
+def test_killed_tuner_takes_its_worker_along_and_resumes_without_the_crasher(script, tune, start, config_dir):
     shapes, times = ("--shape", 1, "--shape", 2), {1: 20, 2: 5, 3: 10}
     script.write(times, faults={"2 verify 2": "segfault", "2 verify 3": "hang"})
     tuner = start(*shapes)
@@ -54,7 +65,6 @@ def test_killed_tuner_takes_its_worker_along_and_resumes_without_the_crasher(
     wait_until(lambda: not is_running(worker))
     script.log.unlink()
     script.write(times)
-    without_workers(monkeypatch)
     assert tune(*shapes).status == 0
     # One trial is left, and then the winners are compared, but not the crasher where it crashed.
     assert [step[:2] for step in script.steps("verify")] == [(2, "3"), (1, "2"), (1, "3")]

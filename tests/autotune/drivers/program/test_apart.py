@@ -171,14 +171,14 @@ def test_one_ranks_trouble_keeps_no_other_from_tuning(join, monkeypatch):
 def test_node_that_cannot_see_the_output_folder_says_so_at_once(tmp_path, monkeypatch, capsys):
     gone = str(tmp_path / "elsewhere")
     monkeypatch.setenv(*Session(path=gone, steps=gone, out=gone).as_variable().popitem())
-    monkeypatch.setattr(tuner, "let_ranks_wait", lambda: None)
+    monkeypatch.setattr(tuner.torch_overrides, "raise_timeouts", lambda least: None)
     with user.patched():
         tuner._join_session.__wrapped__()
     assert (lookup.tuner, f"can't write to {gone}" in capsys.readouterr().err) == (None, True)
 
 
 def test_timeouts_are_raised_wherever_they_are_given(monkeypatch):
-    from foretune.autotune.drivers.program.timeouts import let_ranks_wait
+    from foretune.kernels.torch_overrides import raise_timeouts
 
     c10d, second, day = torch.distributed.distributed_c10d, datetime.timedelta(seconds=1), datetime.timedelta(days=1)
     given = []
@@ -187,7 +187,7 @@ def test_timeouts_are_raised_wherever_they_are_given(monkeypatch):
     split_group = lambda *args, timeout=None: given.append([*args, timeout])  # noqa: E731
     for module in (c10d, torch.distributed):
         monkeypatch.setattr(module, "split_group", split_group)
-    let_ranks_wait()
+    raise_timeouts(day)
     torch.distributed.split_group(None, [[0]], second), c10d.split_group(timeout=second), c10d.split_group(2 * day)
     assert given == [[None, [[0]], day, None], [day], [2 * day, None]]
 

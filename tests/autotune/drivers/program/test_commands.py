@@ -16,12 +16,12 @@ import pytest
 
 pytest.importorskip("triton")
 
+import foretune
 from foretune.autotune.cli import main
 from foretune.autotune.drivers.program import command, tuner
-from foretune.autotune.drivers.program.command import environment_for
 from support import pretend_gpu
-from support.forking import forking
-from support.tuning import loopback_only, saved, spawn
+from support.forking import fork_foretune, forking
+from support.tuning import loopback_only, saved
 
 PROGRAMS = Path(__file__).parents[3] / "programs"
 ON_A_GPU = (sys.executable, pretend_gpu.__file__, sys.executable)
@@ -40,17 +40,21 @@ def tune(capfd, tmp_path, monkeypatch):
     return tune
 
 
-@pytest.fixture
-def _forked(monkeypatch):
-    """The program is a fork of this process, which starts it as our `sitecustomize` would."""
+def forked_program(patch):
+    """For `subprocess`. The program is a fork of this process, in which `patch` stands in for our `sitecustomize`."""
 
     def start(arguments):
-        sys.argv[:] = arguments[len(ON_A_GPU) :]
+        sys.argv[:] = map(str, arguments[len(ON_A_GPU) :])
         pretend_gpu.pretend()
-        tuner.start()
+        patch()
         runpy.run_path(sys.argv[0])
 
-    monkeypatch.setattr(command, "subprocess", forking(start))
+    return forking(start)
+
+
+@pytest.fixture
+def _forked(monkeypatch):
+    monkeypatch.setattr(command, "subprocess", forked_program(tuner.start))
 
 
 def take_launches(folder):
@@ -153,6 +157,7 @@ def test_signal_that_comes_as_the_command_starts_is_passed_on(monkeypatch, reque
     ("library", "program", "options"),
     [("fla", "fla_l2norm.py", ()), ("liger_kernel", "liger_softmax.py", ("--op", "*softmax*"))],
 )
+@pytest.mark.usefixtures("_forked")
 def test_library_is_tuned_and_then_served_with_its_winners(tune, tmp_path, config_dir, library, program, options):
     if not find_spec(library):
         pytest.skip(f"needs {library}, which `make install` fetches")
@@ -162,8 +167,8 @@ def test_library_is_tuned_and_then_served_with_its_winners(tune, tmp_path, confi
     for launch in take_launches(tmp_path):
         times[launch["kernel"]].add(pretend_gpu.scripted_time(launch["kernel"], launch["settings"]))
     assert min(map(len, times.values())) > 3
-    environment = environment_for(ON_A_GPU) | {"FORETUNE_MODE": "strict"}
-    subprocess.run([*ON_A_GPU, PROGRAMS / program], env=environment, check=True)
+    serving = forked_program(foretune.patch_triton)
+    assert serving.Popen([*ON_A_GPU, PROGRAMS / program], env={"FORETUNE_MODE": "strict"}).wait() == 0
     served = [
         (each["kernel"], pretend_gpu.scripted_time(each["kernel"], each["settings"]))
         for each in take_launches(tmp_path)
@@ -183,15 +188,7 @@ def test_run_keeps_a_sitecustomize_imports_nothing_early_and_leaves_signals_to_t
         print("foretune.autotune" in sys.modules, flush=True)
         signal.pause()
     """
-    process = spawn(
-        "-c",
-        "import sys; from foretune.autotune.cli import main; main(sys.argv[1:])",
-        "run",
-        "--",
-        sys.executable,
-        "-c",
-        code,
-    )
+    process = fork_foretune("run", "--", sys.executable, "-c", code)
     said = [process.stdout.readline().strip() for _ in range(2)]
     process.terminate()
     assert (said, process.wait()) == (["theirs set() True", "False"], 7), process.stderr.read()

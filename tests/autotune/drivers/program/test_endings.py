@@ -2,6 +2,7 @@
 
 import ctypes
 import faulthandler
+import functools
 import os
 import signal
 import time
@@ -76,3 +77,15 @@ def test_file_that_somebody_put_in_a_runs_folder_stays(tune, config_dir, is_aban
     os.utime(folder, (time.time() - 8 * 24 * 3600,) * 2)
     main(["tune", "--", "true"])
     assert [path.name for path in folder.iterdir()] == ["notes.txt"]
+
+
+def test_signals_reach_the_programs_latest_handler_though_a_compiler_set_its_own_while_tuning(tmp_path, request):
+    heard, by_compiler, by_program = [], signal.SIGUSR1, signal.SIGUSR2
+    for number in (by_compiler, by_program):
+        before = signal.signal(number, lambda *_: heard.append("the old one"))
+        request.addfinalizer(functools.partial(signal.signal, number, before))
+    with ProgramSteps(Session(out="", steps=str(tmp_path)), lambda: False).noting_signals():
+        ctypes.CDLL(None).signal(int(by_compiler), ctypes.c_void_p(signal.SIG_IGN))
+        signal.signal(by_program, lambda *_: heard.append("the new one"))
+    signal.raise_signal(by_compiler), signal.raise_signal(by_program)
+    assert heard == ["the old one", "the new one"]

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import json
+import warnings
 from dataclasses import replace
 from pathlib import Path
 
@@ -187,7 +188,6 @@ def test_missing_leaves_current_entries_alone(tuning):
     assert "nothing is missing" in tuning.said
 
 
-@pytest.mark.filterwarnings("default::foretune.ForetuneWarning")
 def test_review_commands_read_the_entries_and_judge_only_what_they_can(
     tuning, config_dir, tmp_path, capsys, monkeypatch
 ):
@@ -205,6 +205,7 @@ def test_review_commands_read_the_entries_and_judge_only_what_they_can(
     assert name in run("diff", path, tmp_path / path.name)[1]
     assert run("report", path, "--out", tmp_path / "report")[0] == 0
     assert "in_a_library" in next(Path(tmp_path, "report").glob("*.md")).read_text()
+    warnings.simplefilter("default", foretune.ForetuneWarning)
     # Where the library sees another device, it has other configs.
     kernel.configs = blocks(16, 32)
     with user.own_registry():
