@@ -107,7 +107,7 @@ def _modules(model: nn.Module, verb: str) -> Iterator[tuple[str, nn.Module]]:
     if not isinstance(model, nn.Module):
         given = f"the class {model.__name__}" if isinstance(model, type) else f"a {type(model).__name__}"
         raise UsageError(f"{verb} takes a torch.nn.Module, not {given}")
-    return model.named_modules()
+    yield from model.named_modules()
 
 
 def _change_class(module: nn.Module, kind: type[nn.Module]) -> None:

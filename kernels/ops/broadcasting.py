@@ -55,10 +55,16 @@ def arrange_rows(key: Shape, shape: Shape, *starts: tuple[int, int, int]) -> Arr
 
     `key` is rows and columns, or elements alone. Each input is a tensor's number, an offset and the stride of its rows.
     """
-    operands = tuple([Operand(source, offset, (0, stride, 1)) for source, offset, stride in starts])
     rows = key[0] if len(key) == 2 else 1
-    walk = Walk(1, rows, key[-1], operands, (Operand(0, 0, (0, key[-1] * (rows > 1), 1)),))
-    return Arrangement(key, walk, (Output(shape, dense_strides(shape)),))
+    operands, results = _along_rows(starts, key[-1] * (rows > 1))
+    return Arrangement(key, Walk(1, rows, key[-1], operands, results), (Output(shape, dense_strides(shape)),))
+
+
+@functools.lru_cache(maxsize=1024)
+def _along_rows(starts: tuple[tuple[int, int, int], ...], width: int) -> tuple[tuple[Operand, ...], ...]:
+    """The inputs and the result. Calls that differ only in their number of rows share them."""
+    operands = tuple(Operand(source, offset, (0, stride, 1)) for source, offset, stride in starts)
+    return operands, (Operand(0, 0, (0, width, 1)),)
 
 
 def broadcast_shape(shapes: Sequence[Shape]) -> Shape | None:

@@ -34,9 +34,12 @@ class Elementwise(ExpressionOp):
         return (math.prod(shape),)
 
     def arrange(self, tensors: Tensors, options: Options) -> Arrangement | None:
-        first, is_plain = tuple(tensors[0].shape), len(self.axes) == len(self.program.results) == 1
-        if is_plain and all(x.is_contiguous() and x.shape == first for x in tensors):
-            return arrange_rows((math.prod(first),), first, *[(index, 0, 0) for index in range(len(tensors))])
+        first, starts = tuple(tensors[0].shape), []
+        for index, x in enumerate(tensors):
+            if x.is_contiguous() and (index == 0 or x.shape == first):
+                starts.append((index, 0, 0))
+        if len(starts) == len(tensors) and len(self.axes) == len(self.program.results) == 1:
+            return arrange_rows((math.prod(first),), first, *starts)
         views = [View(index, 0, tuple(x.shape), x.stride()) for index, x in enumerate(tensors)]
         shape = broadcast_shape([view.shape for view in views])
         return None if shape is None else arrange_views(views, self.stored_shape(shape), len(self.program.results))

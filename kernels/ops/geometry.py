@@ -115,6 +115,8 @@ def dense_copy(x: Tensor) -> Tensor:
 
 def dense_strides(shape: Shape, order: list[int] | None = None) -> Shape:
     """The strides of a gapless tensor whose axes, fastest first, are `order`. By default it is row-major."""
+    if order is None and 0 < len(shape) < 3:  # Most are, and each new shape of a call asks.
+        return (*shape[1:], 1)
     strides, step = [0] * len(shape), 1
     for axis in reversed(range(len(shape))) if order is None else order:
         strides[axis] = step

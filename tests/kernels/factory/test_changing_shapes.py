@@ -11,7 +11,7 @@ import torch
 
 from foretune.kernels import backends
 from foretune.kernels.configs import in_force
-from foretune.kernels.factory import call_site, site_of
+from foretune.kernels.factory import call_site, forget_plans, site_of
 from foretune.kernels.ops import all_ops, get_op
 from foretune.kernels.ops.broadcasting import View, arrange_views, broadcast_shape
 
@@ -80,8 +80,10 @@ def test_a_plan_gives_the_cycle_collector_few_objects_to_walk(op):
 
     gc.disable()
     try:
-        # A default may change on the way, at a size that depends on the vector width. Its code is made only once.
-        before = tracked_after([*range(200, 220), 270])
+        # Code, and whatever else is shared between plans, is made in the first round.
+        tracked_after(range(220, 270))
+        forget_plans()
+        before = tracked_after([219])
         added = tracked_after(range(220, 270)) - before
     finally:
         gc.enable()

@@ -1,12 +1,13 @@
 """The task behind every elementwise kernel: it shares the output among threads and feeds runs of it to `tiles`."""
 
+import functools
 import math
 
 from foretune.kernels.backends.cpu.ir import CACHE_LINE, Reg
 from foretune.kernels.backends.cpu.runtime import Task
 from foretune.kernels.config import Config
 from foretune.kernels.ops.base import MAX_TENSORS
-from foretune.kernels.ops.geometry import Walk
+from foretune.kernels.ops.geometry import Operand, Walk
 
 MAX_TILE = 256
 """Elements. Every share of the work is a multiple of it, so only the last is ragged."""
@@ -27,24 +28,26 @@ def walker_parameters(tiles: int, size: int, config: Config, walk: Walk) -> list
         unit = whole_tiles if whole_tiles <= 4 * _NARROW_ROW else columns
         columns = unit * min(-(-2 * _NARROW_ROW // unit), -(-elements // unit))
         rows = -(-elements // columns)
-    operands, results = walk.results + walk.operands, len(walk.results)
+    alignment = CACHE_LINE - 1 if config.knobs.get("streaming") else 0
     block = _DEALT_BLOCK if config.strategy == "explicit_parallel" else 0
-    parameters = [
-        tiles,
-        size,
-        config.elements_per_thread,
-        CACHE_LINE - 1 if config.knobs.get("streaming") else 0,
-        block,
-    ]
-    parameters += (elements, rows, columns, len(operands), results)
-    for index, (source, offset, (per_plane, per_row, per_column)) in enumerate(operands):
-        if index < results:
+    streams = _streams(walk.operands, walk.results, size, (walk.columns, columns) if is_narrow else None)
+    return [tiles, size, config.elements_per_thread, alignment, block, elements, rows, columns, *streams]
+
+
+@functools.lru_cache(maxsize=1024)
+def _streams(
+    inputs: tuple[Operand, ...], results: tuple[Operand, ...], size: int, widened: tuple[int, int] | None
+) -> tuple[int, ...]:
+    """The parameters that say where each operand lies. `widened` has the length of a short row and of a long one."""
+    parameters = [len(results) + len(inputs), len(results)]
+    for index, (source, offset, (per_plane, per_row, per_column)) in enumerate(results + inputs):
+        if index < len(results):
             # The first output is the task's tensor -1, and any others follow the inputs.
-            source = max(walk.operands).source + source if source else -1
-        period = walk.columns if is_narrow and (per_row, per_column) == (0, 1) else 0
-        per_row = columns if is_narrow and per_row else per_row
+            source = max(inputs).source + source if source else -1
+        period = widened[0] if widened and (per_row, per_column) == (0, 1) else 0
+        per_row = widened[1] if widened and per_row else per_row
         parameters += (source, offset * size, per_plane * size, per_row * size, per_column * size, period * size)
-    return parameters
+    return tuple(parameters)
 
 
 def _has_narrow_bias(walk: Walk) -> bool:
