@@ -145,7 +145,7 @@ def difference(module: nn.Module) -> str | None:
 def _subclass(original: type[nn.Module]) -> type[nn.Module]:
     # `torch.compile` is shown a norm's own `forward` alone.
     ours, calls, holds, scripted = _recipe_for(original) or _Recipe(
-        foreign_norms.forward_for(original), calls_of(original), lambda module: not is_dynamo_compiling()
+        functools.partial(foreign_norms.forward, original), calls_of(original), lambda module: not is_dynamo_compiling()
     )
 
     def forward(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:

@@ -5,7 +5,6 @@ call that doesn't run our kernel runs the class's own `forward`.
 """
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -47,21 +46,17 @@ def _adjustments(form: Form, width: int, dtype: torch.dtype, device: torch.devic
 _site = _NormSite(row_ops.rms_norm)
 
 
-def forward_for(original: type) -> Callable[[Any, Tensor], Any]:
+def forward(original: type, module: Any, x: Tensor) -> Any:
     """It asks for the verdict at each call, since a setting may change, or a pickle meet another transformers."""
-
-    def forward(self: Any, x: Tensor) -> Any:
-        if type(self) is SUBCLASSES.get(original) or not is_changed_by(type(self), original):
-            weight = getattr(self, "weight", None)
-            form = form_of(original, self, weight) if weight is None or type(weight) in PLAIN_TYPES else None
-            if isinstance(form, Form):
-                call = _site.op.bind(x, x.shape[-1:], weight if form.has_weight else None, form.eps)
-                tensors = _Tensors(call.tensors)
-                tensors.original, tensors.module, tensors.form = original, self, form
-                return _site.call(tensors, call.scalars, call.options)
-        return forward_of(original)(self, x)
-
-    return forward
+    if type(module) is SUBCLASSES.get(original) or not is_changed_by(type(module), original):
+        weight = getattr(module, "weight", None)
+        form = form_of(original, module, weight) if weight is None or type(weight) in PLAIN_TYPES else None
+        if isinstance(form, Form):
+            call = _site.op.bind(x, x.shape[-1:], weight if form.has_weight else None, form.eps)
+            tensors = _Tensors(call.tensors)
+            tensors.original, tensors.module, tensors.form = original, module, form
+            return _site.call(tensors, call.scalars, call.options)
+    return forward_of(original)(module, x)
 
 
 def difference(module: nn.Module) -> str | None:
