@@ -2,7 +2,6 @@
 
 import argparse
 import importlib.util
-import json
 import os
 from collections.abc import Sequence
 from dataclasses import asdict
@@ -14,7 +13,7 @@ from foretune.autotune import arguments
 from foretune.autotune.benchmarks.harness import Bench
 from foretune.autotune.benchmarks.results import SUITES, Row, formatted, note, row_table, title
 from foretune.autotune.benchmarks.suites import models, ops
-from foretune.autotune.tables import print_line, print_table
+from foretune.autotune.tables import print_json, print_line, print_table
 from foretune.kernels.backends import parse_device
 from foretune.kernels.config import Shape
 from foretune.kernels.errors import ForetuneError, UsageError, unknown
@@ -70,7 +69,7 @@ def run(args: argparse.Namespace) -> int:
         versions = {"device": asdict(bench.model), "compiler": bench.backend.compiler(), "torch": torch.__version__}
         settings = {"torch_threads": torch.get_num_threads(), "rounds": bench.rounds}
         found = {"rows": rows, "summary": [finding._asdict() for finding in summary]}
-        print(json.dumps({"suite": args.suite, **versions, **settings, **found}, indent=2))
+        print_json({"suite": args.suite, **versions, **settings, **found})
     else:
         print_table(*row_table(rows), heading)
         print_line("")

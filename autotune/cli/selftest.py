@@ -1,7 +1,6 @@
 """`foretune selftest`."""
 
 import argparse
-import json
 import sys
 from collections import Counter
 from dataclasses import asdict
@@ -10,7 +9,7 @@ from foretune.autotune import arguments
 from foretune.autotune.processes.jobs import Ended, run_jobs
 from foretune.autotune.selftest.checks import Outcome
 from foretune.autotune.selftest.run import ops_to_check, processes_for, selftest_jobs, tally
-from foretune.autotune.tables import print_line, print_table
+from foretune.autotune.tables import print_json, print_line, print_table
 from foretune.kernels.backends import parse_device, require_backend
 
 
@@ -33,7 +32,7 @@ def run(args: argparse.Namespace) -> int:
             print(f"{job.name}: {'FAILED' if has_failed else 'ok'}", file=sys.stderr, flush=True)
     model, counts = require_backend(device).identify(device), Counter(outcome.status for outcome in outcomes)
     if args.json:
-        print(json.dumps({"device": asdict(model), **tally(outcomes)}, indent=2))
+        print_json({"device": asdict(model), **tally(outcomes)})
     else:
         if notable := [outcome for outcome in outcomes if outcome.status != "passed"]:
             print_table(Outcome._fields, notable)

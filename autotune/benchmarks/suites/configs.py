@@ -134,8 +134,7 @@ def _tune(bench: Bench, case: Case) -> Row:
     options += (f"--import={name}" for name in bench.imports)
     with tempfile.TemporaryDirectory() as folder:
         command = [sys.executable, "-m", "foretune", "tune", "--json", "--out", folder, *options]
-        started = time.perf_counter()
         tuner = subprocess.run(command, stdout=subprocess.PIPE)
     if tuner.returncode:
         raise ForetuneError(f"tuning {case} failed with status {tuner.returncode}, for the cause above")
-    return {"seconds": time.perf_counter() - started, **json.loads(tuner.stdout)["files"][0]["results"][0]}
+    return dict(json.loads(tuner.stdout)["files"][0]["results"][0])

@@ -185,6 +185,7 @@ def test_tuning_runs_the_real_tuner_and_saves_nothing(bench, config_dir):
     space = foretune.search_space("relu", "float16", 4096, "cpu")
     assert Config(**rows["winner"]["config"]) in space
     assert rows["exhaustive"]["configs"] == len(space)
+    assert rows["winner"]["search_s"] > 0
     assert not list(config_dir.iterdir())
 
 
