@@ -11,7 +11,7 @@ from support.user_kernels import autotuned, grid
 torch.utils._triton.has_triton = lambda *args, **kwargs: True  # Or Dynamo wouldn't know a kernel when it saw one.
 kernel, met, tune = autotuned(), [], lookup.tuner.tune
 # Tuning an op takes minutes in the interpreter, so it is only noted.
-lookup.tuner.tune = lambda chooser: met.append(str(chooser.problem)) if chooser.op else tune(chooser)
+lookup.tuner.tune = lambda chooser: tune(chooser) if chooser.spec.needs_evidence else met.append(str(chooser.problem))
 
 
 def double(x):

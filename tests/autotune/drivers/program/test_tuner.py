@@ -213,7 +213,7 @@ def test_review_commands_read_the_entries_and_judge_only_what_they_can(
         assert (status, "not among the kernel's configs" in said, "-- COMMAND" in said) == (1, True, True)
         monkeypatch.setattr("foretune.kernels.backends.gpu.targets.identify", lambda device: replace(H100, units=1))
         status, said = run("check")
-    assert (status, f'"{problem.op}" (1) can\'t be judged' in said, "faults: 0" in said) == (0, True, True)
+    assert (status, f'"{problem.op}" can\'t be judged' in said, "faults: 0" in said) == (0, True, True)
 
 
 def test_configs_are_compiled_together_before_any_but_the_default_runs(tuning, config_dir, tmp_path, monkeypatch):
