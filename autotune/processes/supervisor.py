@@ -10,7 +10,9 @@ import subprocess
 import sys
 import tempfile
 import threading
+import weakref
 from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from foretune.autotune.failures import Failure, StepError, Stopped, failure_of
@@ -68,9 +70,10 @@ class Supervisor:
 
 class _Child:
     def __init__(self, imports: Sequence[str], variables: Mapping[str, str]) -> None:
-        descriptor, self._steps_path = tempfile.mkstemp(prefix="foretune-worker-", dir=_STEPS_FOLDER)
+        descriptor, steps_path = tempfile.mkstemp(prefix="foretune-worker-", dir=_STEPS_FOLDER)
         self._steps = os.fdopen(descriptor, "rb", buffering=0)
-        settings = [[*map(os.path.abspath, sys.path)], os.getpid(), self._steps_path, [*imports]]
+        weakref.finalize(self, Path(steps_path).unlink, missing_ok=True)  # In case the child never gets to do that.
+        settings = [[*map(os.path.abspath, sys.path)], os.getpid(), steps_path, [*imports]]
         # A session of its own keeps Ctrl-C away from it, and lets us end the compilers that it starts.
         with unpinned():
             self._process: Any = subprocess.Popen(
@@ -127,5 +130,3 @@ class _Child:
         self._steps.close()
         with contextlib.suppress(OSError):
             self._process.stdin.close()
-        with contextlib.suppress(OSError):
-            os.unlink(self._steps_path)
