@@ -9,7 +9,7 @@ from foretune.autotune.targets.base import DeviceProblem
 from foretune.autotune.targets.call import CallProblem
 from foretune.autotune.targets.op import OpProblem
 from foretune.autotune.targets.triton_case import Program
-from foretune.autotune.targets.triton_kernel import InputsProblem, LaunchProblem
+from foretune.autotune.targets.triton_kernel import InputsProblem, LaunchProblem, TritonProblem
 from foretune.kernels.backends import require_backend
 from foretune.kernels.catalog import get_spec
 from foretune.kernels.config import DeviceModel
@@ -19,8 +19,13 @@ from foretune.kernels.problem import Problem
 from foretune.kernels.spec import KernelSpec
 from foretune.kernels.triton_kernels.choosing import LaunchChooser
 from foretune.kernels.triton_kernels.definition import TritonSpec
+from foretune.kernels.triton_kernels.tunable_spec import TunableSpec
 
-RUNNERS: dict[type[KernelSpec], Callable[..., DeviceProblem]] = {OpSpec: OpProblem, TritonSpec: InputsProblem}
+RUNNERS: dict[type[KernelSpec], Callable[..., DeviceProblem]] = {
+    OpSpec: OpProblem,
+    TunableSpec: InputsProblem,
+    TritonSpec: TritonProblem,
+}
 """Any other spec is run through its own `run`."""
 
 

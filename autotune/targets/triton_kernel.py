@@ -38,7 +38,7 @@ _UNINITIALISED = (torch.empty, torch.empty_like, torch.empty_strided, Tensor.new
 
 @dataclass(eq=False)
 class TritonProblem(DeviceProblem):
-    """What both ways share. A subclass gives the `launch` that configs are judged by, and opens the `_case`."""
+    """A problem of any Triton kernel. Only a subclass has arguments to run it on."""
 
     spec: TritonSpec
 
@@ -66,7 +66,7 @@ class TritonProblem(DeviceProblem):
         self._case = self._new_case()
 
     def _new_case(self) -> LaunchCase:
-        raise NotImplementedError
+        raise UsageError(f"only a program that launches {self.spec.name} can run it: foretune tune -- COMMAND")
 
     def _config(self, knobs: Knobs) -> TritonConfig:
         if (config := self.spec.find(knobs, self._case.launch)) is None:

@@ -191,14 +191,15 @@ class Launcher:
         # A workload can name a `tunable` kernel's problem, which `inputs` then builds.
         problem = chooser.problem if spec.is_adopted else chooser.problem.keyed
         in_cache = self.state.key(launch), self.state.pinned(launch)
+        refusals: tuple[type[Exception], ...] = (*triton_internals.refusals(), PassedOverError)
         for choice in itertools.islice(chooser.choices(current_mode()), MAX_ATTEMPTS):
-            settings, fields = choice.config.all_kwargs(), vars(copy_config(choice.config))
+            settings, fields = choice.config.all_kwargs(), copy_config(choice.config).__dict__
             if not spec.is_plain and (clashes := sorted(settings.keys() & {*launch.positional, *launch.kwargs})):
                 raise SetTwiceError(f"{spec.name} was launched with {', '.join(clashes)}, which its configs set")
             plan = LaunchPlan(problem, choice, tuple(chooser.ruled_out), settings, fields, *in_cache)
             try:
                 return plan, attempt(plan)
-            except (*triton_internals.refusals(), PassedOverError) as error:
+            except refusals as error:
                 errors.append(error)
                 if choice.entry and choice.path:
                     cause = f"the config can't be launched for {problem} ({type(error).__name__}); another is used"

@@ -169,8 +169,11 @@ class TunableSpec(TritonSpec):
     def _build(self, problem: Problem, device: torch.device) -> Launch:
         if self.inputs is None:
             raise DefinitionError(f"{self.name} has no inputs=, a function that builds its arguments for a key")
-        with torch.random.fork_rng([device.index or 0] if device.type == "cuda" else []):
-            torch.manual_seed(0)
+        gpus = [device.index or 0] if device.type == "cuda" else []
+        with torch.random.fork_rng(gpus):
+            # Not `torch.manual_seed`, which would reseed the other GPUs for good.
+            for generator in (torch.default_generator, *(torch.cuda.default_generators[gpu] for gpu in gpus)):
+                generator.manual_seed(0)
             given = self.inputs(*self.layout.parse(problem), device)
         what = f"the inputs of {self.name}"
         if not isinstance(given, Mapping) or "grid" not in given:

@@ -11,6 +11,7 @@ import triton.language as tl
 
 import foretune
 from foretune.autotune.targets.base import DeviceProblem
+from foretune.autotune.targets.triton_kernel import InputsProblem
 from foretune.kernels import errors
 from foretune.kernels.backends.base import Timer
 from foretune.kernels.configs.config_file import save_entries
@@ -71,6 +72,10 @@ def define(kernel=double, **options):
     if "space" not in options:
         usual["configs"] = blocks(32, 64, 128)
     return foretune.tunable(**usual | options)(kernel)
+
+
+def do_nothing(*args, **kwargs):
+    pass
 
 
 def no_timing(*args, **kwargs):
@@ -136,17 +141,20 @@ def save(folder, configs, model=H100, **fields):
 
 
 class ScriptedTimer(Timer):
-    """Runs a call twice, as a timer would many times, and reports `cost` of the knobs that reached Triton."""
+    """Runs a call twice, as a timer would many times, and reports `cost` of the knobs that reached Triton.
+
+    The kernel itself runs only if `runs` is set, since the interpreter is slow.
+    """
 
     def __init__(self, cost):
-        self.cost, self.timed = cost, []
+        self.cost, self.timed, self.runs = cost, [], False
 
     def sampler(self, call, tensors):
         real, launches = triton.JITFunction.run, []
 
         def run(*args, **kwargs):
             launches.append(kwargs)
-            return real(*args, **kwargs)
+            return real(*args, **kwargs) if self.runs else None
 
         with mock.patch.object(triton.JITFunction, "run", run):
             call(*tensors)
@@ -155,6 +163,11 @@ class ScriptedTimer(Timer):
         self.timed.append(settings)
         time = self.cost(settings)
         return lambda: time
+
+
+def without_probes(monkeypatch):
+    """Entries get no span. Probing takes most of the time of tuning in the interpreter."""
+    monkeypatch.setattr(InputsProblem, "free_axes", lambda subject: [])
 
 
 @contextlib.contextmanager

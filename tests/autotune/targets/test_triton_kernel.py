@@ -25,8 +25,6 @@ from support.recording_driver import interpreting, recording  # noqa: E402
 from support.tuning import saved, spawn, without_workers  # noqa: E402
 from support.user_kernels import blocks, define, grid, launch  # noqa: E402
 
-pytestmark = pytest.mark.triton
-
 EXAMPLES = Path(__file__).parents[3] / "examples"
 ONE = "--op double --dtype float32 --shape 256"
 
@@ -44,10 +42,12 @@ def timer(monkeypatch):
 def run(capsys, monkeypatch):
     """Run a command on a pretended GPU, and return its status and all that it printed, on one line."""
 
-    def run(command, worker=False):
+    def run(command, worker=False, probes=False):
         with interpreting(), monkeypatch.context() as patch:
             if not worker:
                 without_workers(patch)
+            if not probes:
+                user.without_probes(patch)
             status = main(shlex.split(command))
         return status, " ".join("".join(capsys.readouterr()).split())
 
@@ -62,9 +62,10 @@ def with_fault(fault):
     return [*blocks(32, 64), triton.Config({"BLOCK": 128, "FAULT": fault})]
 
 
+@pytest.mark.triton
 def test_winner_goes_from_tuning_through_the_file_to_the_launch(run, config_dir, timer):
     kernel = define(configs=[*blocks(32, 128), *blocks(64, num_warps=2)], shapes=[256], dtypes=["float32"])
-    status, said = run("tune --op double")
+    status, said = run("tune --op double", probes=True)
     assert status == 0, said
     assert "no reference" not in said
     (entry,) = saved(config_dir)
@@ -95,10 +96,9 @@ FAULTS = {
 
 @pytest.mark.parametrize("reference", [user.doubled, None])
 @pytest.mark.parametrize("fault", FAULTS)
-@pytest.mark.any_triton
 def test_config_that_is_fast_but_wrong_is_rejected(run, config_dir, fault, reference):
     define(configs=with_fault(fault), reference=reference)
-    status, said = run(f"tune {ONE} --json")
+    status, said = run(f"tune {ONE} --json", probes=fault == user.SKIPS_TAIL)
     assert FAULTS[fault] in said or (fault, reference) == (user.EDITS_INPUT, None)
     if reference or fault == user.OVERRUNS:
         assert (status, winners(config_dir)) == (0, {"double float32 n=256": 64})
@@ -109,7 +109,6 @@ def test_config_that_is_fast_but_wrong_is_rejected(run, config_dir, fault, refer
         assert (status, saved(config_dir), "configs disagree" in said) == (1, [], True)
 
 
-@pytest.mark.any_triton
 def test_finals_build_no_second_set_of_inputs(run, monkeypatch):
     built, in_finals, finals = [], [], Measurer.finals
 
@@ -129,7 +128,6 @@ def test_finals_build_no_second_set_of_inputs(run, monkeypatch):
     assert in_finals == [[], []]
 
 
-@pytest.mark.any_triton
 def test_output_that_already_holds_the_answer_hides_nothing(run, config_dir):
     def answered(key, dtype, device):
         arguments = user.inputs(key, dtype, device)
@@ -142,8 +140,10 @@ def test_output_that_already_holds_the_answer_hides_nothing(run, config_dir):
 
 @pytest.mark.parametrize("reference", [lambda args: {"out": args["out"] + args["x"]}, None])
 @pytest.mark.parametrize("option", ["restore_value", "reset_to_zero"])
+@pytest.mark.triton
 def test_kernel_that_works_in_place_is_tuned_on_copies(run, config_dir, timer, option, reference):
     x, out = torch.ones(256), torch.full((256,), 5.0)
+    timer.runs = True
     own = {"grid": grid, "x": x, "out": out, "n": 256}
     define(user.accumulate, name="double", inputs=lambda *_: own, reference=reference, **{option: ["out"]})
     status, said = run(f"tune {ONE}")
@@ -169,7 +169,6 @@ def double_in_parts(x, out, n, BLOCK: tl.constexpr):
     ("make", "sizes", "winner"),
     [(torch.empty, (32, 64), 32), (torch.zeros, (32, 64), 64), (torch.empty, (64, 32), 64)],
 )
-@pytest.mark.any_triton
 def test_winner_needs_no_zeros_that_the_program_does_without(run, config_dir, reference, make, sizes, winner):
     def inputs(key, dtype, device):
         return user.inputs(key, dtype, device) | {"out": make(key["n"], device=device)}
@@ -181,6 +180,7 @@ def test_winner_needs_no_zeros_that_the_program_does_without(run, config_dir, re
     assert ("a launch doesn't zero it" in said) == (winner == 32)
 
 
+@pytest.mark.triton
 def test_winner_that_triton_refuses_at_a_ragged_size_is_kept(run, config_dir):
     def fits(args):
         if args["BLOCK"] == 64 and args["n"] % 2:
@@ -188,10 +188,11 @@ def test_winner_that_triton_refuses_at_a_ragged_size_is_kept(run, config_dir):
         return user.HONEST
 
     define(triton.heuristics({"FAULT": fits})(user.double))
-    assert (run(f"tune {ONE}")[0], winners(config_dir)) == (0, {"double float32 n=256": 64})
+    assert (run(f"tune {ONE}", probes=True)[0], winners(config_dir)) == (0, {"double float32 n=256": 64})
 
 
 @pytest.mark.parametrize("is_still_set", [True, False])
+@pytest.mark.triton
 def test_interpreted_kernel_is_never_timed(run, config_dir, timer, monkeypatch, is_still_set):
     monkeypatch.setenv("TRITON_INTERPRET", "1")
     define(triton.jit(user.double.fn))
@@ -202,7 +203,7 @@ def test_interpreted_kernel_is_never_timed(run, config_dir, timer, monkeypatch, 
     assert "TRITON_INTERPRET" in said
 
 
-@pytest.mark.any_triton
+@pytest.mark.triton
 def test_heuristics_above_a_kernel_are_found_after_the_collector_was_frozen(run, config_dir):
     kernel = triton.heuristics({"n": lambda args: len(args["x"])})(define(inputs=changed(n=None)))
     gc.freeze()
@@ -222,6 +223,7 @@ def test_aliases_and_offsets_survive_copying(run, config_dir):
     assert (run(f"tune {ONE}")[0], winners(config_dir)) == (0, {"double float32 n=256": 64})
 
 
+@pytest.mark.triton
 def test_only_configs_that_survive_pruning_are_timed(run, timer):
     def edit(configs, named_args, **kwargs):
         for config in configs:
@@ -240,6 +242,7 @@ def test_only_configs_that_survive_pruning_are_timed(run, timer):
         )
 
 
+@pytest.mark.triton
 def test_space_is_searched_within_its_rule_and_the_trials(run, config_dir, timer):
     space = {"BLOCK": [32, 64, 128, 256], "num_warps": [1, 2, 4, 8], "maxnreg": [None, 64]}
     kernel = define(space=space, valid=lambda meta: meta["BLOCK"] < meta["n"])
@@ -268,7 +271,6 @@ def define_shifted():
     return define(shifted, key=["SIGN", "n"], inputs=inputs, reference=None)
 
 
-@pytest.mark.any_triton
 def test_recorded_workload_is_enough_to_rebuild_inputs(run, config_dir, tmp_path):
     kernel, x, workload = define_shifted(), torch.ones(100), tmp_path / "workload.json"
     launches = [(None, "minus"), (x.half(), "minus"), (x, "plus")]
@@ -286,7 +288,6 @@ def test_recorded_workload_is_enough_to_rebuild_inputs(run, config_dir, tmp_path
     assert "shifted float32 SIGN=minus bias=None n=100" in winners(config_dir)
 
 
-@pytest.mark.any_triton
 def test_mend_that_check_prints_renews_a_stale_entry(run, config_dir):
     define_shifted()
     assert run("tune --op shifted --dtype fp32:SIGN=minus --shape 100")[0] == 0
@@ -310,7 +311,6 @@ def test_missing_tunes_only_when_the_source_has_changed(run, config_dir, timer):
         assert run("tune --missing")[0] == run("check")[0] == 0
 
 
-@pytest.mark.any_triton
 def test_interrupted_run_resumes(run, config_dir, timer):
     def interrupt(knobs):
         if knobs["BLOCK"] == 128:
@@ -330,7 +330,7 @@ def test_interrupted_run_resumes(run, config_dir, timer):
 
 def test_tuned_range_serves_all_its_sizes_in_strict_mode(run, config_dir):
     kernel = define(valid=lambda meta: meta["BLOCK"] <= max(meta["n"], 32))
-    status, said = run("tune --op double --dtype float32 --shape 60..68")
+    status, said = run("tune --op double --dtype float32 --shape 60..68", probes=True)
     assert status == 0, said
     assert list(winners(config_dir)) == [f"double float32 n={n}" for n in (60, 68)]
     with interpreting(), foretune.mode("strict"):
@@ -339,7 +339,6 @@ def test_tuned_range_serves_all_its_sizes_in_strict_mode(run, config_dir):
     assert run(f"check {config_dir}") == (0, "files: 1, entries checked: 2, faults: 0")
 
 
-@pytest.mark.any_triton
 def test_candidate_that_kills_its_worker_is_outlived(run, config_dir, tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
     module = tmp_path / "kernels_that_crash.py"
@@ -381,13 +380,23 @@ def test_kernel_that_cannot_be_tuned_says_why_and_saves_nothing(run, config_dir,
     assert words in said
 
 
+@pytest.mark.triton
+def test_rule_that_reads_an_argument_by_position_or_by_keyword_gets_it_from_inputs(run, timer):
+    def prune(configs, named, **keywords):
+        return [config for config in configs if config.kwargs["BLOCK"] * 4 <= min(named.get("n", 0), keywords["n"])]
+
+    define(prune_configs_by={"early_config_prune": prune})
+    assert (run(f"tune {ONE}")[0], {knobs["BLOCK"] for knobs in timer.timed}) == (0, {32, 64})
+
+
 def test_kernel_that_all_cannot_take_is_named():
     define(inputs=None)
     with pytest.warns(foretune.ForetuneWarning, match="is left out: .*inputs"):
         Selection(["all"]).problems()
 
 
-def test_tuning_on_a_cpu_is_refused(config_dir, capsys):
+def test_tuning_on_a_cpu_is_refused(config_dir, capsys, monkeypatch):
+    without_workers(monkeypatch)
     define()
     assert (main(f"tune {ONE} --device cpu".split()), saved(config_dir)) == (1, [])
     assert "tuned on a GPU" in " ".join("".join(capsys.readouterr()).split())
@@ -396,18 +405,19 @@ def test_tuning_on_a_cpu_is_refused(config_dir, capsys):
 @pytest.mark.parametrize(
     ("example", "op", "shape", "knob", "best"),
     [
-        ("matmul", "tiled_matmul", "10x40x48", "TILE_K", 64),
-        ("softmax", "row_softmax", "6x40", "ROWS_PER_PROGRAM", 4),
+        ("matmul", "tiled_matmul", "4x16x16", "TILE_K", 64),
+        ("softmax", "row_softmax", "4x8", "ROWS_PER_PROGRAM", 4),
     ],
 )
+@pytest.mark.triton
 def test_example_is_tuned_and_then_compiled_with_its_winner(run, timer, example, op, shape, knob, best):
     names = runpy.run_path(str(EXAMPLES / f"triton_{example}.py"))
     timer.cost = lambda knobs: 10 + abs(knobs[knob] - best)
-    status, said = run(f"tune --op {op} --dtype float16 --shape {shape} --json")
+    status, said = run(f"tune --op {op} --dtype float16 --shape {shape} --json", probes=True)
     assert status == 0, said
     assert "wrong" not in said
     forget_plans()
-    a, b = torch.randn(10, 48).half(), torch.randn(48, 40).half()
+    a, b = torch.randn(7, 24).half(), torch.randn(24, 30).half()
     with recording(run=True) as gpu:
         if example == "matmul":
             torch.testing.assert_close(names["matmul"](a, b), (a.float() @ b.float()).half())
@@ -416,10 +426,9 @@ def test_example_is_tuned_and_then_compiled_with_its_winner(run, timer, example,
     assert [x.arguments[knob] for x in gpu.launches] == [best]
 
 
-@pytest.mark.parametrize("example", ["matmul", "softmax"])
-@pytest.mark.any_triton
-def test_example_runs_as_a_script(example):
-    process = spawn(EXAMPLES / f"triton_{example}.py")
+def test_examples_run_as_scripts():
+    paths = [EXAMPLES / f"triton_{example}.py" for example in ("matmul", "softmax")]
+    process = spawn("-c", "import runpy, sys; [runpy.run_path(p, run_name='__main__') for p in sys.argv[1:]]", *paths)
     out, errors = process.communicate()
     assert process.returncode == 0, errors
-    assert "matches torch's" in out or "Triton 3.6's interpreter can't" in out
+    assert out.count("matches torch's") == 2 or "Triton 3.6's interpreter can't" in out

@@ -90,6 +90,7 @@ def test_graph_has_exactly_the_tuned_config(make, launches):
 
 
 @pytest.mark.parametrize("wrapped", [False, True])
+@pytest.mark.any_triton
 def test_dynamic_graph_is_compiled_again_only_where_another_entry_takes_over(make, launches, wrapped, request):
     kernel = make({100: 64, 400: 128}, key=[])
     double = doubling(kernel)
@@ -105,6 +106,7 @@ def test_dynamic_graph_is_compiled_again_only_where_another_entry_takes_over(mak
 
 
 @pytest.mark.filterwarnings("ignore:no valid entry")
+@pytest.mark.any_triton
 def test_dynamic_graph_is_held_to_the_sizes_that_its_entry_was_checked_for(make, launches):
     # One step of the search for an entry's reach goes from the first of these to the second.
     function, _ = compiled(doubling(make({100: 64, 150: 64})), dynamic=True)
@@ -112,6 +114,7 @@ def test_dynamic_graph_is_held_to_the_sizes_that_its_entry_was_checked_for(make,
 
 
 @pytest.mark.filterwarnings("ignore:no valid entry")
+@pytest.mark.any_triton
 def test_dynamic_graph_does_not_reach_a_size_in_its_span_where_the_config_failed(config_dir, launches):
     kernel, problem = user.define(), Problem("double", "float32", (100,))
     save(config_dir, {problem: stored(64)})
@@ -160,12 +163,14 @@ def test_launch_option_that_the_caller_gives_replaces_the_configs_as_torch_has_i
     assert handed == [blocks(32, num_warps=1)]
 
 
+@pytest.mark.any_triton
 def test_strict_mode_raises_its_own_error(make):
     function, _ = compiled(doubling(make({})))
     with foretune.mode("strict"), pytest.raises(foretune.NotTunedError):
         function(torch.ones(100))
 
 
+@pytest.mark.any_triton
 def test_function_that_reads_best_config_gets_that_of_its_own_launch(make):
     kernel = make({100: 64, 1000: 128})
 
@@ -190,6 +195,7 @@ def test_plain_kernel_gets_its_entrys_options(config_dir):
     assert handed == [[triton.Config({}, num_warps=8, num_stages=2)]]
 
 
+@pytest.mark.any_triton
 def test_torchs_caches_do_not_outlive_a_change_to_the_files(config_dir):
     tags = set()
     for block in (64, 128, 128):

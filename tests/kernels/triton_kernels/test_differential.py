@@ -4,6 +4,7 @@ Each program is right under Triton, whichever config wins and however often it i
 tile, so a config that its rules exclude gives another result, and it accumulates, so a missed or an extra reset does.
 """
 
+import collections
 import dataclasses
 import math
 import random
@@ -245,23 +246,24 @@ def run(program, way, folder):
     return seen
 
 
-@pytest.mark.parametrize("way", ["patched", "renamed"])
-def test_random_programs_compute_what_they_do_under_tritons_autotuner(way, tmp_path, monkeypatch):
+def test_random_programs_compute_what_they_do_under_tritons_autotuner(tmp_path, monkeypatch):
     with (
         user.own_registry(),
         interpreting(),
         mock.patch.object(triton.JITFunction, "run", on_a_device),
         mock.patch.object(ConfigChooser, "choice_of", autospec=True, side_effect=ConfigChooser.choice_of) as by_entry,
     ):
+        served = collections.Counter()
         for seed in range(200):
             program = Program.random(seed)
-            if way == "renamed" and program.kind is not Autotuner:
-                continue
-            (folder := tmp_path / str(seed)).mkdir()
-            monkeypatch.setenv("FORETUNE_CONFIG_DIR", str(folder))
-            expected = run(program, "triton", folder)
-            try:
-                assert run(program, way, folder) == expected, program
-            finally:
-                foretune.unpatch_triton()
-    assert by_entry.call_count > 20
+            expected = run(program, "triton", None)
+            for way in ["patched", "renamed"] if program.kind is Autotuner else ["patched"]:
+                (folder := tmp_path / f"{way}{seed}").mkdir()
+                monkeypatch.setenv("FORETUNE_CONFIG_DIR", str(folder))
+                by_entry.reset_mock()
+                try:
+                    assert run(program, way, folder) == expected, (way, program)
+                finally:
+                    foretune.unpatch_triton()
+                served[way] += by_entry.call_count
+    assert min(served["patched"], served["renamed"]) > 20

@@ -14,6 +14,7 @@ import triton.language as tl  # noqa: E402
 from triton.tools.tensor_descriptor import TensorDescriptor  # noqa: E402
 
 import foretune  # noqa: E402
+from foretune.autotune.cli import main  # noqa: E402
 from foretune.autotune.targets.registry import in_program  # noqa: E402
 from foretune.kernels.catalog import get_spec  # noqa: E402
 from foretune.kernels.configs.config_file import save_entries  # noqa: E402
@@ -102,7 +103,7 @@ def compiled(monkeypatch, tmp_path):
     compiled()
 
 
-@pytest.mark.parametrize("model", [H100, MI300X], ids=["nvidia", "amd"])
+@pytest.mark.parametrize("model", [H100, pytest.param(MI300X, marks=pytest.mark.any_triton)], ids=["nvidia", "amd"])
 def test_programs_launch_compiles_nothing_after_a_warmup(config_dir, compiled, model):
     args, kwargs = varied_arguments()
     entry = tune_in_program(config_dir, tuned_varied, args, kwargs, model)
@@ -169,7 +170,9 @@ def test_entry_serves_nothing_once_a_helper_that_the_launch_passes_is_edited(con
 
 
 @pytest.mark.any_triton
-def test_imported_kernel_names_the_sizes_that_a_file_did_not():
-    unnamed = user.sized(tuned_varied, 100)
-    assert (unnamed.key, get_spec(unnamed.op).with_names(unnamed).sizes) == (("size1",), "n=100 numel<=128 grid<=1")
-    assert get_spec(unnamed.op).with_names(other := replace(unnamed, shape=(1, 2, 4, 1))) == other
+def test_imported_kernel_names_the_sizes_that_a_file_did_not(config_dir, capsys):
+    path = user.save(config_dir, {(unnamed := user.sized(tuned_varied, 100)): stored(64)})
+    with interpreting():
+        assert main(["show"]) == 0
+    assert ("size1" in path.read_text(), "n=100 numel<=128 grid<=1" in capsys.readouterr().out) == (True, True)
+    assert get_spec(unnamed.op).with_names(other := replace(unnamed, shape=(1, 2, 4, 1))).key == other.key

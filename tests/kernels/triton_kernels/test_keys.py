@@ -1,4 +1,5 @@
 import json
+import string
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from foretune.kernels.problem import Kind
 from foretune.kernels.triton_kernels.keys import KeyLayout
 
 LAYOUT = KeyLayout("op", ("n", "FLAG"), ("index", "x", "bias", "n", "FLAG", "OTHER"), frozenset({"FLAG", "OTHER"}))
+LETTERS = string.printable + "\0\x7f\xa0\xe9\u2028\U0001d11e"
 HALF = torch.zeros(1, dtype=torch.float16)
 
 scalars = st.one_of(
@@ -19,7 +21,7 @@ scalars = st.one_of(
     st.booleans(),
     st.integers(-(2**70), 2**70),
     st.floats(),
-    st.text(max_size=6),
+    st.text(LETTERS, max_size=6),
     st.sampled_from(["True", "1", "nan", "float16", "half", "tl.fp16", "@f", "a:b=c", "%41"]),
     st.sampled_from([torch.float16, torch.int8]),
 )
@@ -46,7 +48,7 @@ def test_problem_of_a_launch(arguments, text):
     assert str(problem(**arguments)) == text
 
 
-@given(scalars | st.tuples(st.integers(), st.text(max_size=3)))
+@given(scalars | st.tuples(st.integers(), st.text(LETTERS, max_size=3)))
 def test_any_key_value_comes_back_from_the_file_and_the_command_line(value):
     made = problem(FLAG=value)
     assert parse_problem(json.loads(json.dumps(problem_fields(made)))) == made

@@ -1,6 +1,7 @@
 """Pruning rules, tuple arguments and the autotuner's attributes."""
 
 import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -27,6 +28,7 @@ def _pretended_gpu(monkeypatch):
     timer = user.ScriptedTimer(lambda knobs: 10 + abs(knobs["BLOCK"] - 64) - knobs.get("UNROLL", 0))
     monkeypatch.setattr(DeviceProblem, "timer", lambda subject: timer)
     without_workers(monkeypatch)
+    user.without_probes(monkeypatch)
     with user.own_registry(), interpreting():
         yield
 
@@ -227,9 +229,9 @@ class TestAttributes:
 
 
 @pytest.mark.parametrize("valid", [None, lambda meta: meta["BLOCK"] < 128])
-def test_new_size_costs_about_the_same_among_a_hundred_times_the_entries(config_dir, monkeypatch, valid):
+@mock.patch.object(triton.JITFunction, "run", user.do_nothing)
+def test_new_size_costs_about_the_same_among_a_hundred_times_the_entries(config_dir, valid):
     kernel, x, work = define(valid=valid), torch.ones(1), []
-    monkeypatch.setattr(kernel.fn, "run", lambda *args, **kwargs: None)
     for count in (10, 1000):
         save(config_dir, {at(2000): stored(64)} | {at(1000 + 2 * n): stored(128) for n in range(count) if n != 500})
         kernel[grid](x, x, 1001)

@@ -1,6 +1,7 @@
 """Serving kernels that don't know of Foretune."""
 
 import math
+from unittest import mock
 
 import pytest
 import torch
@@ -113,8 +114,8 @@ def test_subclass_gets_a_config_that_runs_and_only_true_times(config_dir, refuse
     assert {block: time for block, time in kernel.times.items() if not math.isnan(time)} == times
 
 
-def test_plain_kernel_with_no_entries_makes_no_more_calls_than_in_triton(monkeypatch):
-    monkeypatch.setattr(triton.JITFunction, "run", lambda *args, **kwargs: None)
+@mock.patch.object(triton.JITFunction, "run", user.do_nothing)
+def test_plain_kernel_with_no_entries_makes_no_more_calls_than_in_triton():
     x, counts = torch.ones(4), []
     for change in (foretune.patch_triton, foretune.unpatch_triton):
         change()
@@ -202,9 +203,9 @@ def test_autotuners_of_one_function_have_names_of_their_own():
     assert names[0].startswith("support.user_kernels.double-")
 
 
-def test_new_length_and_seed_cost_no_lookup(config_dir, monkeypatch):
+@mock.patch.object(triton.JITFunction, "run", user.do_nothing)
+def test_new_length_and_seed_cost_no_lookup():
     kernel, x = autotuned(key=[]), torch.ones(128)
-    monkeypatch.setattr(kernel.fn, "run", lambda *args, **kwargs: None, raising=False)
     with foretune.mode("default"):
         kernel[grid](x, x, 100)
         assert calls_made(lambda: kernel[grid](x, x, 101)) == calls_made(lambda: kernel[grid](x, x, 100))
