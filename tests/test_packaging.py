@@ -28,7 +28,7 @@ def test_an_installed_wheel_finds_its_shipped_files_and_leaves_kernels_alone(clo
     shutil.rmtree(clone)
     with zipfile.ZipFile(next(tmp_path.glob("dist/*.whl"))) as wheel:
         assert {name.split("/")[0] for name in wheel.namelist() if "dist-info" not in name} == {"foretune"}
-        assert "foretune/py.typed" in wheel.namelist()
+        assert {"foretune/py.typed", "foretune/__init__.pyi"} <= set(wheel.namelist())
         wheel.extractall(tmp_path / "site")
     code = """
         import foretune.autotune.cli

@@ -1,7 +1,5 @@
 """Foretune: kernels that are tuned ahead of time, and never while serving."""
 
-import typing
-
 from foretune import math, nn, profile
 from foretune.kernels.config import Config
 from foretune.kernels.configs import old_pickles as _old_pickles
@@ -29,7 +27,3 @@ __all__ += list(_FUNCTIONS)
 globals().update(_FUNCTIONS)
 
 _old_pickles.install_aliases()
-
-if typing.TYPE_CHECKING:
-
-    def __getattr__(name: str) -> typing.Callable[..., typing.Any]: ...
