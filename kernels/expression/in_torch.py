@@ -80,7 +80,7 @@ def evaluate_in_torch(program: Program, *arguments: Any) -> Any:
             results.append(_PRIMITIVES[kind](*operands))
     returned = []
     for index, (position, is_per_row) in enumerate(zip(program.results, per_row_results(program), strict=True)):
-        result, stored = results[position], wide if program.result_type(index) == "float32" else dtype
+        result, stored = results[position], dtype if program.result_type(index) is None else wide
         # A result is new memory of the full shape, even if the expression ignores or just returns an argument.
         is_partial = not is_per_row and len(covered[position]) < program.tensors
         is_shared = program.steps[position].kind == "tensor" or position in program.results[:index]

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Literal, NamedTuple, TypeAlias, TypeVar
+from typing import NamedTuple, TypeAlias, TypeVar
+
+import torch
 
 from foretune.kernels.expression.value import Term, Value, as_number
 
 T = TypeVar("T")
 
 Terms: TypeAlias = "Term | tuple[Term, ...]"
-Type = Literal["data", "float32", "index"]
-"""How a tensor is stored: in the call's dtype, in float32, or in int64. In a kernel every value is a float32."""
 
 
 class Step(NamedTuple):
@@ -40,17 +41,17 @@ class Program:
     steps: tuple[Step, ...]
     results: tuple[int, ...] = (-1,)
     """The positions of the steps that are the results."""
-    input_types: tuple[Type, ...] = ()
-    result_types: tuple[Type, ...] = ()
-    """Tensors and results past the end of these are `data`."""
+    input_types: tuple[torch.dtype | None, ...] = ()
+    result_types: tuple[torch.dtype | None, ...] = ()
+    """How each is stored: in float32, in int64, or by default in the call's dtype. In a kernel all are float32."""
 
-    def input_type(self, position: int) -> Type:
-        return self.input_types[position] if position < len(self.input_types) else "data"
+    def input_type(self, position: int) -> torch.dtype | None:
+        return self.input_types[position] if position < len(self.input_types) else None
 
-    def result_type(self, position: int) -> Type:
-        return self.result_types[position] if position < len(self.result_types) else "data"
+    def result_type(self, position: int) -> torch.dtype | None:
+        return self.result_types[position] if position < len(self.result_types) else None
 
-    @property
+    @functools.cached_property
     def reads(self) -> tuple[int, ...]:
         """The tensors on which a result depends."""
         return tuple(sorted(int(step.number) for step in self.steps if step.kind == "tensor"))
@@ -89,7 +90,7 @@ class Program:
             tensors: dict[int, Term] = {**absent, **dict(zip(given, values, strict=False))}
             return self.apply(*(tensors.get(position, 0) for position in range(self.tensors)), *values[len(given) :])
 
-        types = tuple(map(self.input_type, given)) if self.input_types else ()
+        types = tuple(map(self.input_type, given))
         return replace(trace(of_given, len(given), self.scalars), input_types=types, result_types=self.result_types)
 
     def rewrite(self, rules: Mapping[str, Callable[..., Value]]) -> Program:

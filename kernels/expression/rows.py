@@ -6,6 +6,8 @@ over a row in passes: each works out the reductions whose operands are known by 
 
 from collections.abc import Collection
 
+import torch
+
 from foretune.kernels.expression.program import Program, Step
 from foretune.kernels.expression.value import REDUCTIONS, Term, Value, apply
 
@@ -46,7 +48,7 @@ def varying_steps(program: Program, per_row: Collection[int] = ()) -> list[bool]
 
     def varies(step: Step, operands: list[bool]) -> bool:
         if step.kind == "tensor":
-            return step.number not in per_row and program.input_type(int(step.number)) != "index"
+            return step.number not in per_row and program.input_type(int(step.number)) != torch.int64
         return step.kind == "column" or (step.kind not in REDUCTIONS and any(operands))
 
     return program.each_step(varies)
@@ -61,3 +63,9 @@ def per_row_results(program: Program) -> list[bool]:
     """Which results are one value for each row."""
     varies, passes = varying_steps(program), passes_before(program)
     return [not varies[position] and passes[position] > 0 for position in program.results]
+
+
+def reduction_kind(program: Program, position: int) -> str:
+    """`sum` or `amax`, or `shift` for a maximum that may drop a NaN, since the NaN has its own way to the results."""
+    kind, users = program.steps[position].kind, {step.kind for step in program.steps if position in step.args}
+    return "shift" if kind == "amax" and users == {"shift"} and position not in program.results else kind

@@ -37,9 +37,7 @@ class ExpressionOp(Op):
     accuracy: Accuracy = Accuracy.AS_WRITTEN
 
     def input_dtypes(self, dtype: torch.dtype, count: int) -> tuple[torch.dtype, ...]:
-        if not self.program.input_types:
-            return (dtype,) * count
-        return tuple([stored_dtype(self.program.input_type(index), dtype) for index in range(count)])
+        return tuple([self.program.input_type(index) or dtype for index in range(count)])
 
     def express(self, call: Call) -> Any:
         if call.options or len(call.tensors) != self.program.tensors:
@@ -53,11 +51,6 @@ class ExpressionOp(Op):
 
     def flops(self, shape: Shape) -> int:
         return math.prod(shape) * sum(1 for step in self.program.steps if step.args)
-
-
-def stored_dtype(kind: str, dtype: torch.dtype) -> torch.dtype:
-    """The dtype of a tensor of this `Type`, in a call of `dtype`."""
-    return {"data": dtype, "float32": torch.float32, "index": torch.int64}[kind]
 
 
 class Definition(NamedTuple):

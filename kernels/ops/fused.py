@@ -19,7 +19,7 @@ from foretune.kernels.ops.broadcasting import View, arrange_rows, arrange_views,
 from foretune.kernels.ops.elementwise import Elementwise
 from foretune.kernels.ops.elementwise_gradients import as_torchs_gradient, derive
 from foretune.kernels.ops.expression_op import Accuracy
-from foretune.kernels.ops.geometry import Arrangement, Operand, Tensors, Walk, dense_strides, rows_and_columns
+from foretune.kernels.ops.geometry import Arrangement, Operand, Tensors, Walk, dense_strides
 from foretune.kernels.ops.gradients import ByOneKernel
 from foretune.kernels.ops.parameters import Options
 from foretune.kernels.ops.reductions import sum_to, sums_to
@@ -32,7 +32,7 @@ class _ByRows(Elementwise):
     filling_shapes = ((16384, 4096),)
 
     def stored_shape(self, shape: Shape) -> Shape:
-        return rows_and_columns(shape)
+        return math.prod(shape[:-1]), shape[-1] if shape else 1
 
 
 class Biased(_ByRows):

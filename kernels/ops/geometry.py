@@ -1,7 +1,6 @@
 """How a call's tensors lie in memory, in the few forms that kernels can walk. Strides count elements."""
 
 import functools
-import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -122,7 +121,3 @@ def dense_strides(shape: Shape, order: list[int] | None = None) -> Shape:
         strides[axis] = step
         step *= shape[axis]
     return tuple(strides)
-
-
-def rows_and_columns(shape: Shape) -> Shape:
-    return math.prod(shape[:-1]), shape[-1] if shape else 1

@@ -156,7 +156,7 @@ class _CrossEntropy(Rowwise):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.program = replace(self.program, input_types=("data", "index"), result_types=("float32",))
+        self.program = replace(self.program, input_types=(None, torch.int64), result_types=(torch.float32,))
         self.accepts = lambda ignore_index: type(ignore_index) is int and abs(ignore_index) < MOST_COLUMNS
 
     def covers(self, tensors: Tensors, options: Options) -> bool:

@@ -16,16 +16,8 @@ from foretune.kernels.expression import Program, rows
 from foretune.kernels.expression.simplify import simplified
 from foretune.kernels.ops.base import Example
 from foretune.kernels.ops.broadcasting import broadcast_shape
-from foretune.kernels.ops.expression_op import ExpressionOp, stored_dtype
-from foretune.kernels.ops.geometry import (
-    Arrangement,
-    Output,
-    Tensors,
-    as_tuple,
-    dense_copy,
-    dense_strides,
-    rows_and_columns,
-)
+from foretune.kernels.ops.expression_op import ExpressionOp
+from foretune.kernels.ops.geometry import Arrangement, Output, Tensors, as_tuple, dense_copy, dense_strides
 from foretune.kernels.ops.parameters import Options
 
 MOST_COLUMNS = 2**24
@@ -53,14 +45,6 @@ class RowProgram:
     @property
     def per_row(self) -> list[int]:
         return [position for position, extent in enumerate(self.inputs) if extent is Extent.ROW]
-
-    @functools.cached_property
-    def output_dtypes(self) -> list[torch.dtype | None]:
-        """None stands for the call's."""
-        return [torch.float32 if self.program.result_type(i) == "float32" else None for i in range(len(self.results))]
-
-    def input_dtypes(self, dtype: torch.dtype) -> list[torch.dtype]:
-        return [stored_dtype(self.program.input_type(position), dtype) for position in range(len(self.inputs))]
 
 
 class Rows(NamedTuple):
@@ -121,7 +105,7 @@ class Rowwise(ExpressionOp):
     filling_shapes = ((16384, 4096), (2112, 32000))
 
     def stored_shape(self, shape: Shape) -> Shape:
-        return rows_and_columns(shape)
+        return math.prod(shape[:-1]), shape[-1] if shape else 1
 
     def form(self, count: int, options: Options) -> RowForm:
         """Of a call with `count` tensors that is covered."""
@@ -139,7 +123,7 @@ class Rowwise(ExpressionOp):
         results = [spreads[given.index(position)].shape for position in wanted] or [
             shape[:-axes] + (1,) * axes * self.keeps_axis if extent is Extent.ROW else shape for extent in code.results
         ]
-        outputs = [_output(own, order, dtype) for own, dtype in zip(results, code.output_dtypes, strict=True)]
+        outputs = [_output(own, order, code.program.result_type(index)) for index, own in enumerate(results)]
         key = math.prod(shape[:-axes]), math.prod(shape[-axes:])
         return Arrangement(key, Rows(*key, strides, code), tuple(outputs), gather)
 
@@ -167,7 +151,7 @@ class Rowwise(ExpressionOp):
 
     def example(self, shape: Shape) -> Example:
         of = {Extent.ELEMENT: shape, Extent.ROW: (shape[0], 1), Extent.COLUMN: shape[1:]}
-        shapes = (shape[:1] if self.program.input_type(i) == "index" else of[e] for i, e in enumerate(self.extents))
+        shapes = (shape[:1] if self.program.input_type(i) == torch.int64 else of[e] for i, e in enumerate(self.extents))
         return Example(tuple(shapes), self.scalars)
 
     def traffic(self, shape: Shape) -> int:

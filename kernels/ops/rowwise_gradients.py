@@ -17,7 +17,6 @@ from foretune.kernels.config import Shape
 from foretune.kernels.expression import Program, Step, Term, Value, rows, trace
 from foretune.kernels.expression.derivative import row_gradients
 from foretune.kernels.expression.in_torch import evaluate_in_torch
-from foretune.kernels.expression.program import Type
 from foretune.kernels.expression.simplify import simplified
 from foretune.kernels.expression.value import as_number
 from foretune.kernels.ops.base import Backward, Forward, Gradients, LeastSizes, NodeAdjustments, Op
@@ -31,8 +30,6 @@ from foretune.kernels.ops.torchs_graph import adjustments_for
 from foretune.kernels.torch_internals import PLAIN_TYPES, constant_when_compiled, is_intercepted, is_plain
 
 Positions = tuple[int, ...]
-
-_FLOAT32: tuple[Type, ...] = ("float32",)
 
 
 class FromResult(NamedTuple):
@@ -125,7 +122,7 @@ class RowBackward(Backward):
     @constant_when_compiled
     def _connected(self, given: Positions, needed: Sequence[int]) -> Positions:
         """Those of the `needed` tensors that any gradient reaches."""
-        numeric = [position for position in needed if self._op.program.input_type(position) != "index"]
+        numeric = [position for position in needed if self._op.program.input_type(position) != torch.int64]
         return tuple([position for position in numeric if self.program_for(given, (position,)).reads])
 
     def _derive(self, given: Positions, wanted: Positions) -> Program:
@@ -159,7 +156,8 @@ class RowBackward(Backward):
             # The compiler warns of any cache that it traces into.
             program = (self._derive if is_dynamo_compiling() else self.program_for)(given, wanted)
             # A weight's gradient is summed before it is rounded.
-            wide = as_tuple(evaluate_in_torch(replace(program, result_types=_FLOAT32 * len(wanted)), *flat, *scalars))
+            unrounded = replace(program, result_types=(torch.float32,) * len(wanted))
+            wide = as_tuple(evaluate_in_torch(unrounded, *flat, *scalars))
             found = tuple(y.sum_to_size(flat[i].shape).to(flat[i].dtype) for y, i in zip(wide, places, strict=True))
         results = tuple(y.reshape(tensors[place].shape) for y, place in zip(found, places, strict=True))
         return results if len(results) > 1 else results[0]

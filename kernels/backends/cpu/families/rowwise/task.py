@@ -8,6 +8,8 @@ import math
 import operator
 from collections.abc import Callable
 
+import torch
+
 from foretune.kernels.backends.approximations import Precision
 from foretune.kernels.backends.cpu.families.rowwise.passes import Pass, passes_of
 from foretune.kernels.backends.cpu.ir import CACHE_LINE, PREFETCH_DISTANCE, Reg, Variable, vector
@@ -15,8 +17,8 @@ from foretune.kernels.backends.cpu.lowering import PRIMITIVES, decompose
 from foretune.kernels.backends.cpu.pieces import folded, lanes_below, pieces_in, round_up
 from foretune.kernels.backends.cpu.runtime import Task
 from foretune.kernels.backends.cpu.storage import Storage
-from foretune.kernels.backends.rows import reduction_kind
 from foretune.kernels.expression import Step, rows
+from foretune.kernels.expression.rows import reduction_kind
 from foretune.kernels.expression.value import REDUCTIONS
 from foretune.kernels.ops.rowwise import Extent, RowProgram
 
@@ -48,7 +50,7 @@ class RowTask(Task):
         self.lanes, self.floats, self.fetches_row = lanes, vector(lanes, "float"), fetches_row
         self.down_rows, self.shares_rows = strategy == "direct", strategy == "explicit_parallel"
         self.height, self.width = (lanes, 1) if self.down_rows else (1, lanes)
-        self.elements = {"data": storage.element, "float32": "float", "index": "i64"}
+        self.elements = {None: storage.element, torch.float32: "float", torch.int64: "i64"}
         self.varies = rows.varying_steps(self.program, code.per_row)
         self.passes = passes_of(code, self.program, keeps=not self.down_rows)
         self.kept = sorted({position for each in self.passes for position in each.restored})
@@ -231,12 +233,12 @@ class RowTask(Task):
         values = self._read_each(pointers) if self.down_rows else self.storage.load_tile(pointers[0], self.lanes)
         return values.splat(self.lanes) if values.lanes == 1 else values
 
-    def _read_each(self, pointers: list[Reg], type: str = "data") -> Reg:
+    def _read_each(self, pointers: list[Reg], type: torch.dtype | None = None) -> Reg:
         bits = self.f.pack([pointer.load(self.elements[type]) for pointer in pointers])
-        return self.storage.widen(bits) if type == "data" else bits.cast("sitofp", "float") if type == "index" else bits
+        return bits.cast("sitofp", "float") if type == torch.int64 else bits if type else self.storage.widen(bits)
 
-    def _write_each(self, pointers: list[Reg], values: Reg, type: str = "data") -> None:
-        bits = self.storage.narrow(values) if type == "data" else values
+    def _write_each(self, pointers: list[Reg], values: Reg, type: torch.dtype | None = None) -> None:
+        bits = values if type else self.storage.narrow(values)
         for lane, pointer in enumerate(pointers):
             pointer.store(bits.lane(lane))
 
@@ -254,7 +256,7 @@ class RowTask(Task):
 
     def _stride(self, position: int) -> Reg:
         """In bytes."""
-        return self.parameter(_HEADER + position) * self.code.input_dtypes(self.storage.dtype)[position].itemsize
+        return self.parameter(_HEADER + position) * (self.program.input_type(position) or self.storage.dtype).itemsize
 
     def _output(self, index: int) -> Reg:
         return self.tensor(self.has_scratch + len(self.code.inputs) + index - 1) if index else self.out

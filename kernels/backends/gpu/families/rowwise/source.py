@@ -13,10 +13,8 @@ import torch
 from foretune.kernels.backends.gpu.families.rowwise.schedule import MOST_PARTS, RowLaunch
 from foretune.kernels.backends.gpu.lowering import decompose, step_source
 from foretune.kernels.backends.gpu.variant import Parameter, Variant, jit_function, pointer, sizes
-from foretune.kernels.backends.rows import reduction_kind
 from foretune.kernels.expression import Program, rows
 from foretune.kernels.expression.value import REDUCTIONS, apply
-from foretune.kernels.ops.expression_op import stored_dtype
 from foretune.kernels.ops.rowwise import Extent, RowProgram, Rowwise
 
 _IDENTITY = {"sum": "0.0", "amax": 'float("-inf")', "shift": 'float("-inf")'}
@@ -29,12 +27,12 @@ def variant_of(op: Rowwise, dtype: torch.dtype, strategy: str, code: RowProgram,
     tile = kernel.tile
     aligned = {Extent.ELEMENT: tile.width > 1, Extent.COLUMN: tile.width > 1 and not tile.is_ragged, Extent.ROW: False}
     results = [
-        torch.float32 if extent is Extent.COLUMN else stored_dtype(code.program.result_type(index), dtype)
+        torch.float32 if extent is Extent.COLUMN else code.program.result_type(index) or dtype
         for index, extent in enumerate(code.results)
     ]
     parameters = (
         *(pointer(f"out{i}", own, aligned[code.results[i]]) for i, own in enumerate(results)),
-        *(pointer(f"in{i}", own, aligned[code.inputs[i]]) for i, own in enumerate(code.input_dtypes(dtype))),
+        *(pointer(f"in{i}", code.program.input_type(i) or dtype, aligned[own]) for i, own in enumerate(code.inputs)),
         pointer("saved", torch.float32),
         *(Parameter(f"s{i}", "fp32") for i in range(code.program.scalars)),
         *sizes("first_block", "groups", "rows"),
@@ -69,7 +67,7 @@ class _SourceWriter:
         self._code, self._program, self._kernel, self._tile = code, program, kernel, kernel.tile
         self._varies, self._before = rows.varying_steps(program, code.per_row), rows.passes_before(program)
         self._reductions = [position for position, step in enumerate(program.steps) if step.kind in REDUCTIONS]
-        self._kinds = {position: reduction_kind(program, position) for position in self._reductions}
+        self._kinds = {position: rows.reduction_kind(program, position) for position in self._reductions}
         self._last, self._depth = max(self._before) + 1, 0
         self._sums = self._results(Extent.COLUMN) if self._last in kernel.passes else []
         self._write_block()
@@ -190,8 +188,7 @@ class _SourceWriter:
                 write(piece)
         mask = "present" if self._tile.rows > 1 else "part == 0" if self._kernel.in_parts else "None"
         for index in self._results(Extent.ROW):
-            position = self._program.results[index] % len(self._program.steps)
-            self._add(f"tl.store(out{index} + row, v{position}, {mask})")
+            self._add(f"tl.store(out{index} + row, v{self._program.results[index]}, {mask})")
 
     @contextlib.contextmanager
     def _along_row(self, number: int) -> Iterator[_Piece]:
@@ -223,7 +220,6 @@ class _SourceWriter:
 
     def _value(self, position: int, piece: _Piece) -> str:
         """The name of a step's value in `piece`, after the lines that it still needs."""
-        position %= len(self._program.steps)
         steps, needed = self._program.steps, {position}
         for each in range(position, -1, -1):
             if each in needed and self._varies[each] and each not in piece.names:
