@@ -1,5 +1,6 @@
 """`KernelSpec`: all that lookup, warm-up, the commands and the tuner know about a thing that can be tuned."""
 
+import functools
 import json
 import math
 from abc import ABC, abstractmethod
@@ -45,7 +46,7 @@ class UncoveredError(UsageError):
 class KernelSpec(ABC):
     """One kernel. Give it to `ops.registry.register`, and get each call's config from `configs.lookup.choose_knobs`.
 
-    Only `prepare`, `arguments`, `run` and `run_reference` may touch a device.
+    Only `prepare`, `arguments`, `run`, `timed` and `run_reference` may touch a device.
     """
 
     name: str
@@ -67,6 +68,9 @@ class KernelSpec(ABC):
 
     lenders: tuple[str, ...] = ()
     """The kernels whose entries serve it, at the same shape, where it has none of its own."""
+
+    tolerance: float | None = None
+    """How far, relatively, a config's results may be from the reference's. None goes by their dtype."""
 
     # Problems.
 
@@ -163,6 +167,10 @@ class KernelSpec(ABC):
     def run(self, config: Knobs, arguments: Arguments) -> Any:
         """Make the call. The tuner checks the tensors that it returns, and all that it changes in the arguments."""
         raise NotImplementedError
+
+    def timed(self, config: Knobs, arguments: Arguments) -> Callable[[], object]:
+        """What to time. It is made once for each copy of the arguments, so work that is done here doesn't count."""
+        return functools.partial(self.run, config, arguments)
 
     def run_reference(self, problem: Problem, model: DeviceModel, arguments: Arguments) -> Any:
         """Make the call in the way that counts as right."""

@@ -1,6 +1,6 @@
 """Any `KernelSpec`, run and checked through its own `run` and `run_reference`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,12 +22,16 @@ class CallProblem(DeviceProblem):
     arguments: Arguments | None = None
 
     may_draw_random = True
+    # A step may have to compile.
+    time_limit_s = 180.0
 
     def open(self) -> None:
         self._memory = Guarded(self.arguments or self.spec.arguments(self.problem, self.device))
         ran = self._run(lambda arguments: self.spec.run_reference(self.problem, self.model, arguments))
         self._forms = _forms(ran)
-        self._expected = {slot: WithinTolerance(ran.after[slot], ran.after[slot].dtype, None) for slot in ran.changed}
+        self._expected = {
+            slot: WithinTolerance(ran.after[slot], ran.after[slot].dtype, self.spec.tolerance) for slot in ran.changed
+        }
 
     def _run(self, call: Callable[[Arguments], Any]) -> Effects:
         """The tensors that the call returns count among those that it changed."""
@@ -44,10 +48,20 @@ class CallProblem(DeviceProblem):
         ran.check(self._expected, ran.after.keys() - self._expected.keys())
 
     def timed(self, config: Knobs) -> Timed:
-        def call(*arenas: Tensor) -> None:
-            self.spec.run(config, self._memory.bind(arenas))
+        return timed_on_copies(lambda arenas: self.spec.timed(config, self._memory.bind(arenas)), self._memory.copy())
 
-        return Timed(call, tuple(self._memory.copy()))
+
+def timed_on_copies(make: Callable[[Sequence[Tensor]], Callable[[], object]], arenas: Sequence[Tensor]) -> Timed:
+    """`make` is called once for `arenas`, and once for each copy that a timer makes, before its first sample."""
+    # The arenas are held, so that their ids stay theirs.
+    made = {tuple(map(id, arenas)): (make(arenas), arenas)}
+
+    def call(*copies: Tensor) -> None:
+        if (key := tuple(map(id, copies))) not in made:
+            made[key] = make(copies), copies
+        made[key][0]()
+
+    return Timed(call, tuple(arenas))
 
 
 def _forms(ran: Effects) -> dict[Slot, object]:
