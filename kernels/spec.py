@@ -72,6 +72,9 @@ class KernelSpec(ABC):
     tolerance: float | None = None
     """How far, relatively, a config's results may be from the reference's. None goes by their dtype."""
 
+    may_draw_random = True
+    """Whether `run` may use the global random generators. Keeping it from a program's slows each of torch's ops."""
+
     # Problems.
 
     def problems(self, dtypes: Sequence[str], shapes: Sequence[Shape]) -> list[Problem]:
@@ -149,6 +152,10 @@ class KernelSpec(ABC):
 
     def prepare(self, problem: Problem, config: Knobs, device: torch.device, example: Any = None) -> None:  # noqa: B027
         """Compile into the disk cache, or raise a `CompileError`. `example` is what the entry holds under that name."""
+
+    def example(self, config: Knobs) -> Any:
+        """What `prepare` needs beside the problem, as plain data for the entry."""
+        return None
 
     def build_key(self, problem: Problem, config: Knobs) -> Hashable:
         """What `prepare` compiles. It is the same for problems that share their code."""

@@ -21,9 +21,14 @@ class CallProblem(DeviceProblem):
 
     arguments: Arguments | None = None
 
-    may_draw_random = True
     # A step may have to compile.
     time_limit_s = 180.0
+
+    def __post_init__(self) -> None:
+        self.may_draw_random = self.spec.may_draw_random
+
+    def example(self, config: Knobs) -> Any:
+        return self.spec.example(config)
 
     def open(self) -> None:
         self._memory = Guarded(self.arguments or self.spec.arguments(self.problem, self.device))
