@@ -99,7 +99,10 @@ class Guarded:
         """The arguments, with their tensors in `arenas`."""
 
         def view(place: _Place) -> Tensor:
-            return place.within(arenas[place.arena], _GUARD)
+            # Its storage starts where the original's does, since code may go by a storage offset.
+            arena = arenas[place.arena]
+            storage = arena.untyped_storage()[int(arena.storage_offset()) + _GUARD :]
+            return arena.new_empty(0, dtype=place.dtype).set_(storage, place.offset, place.shape, place.strides)
 
         return {name: _replace(value, _Place, view) for name, value in self._template.items()}
 
