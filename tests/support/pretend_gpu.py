@@ -47,10 +47,13 @@ def pretend():
                 {p.name: p.default for p in kernel.params} | dict(zip(kernel.arg_names, args, strict=False)) | kwargs
             )
             names = [p.name for p in kernel.params if p.is_constexpr] + ["num_warps", "num_stages"]
+            names += [name for name in kwargs if name not in kernel.arg_names and name.startswith("BLOCK_")]
             settings = {name: given[name] for name in names if type(given.get(name)) in (int, bool, str)}
             latest[:] = kernel.__name__, settings
             if path := os.environ.get("PRETEND_GPU_LOG"):
                 line = {"pid": os.getpid(), "kernel": kernel.__name__, "settings": settings, "timed": bool(is_timing)}
+                if "arg_KV_NUM_BLKS" in given:  # Flex attention's mask.
+                    line["blocks"] = int(sum(given.get(f"arg_{kind}KV_NUM_BLKS").sum() for kind in ("", "FULL_")))
                 with open(path, "a") as log:
                     log.write(json.dumps(line) + "\n")
         # It refuses to run where older Tritons compile one of its kernels wrongly, and nothing is compiled here.

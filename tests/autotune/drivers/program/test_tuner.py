@@ -18,12 +18,11 @@ from foretune.autotune.cli import main  # noqa: E402
 from foretune.autotune.drivers.program.outcomes import Outcomes  # noqa: E402
 from foretune.autotune.drivers.program.session import Session  # noqa: E402
 from foretune.autotune.drivers.program.tuner import ProgramTuner  # noqa: E402
-from foretune.autotune.drivers.program.tuning import conclude  # noqa: E402
 from foretune.autotune.targets.base import DeviceProblem  # noqa: E402
 from foretune.kernels.configs import lookup  # noqa: E402
 from foretune.kernels.configs.config_file import read_config_file, save_entries  # noqa: E402
-from foretune.kernels.factory import forget_plans  # noqa: E402
 from support import user_kernels as user  # noqa: E402
+from support.in_a_program import tuning_into  # noqa: E402
 from support.recording_driver import H100, recording  # noqa: E402
 from support.sums import one_tile_sum, total  # noqa: E402
 from support.tuning import saved  # noqa: E402
@@ -44,21 +43,8 @@ def tuning(tmp_path_factory, config_dir, monkeypatch, capsys):
     """A block in which launches are tuned. Afterwards, `said` has all that the command would print."""
     monkeypatch.setattr(DeviceProblem, "timer", lambda subject: user.ScriptedTimer(cost))
 
-    @contextlib.contextmanager
-    def tuning(**options):
-        folder = tmp_path_factory.mktemp("session")
-        session = Session(run=folder.name, path=str(folder), steps=str(folder), out=str(config_dir), **options)
-        with monkeypatch.context() as patch:
-            patch.setattr(lookup, "tuner", ProgramTuner(session))
-            forget_plans()
-            yield
-        forget_plans()
-        (outcomes := Outcomes(session)).save()
-        conclude(session, outcomes.results(), as_json=False)
-        tuning.said = " ".join("".join(capsys.readouterr()).split())
-
     with user.patched():
-        yield tuning
+        yield tuning_into(config_dir, tmp_path_factory, capsys)
 
 
 def winners(folder):
