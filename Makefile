@@ -7,7 +7,7 @@ LIBRARIES := .venv/triton-libraries
 # Test processes share the cores, so OpenMP's idle threads must not spin.
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest -q
 
-.PHONY: install tune test test-newest test-oldest test-avx2 lint bytecode
+.PHONY: install tune test test-newest test-oldest test-avx2 test-torch lint bytecode
 
 install: .venv/installed
 
@@ -30,6 +30,11 @@ bytecode: install
 # The same with AVX-512 and AMX hidden from torch and its libraries. The tests then hide them from LLVM too.
 test-avx2:
 	ATEN_CPU_CAPABILITY=avx2 ONEDNN_MAX_CPU_ISA=AVX2 MKL_ENABLE_INSTRUCTIONS=AVX2 $(MAKE) test
+
+# Inductor's hooks are private, and differ between releases of torch.
+test-torch: bytecode
+	test -d .venv/torch-$(TORCH) || $(BIN)/pip install -q --target .venv/torch-$(TORCH) torch==$(TORCH)
+	PYTHONPATH=$(SOURCE):$(abspath .venv/torch-$(TORCH)) $(PYTEST) tests/kernels/inductor
 
 lint: install
 	$(BIN)/ruff check

@@ -1,7 +1,10 @@
-"""Every private name that we use from torch's compiler. Each is imported when it is first needed."""
+"""Every private name that we use from torch's compiler, but for Inductor's. Each is imported when first needed."""
 
 import functools
+import importlib.util
+import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
@@ -9,7 +12,9 @@ from typing import Any
 import torch
 from torch import SymInt
 
+_INDUCTOR = "torch._inductor.compile_fx"
 _ZEROS = ("zeros", "zeros_like", "new_zeros")
+_stamp: ContextVar[Callable[[Any], None] | None] = ContextVar("foretune.stamp", default=None)
 
 
 @dataclass
@@ -21,6 +26,8 @@ class TracedLaunch:
     args: Sequence[Any]
     kwargs: dict[str, Any]
     frame: Any
+    stamp: Callable[[Any], None] | None = None
+    """Gets the kernel, and each copy of it that torch makes to apply its heuristics and options."""
 
     @property
     def kernel(self) -> Any:
@@ -66,13 +73,44 @@ def edit_triton_launches(edit: Callable[[TracedLaunch], None]) -> bool:
         return False
 
     def call_triton_kernel(tracer: Any, variable: Any, args: Any, kwargs: Any, frame: Any) -> Any:
-        traced = TracedLaunch(tracer, variable, args, kwargs, frame)
-        if variable.grid is not None:
+        traced, outer = TracedLaunch(tracer, variable, args, kwargs, frame), _stamp.get()
+        if variable.grid is not None and outer is None:
             edit(traced)
-        return torchs(tracer, traced.variable, args, traced.kwargs, frame)
+        if stamp := outer or traced.stamp:
+            stamp(traced.kernel)
+        token = _stamp.set(stamp)
+        try:
+            return torchs(tracer, traced.variable, args, traced.kwargs, frame)
+        finally:
+            _stamp.reset(token)
 
     TritonHOPifier.call_triton_kernel = call_triton_kernel  # type: ignore[method-assign, assignment]
     return True
+
+
+def when_inductor_is_imported(action: Callable[[], object]) -> None:
+    """Importing it takes seconds, so that is left to the program."""
+
+    def find_spec(name: str, *where: Any) -> Any:
+        if name != _INDUCTOR:
+            return None
+        sys.meta_path.remove(finder)
+        spec: Any = importlib.util.find_spec(name)
+        execute = spec.loader.exec_module
+        spec.loader.exec_module = lambda module: (execute(module), action())
+        return spec
+
+    finder: Any = SimpleNamespace(find_spec=find_spec)
+    if _INDUCTOR in sys.modules:
+        action()
+    else:
+        sys.meta_path.insert(0, finder)
+
+
+def before_inductor_compiles(action: Callable[[], object]) -> None:
+    module: Any = sys.modules[_INDUCTOR]
+    torchs = module.compile_fx
+    module.compile_fx = functools.wraps(torchs)(lambda *args, **kwargs: (action(), torchs(*args, **kwargs))[1])
 
 
 def _value_of(variable: Any) -> Any:

@@ -130,6 +130,14 @@ class KernelSpec(ABC):
     def fingerprint(self, problem: Problem, model: DeviceModel) -> str:
         """A short digest that changes when the kernel's code does, and is alike on every host."""
 
+    def compiler(self) -> str | None:
+        """The name and version of what compiles it, unless that is the backend's compiler."""
+        return None
+
+    def stands_for(self, example: Any) -> str:
+        """Which operations of a model an entry with this `example` is for, where the kernel's name doesn't say."""
+        return ""
+
     # Other sizes. These matter only to a kernel that needs no evidence or has a fallback.
 
     def elements(self, shape: Shape) -> int:

@@ -66,27 +66,6 @@ def _patient(function: Callable[..., Any], least: timedelta) -> Callable[..., An
     return call
 
 
-@functools.cache
-def compile_only_where_needed() -> None:
-    """Have `torch.compile`d functions run eagerly, whatever stance the program sets.
-
-    Export still traces. So do `cond`, `flex_attention` and their like, which find their inputs by compiling themselves.
-    """
-    frames: Any = torch._dynamo.eval_frame
-    operators: Any = torch._higher_order_ops.utils
-
-    def callback_from_stance(callback: Any) -> Any:
-        # Older versions of torch have no flag of their own for it, and set this option.
-        sign = torch._dynamo.config.allow_empty_graphs
-        is_operator = getattr(getattr(operators, "_hop_compile_tls", None), "in_hop_compile", sign)
-        if is_operator or torch.compiler.is_exporting():
-            return callback
-        frames._stance.stance = "force_eager"  # Or `fullgraph=True` would complain that nothing was compiled.
-        return None
-
-    frames._callback_from_stance = callback_from_stance
-
-
 @contextlib.contextmanager
 def own_random_stream() -> Iterator[None]:
     """Have this thread draw from generators of its own: torch's, Python's and numpy's. Others go on as they were."""

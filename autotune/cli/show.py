@@ -67,7 +67,8 @@ def _state(entry: Entry, model: DeviceModel) -> dict[str, str]:
 def _print_entries(found: list[tuple[Entry, Path, dict[str, str]]], selection: Selection, model: DeviceModel) -> None:
     for path in sorted({path for _, path, _ in found}):
         rows = [_row(entry, state["state"]) for entry, source, state in found if source == path]
-        print_table((*figures.ENTRY_HEADERS, "state"), rows, title=f"from {path}")
+        headers = (*figures.ENTRY_HEADERS, "state", *["stands for"] * any(row[-1] for row in rows))
+        print_table(headers, [row[: len(headers)] for row in rows], title=f"from {path}")
     groups = (in_force(model).groups[kind] for kind in sorted({entry.problem.kind for entry, _, _ in found}))
     if rules := [group.rule.as_used() for group in groups if group.rule]:
         rule_rows = [[*figures.rule_row(rule), rule_standing(rule, model).kind] for rule in rules]
@@ -84,7 +85,11 @@ def _print_entries(found: list[tuple[Entry, Path, dict[str, str]]], selection: S
 
 def _row(entry: Entry, state: str) -> list[str]:
     spec = find_spec(entry.problem.op) if state in ("current", "stale") else None
-    return [*figures.entry_row(entry, spec.bytes_moved(entry.problem) if spec else None), state]
+    return [*figures.entry_row(entry, spec.bytes_moved(entry.problem) if spec else None), state, _stands_for(entry)]
+
+
+def _stands_for(entry: Entry) -> str:
+    return spec.stands_for(entry.example) if (spec := find_spec(entry.problem.op)) else ""
 
 
 def _problems(selection: Selection, op: str, tuned: list[Problem]) -> list[Problem]:

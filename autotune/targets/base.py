@@ -68,7 +68,7 @@ class DeviceProblem(ABC):
         return None
 
     def compiler(self) -> str:
-        return backend_named(self.model.backend).compiler()
+        return self.spec.compiler() or backend_named(self.model.backend).compiler()
 
     def bytes_moved(self) -> int | None:
         return self.spec.bytes_moved(self.problem)

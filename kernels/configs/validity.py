@@ -47,7 +47,7 @@ def state_of(entry: Entry, model: DeviceModel, in_space: bool = True) -> EntrySt
     spec = find_spec(entry.problem.op)
     if spec is None and not entry.problem.unkeyed:
         return EntryState("foreign", why_undefined(entry.problem.op))
-    compiler = backends.backend_named(model.backend).compiler()
+    compiler = (spec and spec.compiler()) or backends.backend_named(model.backend).compiler()
     if spec is None:
         state = EntryState("unjudged", "the kernel is not imported; name its module with --import")
     elif (state := _judge(spec, entry, model, in_space)).kind != "current" and spec.depends_on_device:

@@ -3,13 +3,10 @@
 Both trace a launch through one method of torch's. We look the config up there, and hand on a kernel with only that.
 """
 
-import contextlib
 import functools
-import hashlib
-import re
+import itertools
 import weakref
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -18,7 +15,7 @@ from torch import SymInt, Tensor
 from foretune.kernels import triton_internals
 from foretune.kernels.compiler_internals import TracedLaunch, edit_triton_launches
 from foretune.kernels.configs import lookup
-from foretune.kernels.folders import config_folders
+from foretune.kernels.inductor import hooks, launches
 from foretune.kernels.modes import current_mode
 from foretune.kernels.triton_kernels.autotuner_state import would_time
 from foretune.kernels.triton_kernels.definition import TritonSpec
@@ -29,6 +26,7 @@ from foretune.kernels.triton_kernels.symbolic import chooser_for_symbols
 find_launcher: Callable[[Any, Args, Kwargs], Launcher | None] | None = None
 """Finds the launchers of kernels that aren't `tunable`, while Triton is patched."""
 
+_MOST_GRIDS = 1024
 # Torch keeps every kernel that it is handed, and `wrap_triton` may come here at every launch.
 _with_one_config: weakref.WeakKeyDictionary[Launcher, dict[str, Any]] = weakref.WeakKeyDictionary()
 _best_config_is_read: weakref.WeakSet[Launcher] = weakref.WeakSet()
@@ -37,31 +35,15 @@ _zeroed: set[tuple[Any, ...]] = set()
 
 def hook_into_torch() -> bool:
     """Whether traced launches now come here."""
-    # Torch's cache of traced `triton_op`s goes by their source, so it would go on serving the configs of old files.
-    digest = hashlib.sha256(f"{current_mode()} {find_launcher is None} {lookup.tuner is None}".encode())
-    for folder in config_folders():
-        with contextlib.suppress(OSError):
-            for path in sorted(folder.glob("*.json")):
-                digest.update(_digest_of(path, path.stat().st_mtime_ns) if path.is_file() else b"")
-    theirs = re.sub(r"\+foretune-\w+", "", torch.compiler.config.cache_key_tag)
-    torch.compiler.config.cache_key_tag = f"{theirs}+foretune-{digest.hexdigest()[:12]}"
+    hooks.install()  # Torch's cache of traced `triton_op`s goes by their source, and would serve old files' configs.
     _zeroing_op()  # Before anything is traced, since a graph from torch's cache may hold it.
     return edit_triton_launches(_give_one_config)
-
-
-@functools.lru_cache(maxsize=256)
-def _digest_of(path: Path, stamp: int) -> bytes:
-    return hashlib.sha256(path.read_bytes()).digest()
 
 
 def _give_one_config(traced: TracedLaunch) -> None:
     import triton
 
     kernel, is_exporting = traced.kernel, torch.compiler.is_exporting()
-    # While tuning, only a branch of `torch.cond` or the like is traced, and its graph can make an ordinary launch.
-    is_simple = type(kernel) is triton_internals.Autotuner and not (kernel.early_config_prune or kernel.perf_model)
-    if lookup.tuner and traced.frame and is_simple and not is_exporting:
-        return
     launcher = getattr(kernel, "launcher", None)
     if not isinstance(launcher, Launcher):
         launcher = find_launcher(kernel, *traced.values()) if find_launcher else None
@@ -83,14 +65,47 @@ def _give_one_config(traced: TracedLaunch) -> None:
     # An exported program must run without us.
     elif spec.autotuner.reset_to_zero and not is_exporting and would_time(spec, launch):
         _trace_reset(spec, launch, traced)
+    is_tuned_later = lookup.tuner is not None and not (is_real or is_exporting)
+    # The graph needs a grid for each config that tuning may try.
+    configs = [config, *itertools.islice(spec.configs(launch), _MOST_GRIDS)] if is_tuned_later else [config]
     if spec.is_plain:  # Its config names only what was tuned, and Inductor wants every option.
         given = {name: x for name, x in launch.kwargs.items() if name in ("num_warps", "num_stages") and x is not None}
-        config = triton.Config({}, **given | config.all_kwargs())
+        configs = [triton.Config({}, **given | config.all_kwargs())]
         traced.kwargs = {name: value for name, value in traced.kwargs.items() if name not in config.all_kwargs()}
+    if is_tuned_later:
+        # Inductor finds a config's grid by its stages too, and misses where those are left to Triton.
+        configs = [triton.Config(each.kwargs, each.num_warps, each.num_stages or 1) for each in configs]
+        traced.replace_kernel(triton.autotune(configs, key=[])(spec.autotuner.fn))
+        traced.stamp = _ordinary_launches(launcher, launch)
+        return
     known = _with_one_config.setdefault(launcher, {})
-    if (text := repr(config.all_kwargs())) not in known:
-        known[text] = triton.autotune([config], key=[])(spec.autotuner.fn)
+    if (text := repr(configs[0].all_kwargs())) not in known:
+        known[text] = triton.autotune(configs, key=[])(spec.autotuner.fn)
     traced.replace_kernel(known[text])
+
+
+def _ordinary_launches(launcher: Launcher, traced: Launch) -> Callable[[Any], None]:
+    """A stamp that has the graph make an ordinary launch, which is tuned, in place of the one that it holds."""
+
+    def launch(given: Kwargs, grid: Any) -> Any:
+        if not callable(traced["grid"]) and isinstance(traced["grid"], tuple | list):
+            grid = tuple((grid(traced) if callable(grid) else grid)[: len(traced["grid"])])
+        args = tuple(given.get(name, value) for name, value in traced.positional.items())
+        kwargs = {name: given.get(name, value) for name, value in traced.kwargs.items()}
+        return launcher.launch(args, kwargs | {"grid": grid})
+
+    def by_inductor(kernel: Any, args: Any) -> bool:
+        launch(dict(zip(kernel.types, args, strict=False)), functools.partial(kernel.grid, args))
+        return True
+
+    def stamp(kernel: Any) -> None:
+        kernel.restore_value = [word]  # Inductor copies this into the source.
+        kernel.run = lambda *args, grid, **kwargs: launch(
+            dict(zip(kernel.arg_names, args, strict=False)) | kwargs, grid
+        )
+
+    word = launches.watch(by_inductor)
+    return stamp
 
 
 def _choose(launcher: Launcher, launch: Launch, frame: Any, is_real: bool) -> TritonConfig:

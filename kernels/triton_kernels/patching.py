@@ -17,6 +17,7 @@ from foretune.kernels.configs import lookup
 from foretune.kernels.configs.in_force import in_force
 from foretune.kernels.errors import UnknownTritonError, warn_once
 from foretune.kernels.factory.call_site import register_plan_holder
+from foretune.kernels.inductor import hooks
 from foretune.kernels.modes import current_mode
 from foretune.kernels.triton_kernels import compiling
 from foretune.kernels.triton_kernels.autotuner_state import is_refusal, run_once
@@ -40,9 +41,12 @@ def patch_triton() -> None:
     """From now on, every `triton.autotune` kernel in this process looks its config up, and times nothing.
 
     So does each plain `triton.jit` kernel that has entries. It doesn't matter whether they are imported yet.
+    `torch.compile` likewise looks up the choices that it would make by timing.
     """
     global _patch
     with _lock:
+        hooks.is_patched = True
+        hooks.install()
         if _patch is None and importlib.util.find_spec("triton"):
             try:
                 _patch = _Patch()
@@ -54,6 +58,7 @@ def unpatch_triton() -> None:
     """Undo `patch_triton`. Triton's autotuner then times each key that it has not timed before."""
     global _patch
     with _lock:
+        hooks.is_patched = False
         if _patch is not None:
             _patch.undo()
             _patch = None
@@ -149,6 +154,8 @@ class _Patch:
             offer = getattr(self._thread, "offer", None)
             if self._is_on and offer and any(config is offered for offered in offer.configs):
                 return offer.times(config, lambda autotuner: tritons(autotuner, *args, config=config, **kwargs))
+            if self._is_on and "is_twin" not in vars(kernel):
+                hooks.refuse_timing(name_of(kernel), "Triton")
             return tritons(kernel, *args, config=config, **kwargs)
 
         return bench
@@ -189,6 +196,7 @@ class _Offer:
     """The configs that a subclass with its own `run` gets for a launch: our choice, and the others in case that fails.
 
     It may store their times, so none is invented. The first config that runs gets a true one, and the rest get NaN.
+    In mode `strict` that one gets NaN too, unless its entry has the time.
     """
 
     def __init__(self, launcher: Launcher, args: Args, kwargs: Kwargs) -> None:
@@ -204,7 +212,7 @@ class _Offer:
         if self._winner is not None and config is not self._winner:
             return [math.nan] * 3
         autotuner, entry = self._autotuner, self._entry if config is self.configs[0] else None
-        if entry:
+        if entry or current_mode() == "strict":
             autotuner, inner = twin_of(autotuner, do_bench=run_once), autotuner.fn
             if not autotuner.user_defined_post_hook:  # Which would need a trial run to clean up after.
                 # Only to see that the config still fits the device, which a new compiler may change.

@@ -1,9 +1,7 @@
 """In each of the command's processes: tuning a problem when it is first looked up."""
 
-import functools
 import os
 import socket
-import sys
 import threading
 from collections import defaultdict
 from datetime import timedelta
@@ -24,15 +22,7 @@ from foretune.kernels.triton_kernels.patching import patch_triton
 
 
 def start() -> None:
-    """Tune from now on. It is called again after each import that may give it more to do."""
-    _join_session()
-    if lookup.tuner and "torch._dynamo" in sys.modules:
-        # A traced launch has no values to tune on.
-        torch_overrides.compile_only_where_needed()
-
-
-@functools.cache
-def _join_session() -> None:
+    """Tune from now on."""
     session = Session.from_variable()
     if os.access(session.steps, os.W_OK):
         lookup.tuner = tuner = ProgramTuner(session)

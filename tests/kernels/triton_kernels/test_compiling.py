@@ -14,7 +14,6 @@ import foretune  # noqa: E402
 from foretune.kernels.configs.config_file import update_config_file  # noqa: E402
 from foretune.kernels.configs.rejection import Rejection  # noqa: E402
 from foretune.kernels.problem import Problem  # noqa: E402
-from foretune.kernels.triton_kernels import compiling  # noqa: E402
 from foretune.kernels.triton_kernels.source import source_hash  # noqa: E402
 from support import user_kernels as user  # noqa: E402
 from support.problems import problem_of  # noqa: E402
@@ -193,16 +192,6 @@ def test_plain_kernel_gets_its_entrys_options(config_dir):
     function, handed = compiled(double, fullgraph=True)
     assert function(torch.ones(64)).tolist() == [2] * 64
     assert handed == [[triton.Config({}, num_warps=8, num_stages=2)]]
-
-
-@pytest.mark.any_triton
-def test_torchs_caches_do_not_outlive_a_change_to_the_files(config_dir):
-    tags = set()
-    for block in (64, 128, 128):
-        save(config_dir, {sized("double", 100): stored(block)})
-        compiling.hook_into_torch()
-        tags.add(torch.compiler.config.cache_key_tag)
-    assert len(tags) == 2
 
 
 def test_inductor_generates_code_for_the_tuned_config_alone(config_dir, monkeypatch, tmp_path):

@@ -1,7 +1,7 @@
 """Python runs this as each process of `foretune run -- COMMAND` or `foretune tune -- COMMAND` starts.
 
-It imports nothing until the program imports Triton, or in tuning torch, so a process that has no use for either is
-left as it was. Then it hands over to the `sitecustomize` that it hides, if there is one.
+It imports nothing until the program imports Triton or Inductor, or in tuning torch, so a process with no use for them
+is left as it was. Then it hands over to the `sitecustomize` that it hides, if there is one.
 """
 
 import importlib.machinery
@@ -13,7 +13,8 @@ from types import ModuleType
 from typing import Any
 
 _IS_TUNING = bool(os.environ.get("FORETUNE_SESSION"))
-_WATCHED = ("torch", "torch._dynamo", "triton", "foretune")
+_COMPILERS = ("triton", "torch._inductor.compile_fx")
+_WATCHED = ("torch", "torch._dynamo", "foretune", *_COMPILERS)
 
 
 class _AfterImports:
@@ -51,7 +52,7 @@ class _AfterImports:
 
 def _start() -> bool:
     """Do what the imports so far call for, and say whether that is all there will be to do."""
-    if not (_IS_TUNING or "triton" in sys.modules):
+    if not (_IS_TUNING or any(name in sys.modules for name in _COMPILERS)):
         return False
     if importlib.util.find_spec("foretune") is None:
         print(f"warning: {sys.executable} has no Foretune, so its Triton kernels are left as they are", file=sys.stderr)
@@ -60,7 +61,7 @@ def _start() -> bool:
         from foretune.autotune.drivers.program.tuner import start
 
         start()
-        return False
+        return True
     import foretune
 
     foretune.patch_triton()

@@ -1,0 +1,1 @@
+"""The choices that `torch.compile` would make by timing."""

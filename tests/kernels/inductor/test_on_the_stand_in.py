@@ -1,0 +1,198 @@
+"""Inductor's Triton kernels, with the interpreter's values and scripted times."""
+
+import importlib
+import json
+import os
+import subprocess
+import sys
+import warnings
+from collections import defaultdict
+from dataclasses import replace
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+
+triton = pytest.importorskip("triton")
+
+import foretune  # noqa: E402
+from foretune.autotune.cli import main  # noqa: E402
+from foretune.autotune.drivers.program.command import environment_for  # noqa: E402
+from foretune.autotune.targets.base import DeviceProblem  # noqa: E402
+from foretune.kernels.configs.config_file import save_entries  # noqa: E402
+from foretune.kernels.inductor import hooks  # noqa: E402
+from support import pretend_gpu, pretend_inductor  # noqa: E402
+from support import user_kernels as user  # noqa: E402
+from support.recording_driver import H100  # noqa: E402
+from support.tuning import loopback_only, saved  # noqa: E402
+
+X = torch.arange(256.0) - 100
+
+
+def cost(knobs):
+    """The fastest is a config that only coordinate descent would reach."""
+    return 10 + abs(knobs.get("XBLOCK", knobs.get("BLOCK")) - 64) + (knobs["num_warps"] != 2)
+
+
+@pytest.fixture
+def kernels(monkeypatch, tmp_path):
+    """The name and constants of each kernel that Inductor has compiled."""
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "inductor"))
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "triton"))
+    monkeypatch.setattr(DeviceProblem, "timer", lambda subject: user.ScriptedTimer(cost))
+    with user.patched(), pretend_inductor.inductor_on_the_stand_in() as compiled:
+        yield compiled
+
+
+def blocks_of(kernels):
+    blocks = [constants["XBLOCK"] for _, constants in kernels]
+    kernels.clear()
+    return blocks
+
+
+def scaled(x):
+    return x.relu() * 3
+
+
+def test_generated_kernel_is_tuned_despite_warm_caches_and_only_the_winner_is_compiled(
+    kernels, compiled, tuning, config_dir, capsys
+):
+    with pytest.warns(foretune.ForetuneWarning, match="Inductor's untimed default") as caught:
+        compiled(scaled, X)
+    assert (len(blocks_of(kernels)), sum(w.category is foretune.ForetuneWarning for w in caught)) == (1, 1)
+    with (
+        foretune.mode("strict"),
+        pytest.raises(foretune.NotTunedError, match=r"no valid entry for inductor\.pointwise"),
+    ):
+        compiled(scaled, X)
+
+    with tuning():
+        compiled(scaled, X)
+    [entry] = saved(config_dir)
+    assert (entry.problem.sizes, entry.config) == ("xnumel=256", {"XBLOCK": 64, "num_warps": 2, "num_stages": 1})
+    kernels.clear()
+    compiled(scaled, X)
+    assert blocks_of(kernels) == [64]
+
+    # An unrelated edit changes the kernel's name and number, and not its key.
+    with foretune.mode("strict"):
+        compiled(lambda other, x: (other @ other, scaled(x)), torch.eye(2).double(), X)
+    assert blocks_of(kernels) == [64]
+
+    assert main(["show", "--device", "cpu"]) == main(["check", str(config_dir)]) == 0
+    assert "mul_relu" in capsys.readouterr().out
+
+    save_entries(config_dir, H100, [replace(entry, config=entry.config | {"XBLOCK": 32}, compiler="torch 2.0")])
+    with foretune.mode("strict"):
+        compiled(scaled, X)
+    assert (blocks_of(kernels), main(["check", str(config_dir)])) == ([32], 1)
+    with tuning(missing=True, trials=2):
+        compiled(scaled, X)
+    assert main(["check", str(config_dir)]) == 0
+
+
+def test_candidate_with_wrong_values_is_rejected(kernels, compiled, tuning, config_dir):
+    run = pretend_inductor.Interpreted.run
+
+    def skipping_a_block(kernel, x, *rest):
+        run(kernel, x - (rest[-1] == 64), *rest)
+
+    with mock.patch.object(pretend_inductor.Interpreted, "run", skipping_a_block), tuning():
+        compiled(scaled, X)
+    assert (saved(config_dir)[0].config["XBLOCK"], "rejected (wrong)" in tuning.said) == (32, True)
+
+
+def test_entry_for_a_dynamic_size_serves_the_others(kernels, compiled, tuning):
+    with tuning():
+        compiled(scaled, X, dynamic=True)
+    kernels.clear()
+    with foretune.mode("strict"):
+        compiled(scaled, torch.randn(1000), dynamic=True)
+    assert blocks_of(kernels) == [64]
+
+
+@pytest.mark.parametrize("make", [user.autotuned, lambda: user.define(space={"BLOCK": [32, 64, 128]}, inputs=None)])
+def test_users_kernel_in_a_graph_is_tuned_at_each_size_that_it_meets(make, kernels, tuning, config_dir):
+    kernel = make()
+
+    def double(x):
+        out = torch.empty_like(x)
+        kernel[user.grid](x, out, len(x), FAULT=0)
+        return out
+
+    def run():
+        torch.compiler.reset()
+        function = torch.compile(double, fullgraph=True, dynamic=True)
+        assert all(torch.equal(function(X[:size].clone()), 2 * X[:size]) for size in (100, 200))
+
+    with tuning():
+        run()
+    assert [(entry.problem.shape[0], entry.config["BLOCK"]) for entry in saved(config_dir)] == [(100, 64), (200, 64)]
+    kernels.clear()
+    with foretune.mode("strict"):
+        run()
+    assert {constants["BLOCK"] for _, constants in kernels} == {64}
+
+
+def test_timing_by_any_other_path_is_an_error_that_names_the_kernel(kernels):
+    """A graph that was compiled while nothing was patched has kernels that time at their first launch."""
+    foretune.unpatch_triton()
+    code = torch._inductor.utils.get_code(torch.compile(scaled, mode="max-autotune-no-cudagraphs"), X)[0]
+    module = torch._inductor.codecache.PyCodeCache.load(code)
+    foretune.patch_triton()
+    with foretune.mode("strict"):
+        with pytest.raises(foretune.NotTunedError, match="Inductor times triton_poi_fused_mul_relu_0"):
+            module.call([X.clone()])
+        with pytest.raises(foretune.NotTunedError, match=r"Triton times support\.user_kernels\.double"):
+            user.autotuned()._bench(X, X.clone(), len(X), config=user.blocks(32)[0], grid=user.grid)
+
+
+def test_unknown_torch_is_left_alone_with_one_warning_or_in_strict_mode_an_error(kernels, monkeypatch):
+    compiler, selector = sys.modules["torch._inductor.compile_fx"], torch._inductor.select_algorithm
+    monkeypatch.setattr(compiler, "compile_fx", lambda: "torch's")
+    monkeypatch.delattr(selector.AlgorithmSelectorCache, "get_inputs")
+    for name in ("internals", "generated", "templates"):
+        monkeypatch.delitem(sys.modules, f"foretune.kernels.inductor.{name}")
+        monkeypatch.delattr(importlib.import_module("foretune.kernels.inductor"), name)
+    hooks._hook()
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        assert [compiler.compile_fx(), compiler.compile_fx()] == ["torch's"] * 2
+    assert ["get_inputs has changed" in str(warning.message) for warning in caught] == [True]
+    with foretune.mode("strict"), pytest.raises(foretune.NotTunedError, match="unknown to us"):
+        compiler.compile_fx()
+
+
+def test_two_ranks_tune_a_training_step_and_serve_it_with_the_scripted_winners(
+    config_dir, tmp_path, monkeypatch, capfd
+):
+    program = Path(__file__).parents[2] / "programs" / "compiled_model.py"
+    command = [*loopback_only(), sys.executable, pretend_gpu.__file__, sys.executable, os.fspath(program)]
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "inductor"))
+
+    monkeypatch.setenv("PRETEND_GPU_LOG", str(log := tmp_path / "launches"))
+
+    def take_launches():
+        launches = [json.loads(line) for line in log.read_text().splitlines()]
+        log.unlink()
+        return launches
+
+    assert main(["tune", "--trials", "3", "--", *command, str(tmp_path / "first")]) == 0, "".join(capfd.readouterr())
+    timed = [launch for launch in take_launches() if launch["timed"]]
+    kinds = ("mm", "pointwise", "persistent_reduction", "flex_attention", "flex_attention_backward")
+    assert {entry.problem.op for entry in saved(config_dir)} == {f"inductor.{kind}" for kind in kinds}
+    # Each block of queries sees one block of keys in the program's mask, and both in the one that Inductor makes up.
+    assert {launch["blocks"] for launch in timed if "blocks" in launch} == {2}
+
+    fastest = {}
+    for launch in sorted(timed, key=lambda each: -pretend_gpu.scripted_time(each["kernel"], each["settings"])):
+        fastest[launch["kernel"]] = launch["settings"]
+    strict = environment_for(command) | {"FORETUNE_MODE": "strict"}
+    subprocess.run([*command, tmp_path / "second"], env=strict, check=True)
+    by_rank = defaultdict(list)
+    for launch in take_launches():
+        by_rank[launch["pid"]].append((launch["kernel"], launch["settings"], launch["timed"]))
+    first, second = by_rank.values()
+    assert first == second
+    assert len(first) >= 6
+    assert all(settings in fastest.values() and not is_timed for _, settings, is_timed in first)
