@@ -3,6 +3,8 @@
 import json
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
+import torch
+
 from foretune.autotune.measure.crowding import Crowding
 from foretune.autotune.measure.race import CLEARLY_SLOWER, TORCH, Leader, first_look, race, ranked, torch_wins
 from foretune.autotune.measure.rematch import PAUSES_S, TORCH_IN_REACH, Race, Series
@@ -24,6 +26,9 @@ class Measurer:
     """Making one opens `subject`. `mark(name)` is called before each step, so that a failure can be blamed."""
 
     def __init__(self, subject: DeviceProblem, mark: Callable[[str], None]) -> None:
+        if subject.device.type == "cuda":
+            torch.cuda.set_device(subject.device)
+            torch.cuda.empty_cache()
         subject.open()
         self._subject, self._mark, self._timer = subject, mark, subject.timer()
         self._samplers: dict[str, Sampler] = {}

@@ -50,9 +50,6 @@ class Attempts:
         raise StepError(failure, self._step)
 
     def open(self) -> None:
-        if self.subject.device.type == "cuda":
-            torch.cuda.set_device(self.subject.device)
-            torch.cuda.empty_cache()
         try:
             self.measurer = self.attempt(Measurer, self.subject, self._mark, step=OPEN)
         except StepError as error:

@@ -84,7 +84,7 @@ class RunFolder:
                 if self.path.is_symlink() or not mark.read().startswith(_MARK):
                     return False
                 _empty(self.path, os.fstat(mark.fileno()).st_uid)
-        except (OSError, ValueError):
+        except OSError:
             return False
         with contextlib.suppress(OSError):  # With the mark closed, or NFS would keep it.
             (self.path / _MARK_FILE).unlink()
@@ -103,7 +103,7 @@ class RunFolder:
                 raise
             except OSError:  # The file system has no locks.
                 pass
-        return open(descriptor, "r+")
+        return open(descriptor, "r+", errors="replace")
 
 
 def in_cache(run: str) -> RunFolder:

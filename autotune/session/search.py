@@ -82,6 +82,10 @@ class _Search:
         )
 
     def _search(self) -> None:
+        # A new process may never choose these again, so they would be missing from the study and from the file.
+        for step, failure in self._task.deaths.items():
+            if step.startswith("{") and self._trials.name_of(json.loads(step)) and step not in self._trials.failures():
+                self._trials.add(step, failure)
         self._drop_rejected()
         if self._needs_only_checking():
             self._extend(budget.COARSE_TRIALS)

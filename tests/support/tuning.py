@@ -17,7 +17,7 @@ from foretune.kernels.configs.config_file import read_config_file
 TUNE_SCRIPTED = ("tune", "--device", "cpu", "--import", "support.scripted", "--op", "scripted")
 
 
-class _EndedProcess(BaseException):
+class EndedProcess(BaseException):
     pass
 
 
@@ -29,7 +29,7 @@ class StepsInMemory(StepFile):
         self.step = Step(name)
 
     def end_process(self, failure):
-        raise _EndedProcess(failure, self.step.name)
+        raise EndedProcess(failure, self.step.name)
 
 
 class _NoWorker:
@@ -40,7 +40,7 @@ class _NoWorker:
     def run(self, request):
         try:
             yield from request(StepsInMemory())
-        except _EndedProcess as ending:
+        except EndedProcess as ending:
             raise StepError(*ending.args) from None
 
 

@@ -236,7 +236,7 @@ class Agenda:
             rivals = {problem: configs for kind in due for problem, configs in learner.comparisons(kind).items()}
             self._uncompared = Counter(problem.kind for problem in rivals)
             for kind in due:
-                if kind not in self._uncompared:
+                if kind not in self._uncompared and budget.now() < self._request.deadline:
                     self._save_rule(kind)
             yield from self._each(rivals, lambda problem: {"rivals": rivals[problem]})  # noqa: B023
             added = [problem for kind in kinds for problem in self._sizes_to_add(kind)]

@@ -2,6 +2,7 @@
 
 import pytest
 
+from foretune.kernels.configs.config_file import read_config_file
 from support.tuning import saved
 
 pytestmark = pytest.mark.usefixtures("in_process")
@@ -149,3 +150,14 @@ def test_noisy_device_is_warned_of(script, tune, noise, is_warned):
 def test_remark_reaches_the_user(script, tune):
     script.write({1: 1}, remark="checked against the default config")
     assert "note: scripted: checked against the default config" in tune().err
+
+
+def test_config_that_ends_the_worker_is_on_record_though_the_search_never_returns_to_it(script, tune, config_dir):
+    faults = {f"verify {block}": "illegal" for block in range(2, 1000, 2)}
+    script.write({block: 10 + abs(block - 700) for block in range(1, 1000)}, faults=faults)
+    failures = tune("--trials", 20).result["failures"]
+    crashers = {int(block) for block in script.blocks("verify") if f"verify {block}" in faults}
+    assert len(crashers) > 1
+    assert {each["config"]["block"] for each in failures} == crashers
+    (path,) = config_dir.glob("*.json")
+    assert {each.config["block"] for each in read_config_file(path).rejections} == crashers

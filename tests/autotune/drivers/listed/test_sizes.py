@@ -219,6 +219,16 @@ class TestBudget:
         assert (ended[0], ended[-1]) == (False, True)
         assert the_file(config_dir).rules[KEY].times == file.rules[KEY].times
 
+    def test_rules_that_need_no_timing_are_not_fitted_past_the_deadline(self, script, tune, config_dir, monkeypatch):
+        script.write({1: 10})
+        problems = (*shapes(1, 2), "--dtype", "all")
+        tune(*problems)
+        file = the_file(config_dir)
+        file.path.write_bytes(render_config_file(replace(file, rules={})))
+        monkeypatch.setattr(budget, "now", lambda: 100 * len(the_file(config_dir).rules))
+        assert "rules not learned (2)" in tune(*problems, "--budget", "1m").err
+        assert len(the_file(config_dir).rules) == 1
+
     def test_missing_finishes_a_coarse_entry(self, tune, config_dir):
         tune("--budget", "11s")
         assert saved(config_dir)[0].is_coarse

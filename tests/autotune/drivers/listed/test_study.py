@@ -1,6 +1,7 @@
 """A problem's stored study is the record of its trials, and a later run goes on from it."""
 
 import optuna
+import pytest
 import torch
 from optuna.storages import JournalStorage
 from optuna.storages.journal import JournalFileBackend
@@ -13,7 +14,7 @@ from foretune.kernels.backends import backend_named
 from foretune.kernels.folders import cache_folder
 from foretune.kernels.problem import Problem
 from support.scripted import ScriptedProblem, ScriptedSpec
-from support.tuning import StepsInMemory
+from support.tuning import EndedProcess, StepsInMemory
 
 PROBLEM, CPU = Problem("scripted", "float32", (100,)), torch.device("cpu")
 
@@ -71,3 +72,14 @@ def test_leader_that_fails_beside_a_candidate_takes_the_blame(script):
     script.write({1: [10, 10, 10, float("nan")], 2: 20})
     outcome = tune()
     assert (outcome.entry.config, [config for config, _ in outcome.failures]) == ({"block": 2}, [{"block": 1}])
+
+
+def test_gpu_that_a_fault_has_spoilt_ends_the_worker_and_not_every_later_problem(script, monkeypatch):
+    def spoilt(device):
+        raise RuntimeError("CUDA error: an illegal memory access was encountered")
+
+    script.write({1: 10})
+    monkeypatch.setattr(torch.cuda, "set_device", spoilt)
+    subject = ScriptedProblem(ScriptedSpec(), PROBLEM, backend_named("cpu").identify(CPU), torch.device("cuda", 0))
+    with pytest.raises(EndedProcess, match="illegal access"):
+        tune_problem(TuningTask(PROBLEM, "run"), lambda mark: subject, StepsInMemory())
