@@ -35,8 +35,13 @@ def print_text(text: str) -> None:
     print("\n".join(map(_printable, text.split("\n"))))
 
 
+def say(value: object) -> None:
+    """Print one line to stderr. In a program, `warnings` would not do, as they may have been turned into errors."""
+    print(plain(value), file=sys.stderr, flush=True)
+
+
 def print_warning(value: object) -> None:
-    print(f"warning: {plain(value)}", file=sys.stderr)
+    say(f"warning: {value}")
 
 
 def print_json(value: object) -> None:

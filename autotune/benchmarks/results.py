@@ -2,7 +2,6 @@
 
 import math
 import statistics
-import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -136,10 +135,6 @@ def formatted(value: float | str, unit: Unit) -> str:
         return value
     number = f"{value:.0f}" if abs(value) >= 1000 else f"{value:.3g}"
     return {"share": f"{value:.1%}", "ratio": f"{value:.2f}x", "seconds": f"{number} s", "count": number}[unit]
-
-
-def note(text: str) -> None:
-    print(text, file=sys.stderr, flush=True)
 
 
 def _unit_of(figure: str) -> Unit:

@@ -11,9 +11,9 @@ import torch
 
 from foretune.autotune import arguments
 from foretune.autotune.benchmarks.harness import Bench
-from foretune.autotune.benchmarks.results import SUITES, Row, formatted, note, row_table, title
+from foretune.autotune.benchmarks.results import SUITES, Row, formatted, row_table, title
 from foretune.autotune.benchmarks.suites import models, ops
-from foretune.autotune.tables import print_json, print_line, print_table
+from foretune.autotune.tables import print_json, print_line, print_table, say
 from foretune.kernels.backends import parse_device
 from foretune.kernels.config import Shape
 from foretune.kernels.errors import ForetuneError, UsageError, unknown
@@ -57,7 +57,7 @@ def run(args: argparse.Namespace) -> int:
     try:
         for row in suite.measure(bench):
             rows.append(row)
-            note(f"measured {title(row)}")
+            say(f"measured {title(row)}")
     except BaseException:
         if rows and not args.json:
             print_table(*row_table(rows), f"{heading} (unfinished)")
@@ -78,7 +78,7 @@ def run(args: argparse.Namespace) -> int:
         from foretune.autotune.benchmarks.plot import draw
 
         draw(suite.chart, rows, heading, picture)
-        note(f"wrote {picture}")
+        say(f"wrote {picture}")
     return 0
 
 

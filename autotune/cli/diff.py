@@ -3,7 +3,6 @@
 import argparse
 import contextlib
 import math
-import sys
 from collections import Counter
 from dataclasses import asdict
 from pathlib import Path
@@ -12,15 +11,7 @@ from typing import Any, NamedTuple
 from foretune.autotune.review.figures import format_time, format_winner, problem_columns, ratio, time_in_force
 from foretune.autotune.review.files import expand, read_configs, warn_of_faults
 from foretune.autotune.review.rules import diff_rules
-from foretune.autotune.tables import (
-    markdown_table,
-    markdown_text,
-    plain,
-    print_json,
-    print_line,
-    print_table,
-    print_text,
-)
+from foretune.autotune.tables import markdown_table, markdown_text, print_json, print_line, print_table, print_text, say
 from foretune.kernels.configs.config_file import ConfigFile, read_config_file
 from foretune.kernels.configs.entry import Entry, entry_fields
 from foretune.kernels.configs.fields import kind_fields, problem_fields
@@ -83,7 +74,7 @@ def run(args: argparse.Namespace) -> int:
         for old, new in pairs:
             _print_diff(old, new, args.markdown)
     for failure in failures:
-        print(plain(failure), file=sys.stderr)
+        say(failure)
     return 1 if failures else 0
 
 

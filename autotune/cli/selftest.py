@@ -1,7 +1,6 @@
 """`foretune selftest`."""
 
 import argparse
-import sys
 from collections import Counter
 from dataclasses import asdict
 
@@ -9,7 +8,7 @@ from foretune.autotune import arguments
 from foretune.autotune.processes.jobs import Ended, run_jobs
 from foretune.autotune.selftest.checks import Outcome
 from foretune.autotune.selftest.run import ops_to_check, processes_for, selftest_jobs, tally
-from foretune.autotune.tables import print_json, print_line, print_table
+from foretune.autotune.tables import print_json, print_line, print_table, say
 from foretune.kernels.backends import parse_device, require_backend
 
 
@@ -29,7 +28,7 @@ def run(args: argparse.Namespace) -> int:
             if finding.status == "failed":
                 outcomes.append(Outcome(op, dtype, "", "the rest", "failed", finding.cause))
             has_failed = any((o.op, o.dtype, o.status) == (op, dtype, "failed") for o in outcomes)
-            print(f"{job.name}: {'FAILED' if has_failed else 'ok'}", file=sys.stderr, flush=True)
+            say(f"{job.name}: {'FAILED' if has_failed else 'ok'}")
     model, counts = require_backend(device).identify(device), Counter(outcome.status for outcome in outcomes)
     if args.json:
         print_json({"device": asdict(model), **tally(outcomes)})

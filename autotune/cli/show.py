@@ -84,8 +84,7 @@ def _print_entries(found: list[tuple[Entry, Path, dict[str, str]]], selection: S
 
 
 def _row(entry: Entry, state: str) -> list[str]:
-    spec = find_spec(entry.problem.op) if state in ("current", "stale") else None
-    return [*figures.entry_row(entry, spec.bytes_moved(entry.problem) if spec else None), state, _stands_for(entry)]
+    return [*figures.entry_row(entry, state in ("current", "stale")), state, _stands_for(entry)]
 
 
 def _stands_for(entry: Entry) -> str:
@@ -121,13 +120,13 @@ def _choice_fields(problem: Problem, choice: Choice[Knobs], model: DeviceModel) 
     if entry := choice.entry:
         fields |= {"entry": entry_fields(entry), **_state(entry, model)}
     if isinstance(entry, RuleEntry):
-        order = ["torch" if config is None else figures.format_config(Entry(problem, config)) for config in entry.order]
+        order = ["torch" if config is None else figures.format_config(config) for config in entry.order]
         fields |= {"order": order, "range": entry.tuned_range and str(entry.tuned_range)}
     return fields
 
 
 def _print_choice(problem: Problem, choice: Choice[Knobs], fields: dict[str, Any]) -> None:
-    lines = {"config": figures.format_config(Entry(problem, choice.config)) or "-"}
+    lines = {"config": figures.format_config(choice.config) or "-"}
     lines["source"] = f"{choice.source} ({choice.reason})"
     if choice.source != "none":
         lines["runs"] = "torch" if choice.uses_torch else "our kernel"

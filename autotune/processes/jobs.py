@@ -1,9 +1,9 @@
 """A list of jobs on a few child processes, so that a crash costs one job and a deadline is really kept."""
 
+import contextlib
 import math
-import queue
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from functools import partial
 from time import monotonic
@@ -46,45 +46,34 @@ def run_jobs(
 
     `deadline` is on `time.monotonic`'s clock.
     """
-    pending, supervisors = list(jobs), [Supervisor(imports) for _ in range(processes)]
-    running: dict[Supervisor, ChildJob] = {}
-    arrivals: queue.SimpleQueue[tuple[Supervisor, object]] = queue.SimpleQueue()
-
-    def arrive(supervisor: Supervisor, finding: object) -> None:
-        arrivals.put((supervisor, finding))
-
+    pending, idle = list(jobs), [Supervisor(imports) for _ in range(processes)]
+    running: dict[Future[object], tuple[ChildJob, Supervisor, Iterator[object]]] = {}
     # A child ends with the thread that started it, and a pool's threads last until it is shut down.
-    with ThreadPoolExecutor(processes) as threads:
-        try:
-            while (pending or running) and (left_s := deadline - monotonic()) > 0:
-                for supervisor in supervisors:
-                    blocked = any(job.exclusive for job in running.values())
-                    ready = next((job for job in pending if not (job.exclusive and blocked)), None)
-                    if ready and supervisor not in running:
-                        pending.remove(ready)
-                        running[supervisor], forward = ready, partial(arrive, supervisor)
-                        threads.submit(_supervise, supervisor, ready, forward).add_done_callback(forward)
-                try:
-                    supervisor, finding = arrivals.get(timeout=min(left_s, _POLL_S))
-                except queue.Empty:
-                    continue
-                if isinstance(finding, Future):
-                    yield running.pop(supervisor), finding.result()
+    with ThreadPoolExecutor(processes) as threads, contextlib.ExitStack() as stack:
+        for supervisor in idle:
+            stack.callback(supervisor.close, limit_s=1)
+        while (pending or running) and (left_s := deadline - monotonic()) > 0:
+            for job in list(pending):
+                if idle and not (job.exclusive and any(other.exclusive for other, *_ in running.values())):
+                    pending.remove(job)
+                    findings = _findings(job, supervisor := idle.pop())
+                    running[threads.submit(next, findings)] = job, supervisor, findings
+            for future in wait(running, min(left_s, _POLL_S), FIRST_COMPLETED).done:
+                job, supervisor, findings = running.pop(future)
+                yield job, (finding := future.result())
+                if isinstance(finding, Ended):
+                    idle.append(supervisor)
                 else:
-                    yield running[supervisor], finding
-            yield from ((job, Ended("out of time")) for job in running.values())
-        finally:
-            for supervisor in supervisors:
-                supervisor.close(limit_s=1)
+                    running[threads.submit(next, findings)] = job, supervisor, findings
+        yield from ((job, Ended("out of time")) for job, *_ in running.values())
 
 
-def _supervise(supervisor: Supervisor, job: ChildJob, on_finding: Callable[[object], None]) -> Ended:
+def _findings(job: ChildJob, supervisor: Supervisor) -> Iterator[object]:
     try:
-        for finding in supervisor.run(partial(_run_in_child, job, _SILENCE_LIMIT_S)):
-            on_finding(finding)
+        yield from supervisor.run(partial(_run_in_child, job, _SILENCE_LIMIT_S))
+        yield Ended("done")
     except StepError as error:
-        return Ended("failed", ": ".join(filter(None, [error.step, error.failure.cause])))
-    return Ended("done")
+        yield Ended("failed", ": ".join(filter(None, [error.step, error.failure.cause])))
 
 
 def _run_in_child(job: ChildJob, limit_s: float, steps: StepFile) -> Iterator[object]:

@@ -11,8 +11,9 @@ import torch
 from foretune.autotune.benchmarks.harness import Case
 from foretune.autotune.processes.jobs import ChildJob
 from foretune.autotune.qualify import program, work
-from foretune.autotune.qualify.progress import Progress, digest
+from foretune.autotune.qualify.progress import Progress
 from foretune.autotune.selftest.run import selftest_jobs
+from foretune.autotune.session.folder import digest
 from foretune.kernels.dtypes import dtype_name
 from foretune.kernels.ops import Op
 from foretune.kernels.ops.activations import ACTIVATIONS
@@ -69,7 +70,7 @@ def plan(progress: Progress, example: Path, scratch: Path) -> list[list[Step]]:
             yield ChildJob(f"compiling {case} from config {start}", run)
 
     def tuning(title: str, some: Sequence[Case]) -> Step:
-        name = f"tuning {title} ({digest(str(sorted(map(str, some))).encode())})"
+        name = f"tuning {title} ({digest(sorted(map(str, some)))})"
         run = partial(work.tune, some, scratch, [f"--out={progress.data_folder}", *options])
         return Step([ChildJob(name, run)], 15 + 7 * len(some))
 

@@ -1,6 +1,5 @@
 """What a qualifying run knows: its device, its folder, and what each job has found, now or in an earlier run."""
 
-import hashlib
 import itertools
 import json
 import os
@@ -16,6 +15,7 @@ import foretune
 from foretune.autotune.arguments import locate_module
 from foretune.autotune.benchmarks.harness import Bench
 from foretune.autotune.processes.jobs import Ended
+from foretune.autotune.session.folder import digest
 from foretune.kernels.errors import UsageError
 
 SIGNATURE = "Written by Foretune's qualifying script, which replaces this file as it goes on."
@@ -42,7 +42,7 @@ class Progress:
             "rehearsal": self.is_rehearsal,
             "torch": str(torch.__version__),
             "compiler": bench.backend.compiler(),
-            "kernels": digest(b"".join(map(Path.read_bytes, sources))),
+            "kernels": digest([*map(Path.read_bytes, sources)]),
         }
         self.jobs = self._earlier_jobs()
         self._ended = {name for name, job in self.jobs.items() if job["status"] == "done"}
@@ -88,7 +88,3 @@ class Progress:
 
 def item_of(job_name: str) -> str:
     return job_name.split()[0]
-
-
-def digest(content: bytes) -> str:
-    return hashlib.sha256(content).hexdigest()[:12]

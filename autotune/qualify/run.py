@@ -17,13 +17,13 @@ import torch
 import foretune
 from foretune.autotune import arguments
 from foretune.autotune.benchmarks.harness import Bench
-from foretune.autotune.benchmarks.results import note, row_table
+from foretune.autotune.benchmarks.results import row_table
 from foretune.autotune.processes.jobs import Ended, run_jobs
 from foretune.autotune.qualify import report
 from foretune.autotune.qualify.plan import Step, plan
 from foretune.autotune.qualify.progress import Found, Progress, item_of
 from foretune.autotune.selftest.run import ops_to_check, processes_for
-from foretune.autotune.tables import plain, print_line, print_table
+from foretune.autotune.tables import print_line, print_table, say
 from foretune.kernels.backends import parse_device
 from foretune.kernels.configs.atomic import update_file
 from foretune.kernels.configs.config_file import ConfigFile, check_can_save, render_config_file
@@ -51,10 +51,10 @@ def main(program: Path, started: float, argv: Sequence[str] | None = None) -> in
         with tempfile.TemporaryDirectory(prefix="foretune-qualify-", ignore_cleanup_errors=True) as scratch:
             found = _qualify(args, Path(scratch), started)
     except (ForetuneError, OSError) as error:
-        note(f"error: {plain(error)}")
+        say(f"error: {error}")
         return 2 if isinstance(error, UsageError) else 1
     except KeyboardInterrupt:
-        note(f"interrupted; what was finished is in {args.out}")
+        say(f"interrupted; what was finished is in {args.out}")
         return 130
     for table in ("goals", "items", "families"):
         print_table(*row_table(found[table]))
@@ -92,7 +92,7 @@ def _qualify(args: argparse.Namespace, scratch: Path, started: float) -> Found:
             for name in _run_round(steps, progress, time.monotonic() + share * (end - time.monotonic())):
                 job, elapsed = progress.jobs[name], time.monotonic() - started
                 if item_of(name) not in ("compiling", "space") or job["cause"]:  # Those are hundreds.
-                    note(plain(f"[{elapsed:4.0f} s] {name}: {job['status']} {job['cause']}".strip()))
+                    say(f"[{elapsed:4.0f} s] {name}: {job['status']} {job['cause']}".strip())
                 if elapsed > found["elapsed_s"] + _SAVING_SECONDS:
                     found = save()
     finally:

@@ -13,7 +13,7 @@ from matplotlib.axis import Axis
 from matplotlib.figure import Figure, SubFigure
 from matplotlib.ticker import EngFormatter, NullLocator
 
-from foretune.autotune.review.figures import format_range, kept_configs
+from foretune.autotune.review.figures import format_config, format_range
 from foretune.autotune.review.report import speed_up, winners
 from foretune.kernels.catalog import find_spec
 from foretune.kernels.config import STRATEGIES, Shape
@@ -151,7 +151,7 @@ def _draw_kept(figure: SubFigure, rule: SizeRule, table: Mapping[Shape, Times]) 
     varying = [axis for axis, low in enumerate(span.lows) if low < span.highs[axis]]
     names = dict(enumerate(rule.key.axes or (spec.axes if (spec := find_spec(rule.key.op)) else ())))
     sizes = [min(max(math.prod(shape[axis] for axis in varying), 1), 1e30) for shape in table]
-    panels, labels = figure.subplots(1, 2), [*kept_configs(rule), "torch"]
+    panels, labels = figure.subplots(1, 2), [*map(format_config, rule.configs), "torch"]
     for axes, rows in zip(panels, (table.values(), map(slowdowns, table.values())), strict=True):
         axes.set_prop_cycle(color=_COLOURS, marker=list("osD^vP<>"))
         for label, column in zip(labels, zip(*rows, strict=True), strict=True):

@@ -9,10 +9,10 @@ from statistics import geometric_mean
 from typing import Any
 
 from foretune.autotune.review.figures import (
+    format_config,
     format_ratio,
     format_time,
     format_winner,
-    kept_configs,
     problem_columns,
     ratio,
 )
@@ -108,7 +108,7 @@ def as_markdown(file: ConfigFile, charts: Mapping[str, Sequence[str]]) -> str:
                 [rule.key.at(shape).sizes, *("fails" if x == math.inf else format_ratio(x) for x in slowdowns(row))]
                 for shape, row in sorted(rule.times.items())
             ]
-            blocks.append(markdown_table((rule.key.types, *kept_configs(rule)), rows))
+            blocks.append(markdown_table((rule.key.types, *map(format_config, rule.configs)), rows))
     return "\n\n".join(blocks)
 
 

@@ -18,10 +18,9 @@ from foretune.autotune.review.figures import ENTRY_HEADERS, RULE_HEADERS, entry_
 from foretune.autotune.session import budget
 from foretune.autotune.session.task import TuningOutcome, outcome_fields
 from foretune.autotune.session.workload import counted, print_workload, workload_fields
-from foretune.autotune.tables import plain, print_json, print_line, print_table
+from foretune.autotune.tables import print_json, print_line, print_table, say
 from foretune.kernels.config import DeviceModel
 from foretune.kernels.configs.config_file import read_config_file
-from foretune.kernels.configs.entry import Entry
 from foretune.kernels.configs.fields import kind_fields, problem_fields
 from foretune.kernels.configs.rule import SizeRule, rule_fields
 from foretune.kernels.errors import FileError
@@ -33,12 +32,6 @@ _TOO_NOISY = 0.10
 _TOO_CROWDED = 0.25
 _KERNEL_HEADERS = ("kernel", "problems", "vs default", "rejected configs", "not tuned")
 
-
-def say(text: object) -> None:
-    """Print one line to stderr. In a program, `warnings` would not do, as they may have been turned into errors."""
-    print(plain(text), file=sys.stderr, flush=True)
-
-
 say_once = functools.cache(say)
 
 
@@ -46,22 +39,22 @@ class Progress:
     """Says how each task ended. `resumed` counts the problems that an interrupted run has finished."""
 
     def __init__(self, deadline: float, resumed: int) -> None:
-        self._deadline, self._warnings, self.done = deadline, {""}, resumed
+        self._deadline, self._warnings, self._done = deadline, {""}, resumed
         if resumed:
             say(f"resuming an interrupted run: {resumed} done")
 
-    def line(self, outcome: TuningOutcome, total: int | None = None) -> str:
-        """The line for an outcome that has just come. Any new warning of its device is said at once."""
+    def show(self, outcome: TuningOutcome, total: int | None = None) -> None:
+        """`total` is how many tasks are known so far. A device's warning is said only once."""
         if outcome.warning not in self._warnings:
             self._warnings.add(outcome.warning)
             say(f"warning: {outcome.warning}")
-        self.done += 1
-        line = f"[{self.done}{f'/{total}' if total else ''}] {outcome.problem}: {_status(outcome)}"
+        self._done += 1
+        line = f"[{self._done}{f'/{total}' if total else ''}] {outcome.problem}: {_status(outcome)}"
         if outcome.entry:
-            line += f", {format_config(outcome.entry)}, {_gain([outcome])} vs default"
+            line += f", {format_config(outcome.entry.config)}, {_gain([outcome])} vs default"
         if outcome.trials:
             line += f" ({counted(outcome.trials, 'config')} in {outcome.seconds:.1f} s)"
-        return line + (f" ({max(self._deadline - budget.now(), 0):.0f} s left)" if self._deadline < math.inf else "")
+        say(line + (f" ({max(self._deadline - budget.now(), 0):.0f} s left)" if self._deadline < math.inf else ""))
 
 
 @dataclass
@@ -135,7 +128,7 @@ def _print_tables(results: Results, by_kernel: bool) -> None:
         for outcome in results.outcomes:
             kernels[outcome.problem.op].append(outcome)
         print_table(_KERNEL_HEADERS, [_kernel_row(*pair) for pair in kernels.items()], title)
-    elif rows := [[*entry_row(each.entry, each.bytes_moved), _status(each)] for each in tuned if each.entry]:
+    elif rows := [[*entry_row(each.entry), _status(each)] for each in tuned if each.entry]:
         print_table((*ENTRY_HEADERS, "entry"), rows, title)
     if results.rules and not by_kernel:
         print_table(RULE_HEADERS, [*map(rule_row, results.rules)], "rules for other sizes")
@@ -207,7 +200,7 @@ def _rejections(outcomes: Sequence[TuningOutcome]) -> Iterator[str]:
     for outcome in outcomes:
         for config, failure in outcome.failures:
             if failure.kind != "dropped":  # That is routine.
-                case = f"{format_config(Entry(outcome.problem, config))} at {outcome.problem.types}"
+                case = f"{format_config(config)} at {outcome.problem.types}"
                 alike[outcome.problem.op, failure.kind].setdefault(f"{case} {outcome.problem.sizes}", failure)
     for (op, kind), cases in alike.items():
         case, first = next(iter(cases.items()))

@@ -76,7 +76,6 @@ class _Search:
             trials=self._trials.count(),
             failures=tuple((json.loads(name), failure) for name, (_, failure) in failures.items()),
             rejections=rejections_of(subject, failures),
-            bytes_moved=subject.bytes_moved(),
             remark=outcome.remark or subject.remark(),
             warning=self._trials.journal.warning,
         )
@@ -102,7 +101,7 @@ class _Search:
     def _needs_only_checking(self) -> bool:
         """After an edit the entry's config is likely still good. A few others run too, as witnesses and rivals."""
         entry = self._task.on_file
-        if not (self._task.renews and self._subject.needs_evidence and entry and self._on_file):
+        if not (self._task.renews and self._subject.spec.needs_evidence and entry and self._on_file):
             return False
         return not entry.is_coarse and entry.compiler == self._subject.compiler()
 
@@ -218,7 +217,7 @@ class _Search:
         for name, result in self._trials.results.items():
             if not isinstance(result, Failure) or result.kind == DISPUTED:
                 cause = f" ({result.cause})" if isinstance(result, Failure) else ""
-                groups.setdefault(cause, []).append(format_config(Entry(self._task.problem, json.loads(name))))
+                groups.setdefault(cause, []).append(format_config(json.loads(name)))
         if len(groups) > 1:
             parts = (f"[{_some(configs, _CONFIGS_SHOWN)}]{cause}" for cause, configs in groups.items() if configs)
             doubt = "its configs disagree, and no reference says which are right"

@@ -17,7 +17,7 @@ Status = Literal["new", "changed", "kept", "resumed", "compared", "measured", "l
 """`kept` means that the entry on file held its own, `resumed` that an interrupted run had finished the problem, and
 `left` that the budget had run out."""
 
-_DETAILS = ("cause", "trials", "seconds", "doubt", "crowding", "bytes_moved", "remark", "warning", "ratios")
+_DETAILS = ("cause", "trials", "seconds", "doubt", "crowding", "remark", "warning", "ratios")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -90,7 +90,6 @@ class TuningOutcome:
     failures: tuple[tuple[Knobs, Failure], ...] = ()
     doubt: float = 0.0
     crowding: float = 0.0
-    bytes_moved: int | None = None
     remark: str = ""
     warning: str = ""
     ratios: dict[str, float] = field(default_factory=dict)

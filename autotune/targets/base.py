@@ -49,10 +49,6 @@ class DeviceProblem(ABC):
     may_draw_random = False
     """Whether a user's function runs, which may draw from the global random generators."""
 
-    @property
-    def needs_evidence(self) -> bool:
-        return self.spec.needs_evidence
-
     def candidates(self) -> Space:
         """The configs worth trying. A call's own arguments may say more than the spec knows."""
         return self.spec.space(self.problem, self.model)
@@ -69,9 +65,6 @@ class DeviceProblem(ABC):
 
     def compiler(self) -> str:
         return self.spec.compiler() or backend_named(self.model.backend).compiler()
-
-    def bytes_moved(self) -> int | None:
-        return self.spec.bytes_moved(self.problem)
 
     def remark(self) -> str:
         """Anything that the user should be told beside the result."""

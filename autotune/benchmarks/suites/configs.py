@@ -13,7 +13,8 @@ import torch
 
 from foretune.autotune.benchmarks.compare import SharedMemory, compare
 from foretune.autotune.benchmarks.harness import MODEL_SHAPES, PROMPT, TOKEN, Bench, Case, nearest_first
-from foretune.autotune.benchmarks.results import Chart, Row, Summary, labelled, mean_and_worst, note, suite
+from foretune.autotune.benchmarks.results import Chart, Row, Summary, labelled, mean_and_worst, suite
+from foretune.autotune.tables import say
 from foretune.kernels.config import Config
 from foretune.kernels.errors import CompileError, ForetuneError
 
@@ -31,7 +32,7 @@ def _ranked(bench: Bench, case: Case, configs: Sequence[Config], rounds: int) ->
             (call := bench.call(case, config))(*inputs)
             calls.append((config, (call, inputs)))
         except CompileError as error:
-            note(f"{case}: left out {config}: {error}")
+            say(f"{case}: left out {config}: {error}")
     quick, batches = replace(bench, rounds=rounds, warmup=0), range(0, len(calls), _MOST_AT_ONCE)
     times = {config: t for at in batches for config, t in quick.time(dict(calls[at : at + _MOST_AT_ONCE])).items()}
     return sorted(times, key=lambda config: times[config].median)

@@ -16,8 +16,9 @@ from torch import Tensor
 from foretune.autotune.benchmarks.compare import compiled
 from foretune.autotune.benchmarks.harness import Bench, Case, Function
 from foretune.autotune.benchmarks.networks import PRETRAINED, RANDOM, Arguments, Prefill, SentenceEncoder
-from foretune.autotune.benchmarks.results import Chart, Row, Summary, mean_and_worst, note, suite, title, versus
+from foretune.autotune.benchmarks.results import Chart, Row, Summary, mean_and_worst, suite, title, versus
 from foretune.autotune.benchmarks.steps import Step, time_steps
+from foretune.autotune.tables import say
 from foretune.kernels.configs.workload import read_workload
 from foretune.kernels.dtypes import dtype_name
 from foretune.kernels.errors import ForetuneError, UsageError, unknown
@@ -52,7 +53,7 @@ def models(bench: Bench) -> Iterator[Row]:
                 yield (row := _compare(bench, labels, patched, eager, tokens))
                 lacks_entries |= row.get("of_calls_tuned", 1) < 1
     if lacks_entries:
-        note("some calls had no entry: run this with FORETUNE_RECORD=w.json, then `foretune tune --workload w.json`")
+        say("some calls had no entry: run this with FORETUNE_RECORD=w.json, then `foretune tune --workload w.json`")
 
 
 def _chosen(asked: Sequence[str]) -> list[str]:
@@ -60,7 +61,7 @@ def _chosen(asked: Sequence[str]) -> list[str]:
     for name in names.keys() - NAMES:
         raise UsageError(unknown("model", name, NAMES))
     if lacking := [name for name in names if name != "llama-mlp" and not find_spec("transformers")]:
-        note(f"left out until you `pip install transformers`: {', '.join(lacking)}")
+        say(f"left out until you `pip install transformers`: {', '.join(lacking)}")
     return [name for name in names if name not in lacking]
 
 
@@ -117,7 +118,7 @@ def _frozen(model: Function, arguments: Sequence[Any]) -> Function:
 def _in_onnx_runtime(model: torch.nn.Module, tensors: Sequence[Tensor]) -> dict[str, Function]:
     """`model` exported for these shapes, with all graph optimisations on, and as many threads as torch has."""
     if not all(map(find_spec, ("onnx", "onnxscript", "onnxruntime"))):
-        note("ONNX Runtime is left out: it needs the `bench` extra, or `pip install onnxruntime onnxscript`")
+        say("ONNX Runtime is left out: it needs the `bench` extra, or `pip install onnxruntime onnxscript`")
         return {}
     import onnxruntime
 

@@ -9,8 +9,9 @@ from statistics import geometric_mean
 from foretune.autotune.benchmarks.compare import SharedMemory, compare
 from foretune.autotune.benchmarks.harness import Bench
 from foretune.autotune.benchmarks.memory import peak_tensor_bytes
-from foretune.autotune.benchmarks.results import Chart, Row, Summary, elements, labelled, note, suite
+from foretune.autotune.benchmarks.results import Chart, Row, Summary, elements, labelled, suite
 from foretune.autotune.benchmarks.suites.ops import fills_a_gpu
+from foretune.autotune.tables import say
 
 
 def _mean_excess(ratios: list[float]) -> float:
@@ -59,7 +60,7 @@ def scaling(bench: Bench) -> Iterator[Row]:
     # An input, an existing output and a fresh one are 1.5 times the traffic. A timer may take copies too.
     fitting = [case for case in wanted if 4 * case.traffic <= bench.backend.free_memory(bench.device)]
     for case in itertools.filterfalse(fitting.__contains__, wanted):
-        note(f"left out, for want of memory: {case}")
+        say(f"left out, for want of memory: {case}")
     for op_and_dtype in dict.fromkeys(case[:2] for case in fitting):
         cases = [case for case in fitting if case[:2] == op_and_dtype]
         for case, row in zip(cases, compare(bench, [(case, None) for case in cases]), strict=True):

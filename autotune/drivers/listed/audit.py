@@ -13,8 +13,9 @@ from foretune.autotune.measure.race import TORCH
 from foretune.autotune.review.check import Checker
 from foretune.autotune.review.figures import format_config
 from foretune.autotune.selection import Selection
-from foretune.autotune.session.report import noise_warnings, say
+from foretune.autotune.session.report import noise_warnings
 from foretune.autotune.session.task import Audit, TuningOutcome, TuningTask
+from foretune.autotune.tables import say
 from foretune.kernels.backends import require_backend
 from foretune.kernels.configs.entry import Entry
 from foretune.kernels.errors import ForetuneError
@@ -80,4 +81,4 @@ def _describe(rival: str, entry: Entry) -> str:
         return "torch"
     config = json.loads(rival)
     whose = "its own" if config == entry.config else "the default"
-    return f"{whose} config, {format_config(Entry(entry.problem, config))}"
+    return f"{whose} config, {format_config(config)}"

@@ -1,22 +1,16 @@
 """Spreading a run over devices. Every device model does every task, on whichever of its devices is free."""
 
 import contextlib
-import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
-
-from rich import progress as rich
-from rich.console import Console
 
 from foretune.autotune.drivers.listed.agenda import Agenda
 from foretune.autotune.drivers.listed.local import DeviceLostError, DeviceTuner
 from foretune.autotune.drivers.listed.plan import TuningRequest
 from foretune.autotune.session import budget
 from foretune.autotune.session.folder import forget_run
-from foretune.autotune.session.report import Progress, Results, say
+from foretune.autotune.session.report import Progress, Results
 from foretune.autotune.session.task import TuningOutcome, TuningTask
-from foretune.autotune.tables import plain
-from foretune.kernels.config import DeviceModel
 from foretune.kernels.errors import warn
 
 # Ctrl-C doesn't end an endless wait on every platform.
@@ -26,13 +20,12 @@ _POLL_S = 0.5
 def tune_listed(request: TuningRequest, tuners: Sequence[DeviceTuner]) -> list[Results]:
     """Do everything, saving each winner as it arrives, and close the tuners. The deadline drops what is in progress."""
     agendas = {model: Agenda(request, tuner) for model, tuner in {tuner.model: tuner for tuner in tuners}.items()}
-    working = list(tuners)
+    working, progress = list(tuners), Progress(request.deadline, resumed=sum(each.total for each in agendas.values()))
     running: dict[Future[TuningOutcome], tuple[DeviceTuner, TuningTask]] = {}
     # A worker ends with the thread that started it, and a pool's threads last until it is shut down.
     with ThreadPoolExecutor(len(tuners)) as threads, contextlib.ExitStack() as stack:
         for tuner in tuners:
             stack.callback(tuner.close)
-        show = stack.enter_context(_progress(request.deadline, agendas))
         while (left_s := request.deadline - budget.now()) > 0:
             busy = [tuner for tuner, _ in running.values()]
             for tuner in working:
@@ -43,7 +36,8 @@ def tune_listed(request: TuningRequest, tuners: Sequence[DeviceTuner]) -> list[R
             for future in wait(running, min(left_s, _POLL_S), FIRST_COMPLETED).done:
                 tuner, task = running.pop(future)
                 try:
-                    show(agendas[tuner.model].record(task, future.result()))
+                    outcome = agendas[tuner.model].record(task, future.result())
+                    progress.show(outcome, sum(each.total for each in agendas.values()))
                 except DeviceLostError as error:
                     warn(str(error))
                     working.remove(tuner)
@@ -57,24 +51,3 @@ def tune_listed(request: TuningRequest, tuners: Sequence[DeviceTuner]) -> list[R
     for agenda in agendas.values():
         agenda.save_half_learned_rules()
     return [agenda.results() for agenda in agendas.values()]
-
-
-@contextlib.contextmanager
-def _progress(deadline: float, agendas: Mapping[DeviceModel, Agenda]) -> Iterator[Callable[[TuningOutcome], None]]:
-    """A bar on a terminal, and a line for each task in a log. The total grows as the run finds more to do."""
-
-    progress = Progress(deadline, resumed=sum(agenda.total for agenda in agendas.values()))
-    columns = rich.BarColumn(), rich.TimeElapsedColumn(), rich.TextColumn("{task.description}", markup=False)
-    # A thread that redraws the bar would compete with the kernels being timed.
-    bar = rich.Progress(*columns, console=Console(stderr=True), auto_refresh=False, transient=True)
-    row = bar.add_task("")
-
-    def show(outcome: TuningOutcome) -> None:
-        line = progress.line(outcome, total := sum(agenda.total for agenda in agendas.values()))
-        if sys.stderr.isatty():
-            bar.update(row, completed=progress.done, total=total, description=plain(line), refresh=True)
-        else:
-            say(line)
-
-    with bar if sys.stderr.isatty() else contextlib.nullcontext():
-        yield show

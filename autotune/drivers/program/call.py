@@ -18,9 +18,9 @@ from foretune.autotune.session import budget
 from foretune.autotune.session.device import device_to_ourselves, waiting_for
 from foretune.autotune.session.folder import digest
 from foretune.autotune.session.output_file import OutputFile, rejections_after
-from foretune.autotune.session.report import say
 from foretune.autotune.session.search import tune_problem
 from foretune.autotune.session.task import Status, TuningOutcome
+from foretune.autotune.tables import say
 from foretune.autotune.targets.base import DeviceProblem
 from foretune.autotune.targets.registry import device_like, in_program
 from foretune.kernels import torch_internals, torch_overrides

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from foretune.autotune.drivers.program.session import SAVED, Session
 from foretune.autotune.session.output_file import change_file, with_outcomes
-from foretune.autotune.session.report import Progress, Results, say
+from foretune.autotune.session.report import Progress, Results
 from foretune.autotune.session.task import TuningOutcome
 from foretune.kernels.config import DeviceModel
 from foretune.kernels.configs.config_file import ConfigFile
@@ -47,7 +47,7 @@ class Outcomes:
     def poll(self) -> None:
         for key, record in self._folder.records(but=self._records).items():
             self._records[key] = record
-            say(self._progress.line(record.outcome))
+            self._progress.show(record.outcome)
         if time.monotonic() >= self._save_at:
             with contextlib.suppress(FileError):  # The last save reports it.
                 self.save()

@@ -12,18 +12,17 @@ from foretune.autotune.session.output_file import OutputFile
 from foretune.autotune.session.report import Results
 from foretune.kernels.backends import require_backend
 from foretune.kernels.catalog import find_spec
-from foretune.kernels.config import DeviceModel
-from foretune.kernels.configs.rule import SizeRule
 from foretune.kernels.problem import Problem
 
 
-def learn_rules(session: Session, results: Results) -> list[SizeRule]:
-    """A launch's arguments are gone by now, so its kernel's rule comes from the times that its searches took."""
+def learn_rules(session: Session, results: Results) -> None:
+    """Add them to `results`. A launch's arguments are gone, so its kernel's rule comes from its searches' times."""
     tuned = [(outcome.entry, outcome) for outcome in results.outcomes if outcome.entry]
     if not tuned:
-        return []
+        return
     ours = [e.problem for e, _ in tuned if (spec := find_spec(e.problem.op)) and not spec.needs_evidence]
-    compared = _compare(session, results.model, ours) if ours and budget.now() < session.deadline else []
+    if ours and budget.now() < session.deadline:
+        _compare(session, results, ours)
     file = OutputFile(session, results.model)
     code = {problem: (entry.kernel_hash, entry.compiler) for problem, entry in file.entries.items()}
     tuned = [(e, outcome) for e, outcome in tuned if code.get(e.problem) == (e.kernel_hash, e.compiler)]
@@ -38,16 +37,17 @@ def learn_rules(session: Session, results: Results) -> list[SizeRule]:
             learner.note_compared(outcome)
     for kind in filter(learner.is_due, made_with):
         learner.save(kind)
-    return [*({rule.key: rule for rule in compared} | learner.learned).values()]
+    results.rules = [*({rule.key: rule for rule in results.rules} | learner.learned).values()]
 
 
-def _compare(session: Session, model: DeviceModel, problems: Sequence[Problem]) -> Sequence[SizeRule]:
+def _compare(session: Session, results: Results, problems: Sequence[Problem]) -> None:
     """Our own kernels need no program, so their winners are timed side by side, if this process has the device too."""
-    for device in parse_devices("cpu" if model.backend == "cpu" else "all"):
-        if require_backend(device).identify(device) == model:
+    for device in parse_devices("cpu" if results.model.backend == "cpu" else "all"):
+        if require_backend(device).identify(device) == results.model:
             run = f"{session.run}-rules"
             request = TuningRequest(
                 out=session.out, run=run, deadline=session.deadline, problems=problems, rules_only=True
             )
-            return tune_listed(request, [LocalTuner(device)])[0].rules
-    return []
+            [compared] = tune_listed(request, [LocalTuner(device)])
+            results.rules, results.comparisons = compared.rules, compared.comparisons
+            return

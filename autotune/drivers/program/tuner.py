@@ -10,8 +10,9 @@ from typing import Any
 from foretune.autotune.arguments import matches
 from foretune.autotune.drivers.program import own_thread
 from foretune.autotune.drivers.program.session import Session
-from foretune.autotune.session.report import say, say_once
+from foretune.autotune.session.report import say_once
 from foretune.autotune.session.workload import near_shape
+from foretune.autotune.tables import say
 from foretune.kernels import torch_overrides
 from foretune.kernels.config import DeviceModel
 from foretune.kernels.configs import lookup

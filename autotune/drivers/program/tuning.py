@@ -14,8 +14,10 @@ from foretune.autotune.drivers.program.outcomes import Outcomes
 from foretune.autotune.drivers.program.rules import learn_rules
 from foretune.autotune.drivers.program.session import Session
 from foretune.autotune.processes.steps import Step
+from foretune.autotune.review.figures import format_config
 from foretune.autotune.session.folder import digest, forget_run, remove_abandoned
-from foretune.autotune.session.report import Results, report, say
+from foretune.autotune.session.report import Results, report
+from foretune.autotune.tables import say
 from foretune.autotune.targets.base import OPEN, SCREEN
 from foretune.kernels.errors import FileError
 
@@ -90,7 +92,7 @@ def _run(
 def conclude(session: Session, files: Sequence[Results], as_json: bool) -> bool:
     """Learn the rules and print the results. False if anything failed."""
     for results in files:
-        results.rules = learn_rules(session, results)
+        learn_rules(session, results)
     is_complete = report(files, [*unmatched_exemptions(session)], as_json, by_kernel=True)
     for line in _unused_options(session, {outcome.problem.op for results in files for outcome in results.outcomes}):
         say(line)
@@ -120,5 +122,5 @@ def _explain_ending(program: RunningCommand, files: Sequence[Results]) -> None:
 
 def _describe(step: Step) -> str:
     if step.name.startswith("{"):
-        return "the config " + " ".join(f"{name}={value}" for name, value in json.loads(step.name).items())
+        return f"the config {format_config(json.loads(step.name))}"
     return step.name if step.name in (OPEN, SCREEN) else f"timing {step.name}"

@@ -2,7 +2,6 @@
 
 import errno
 import os
-import sys
 from dataclasses import replace
 
 import pytest
@@ -190,11 +189,6 @@ def test_entry_holds_the_winners_example_and_gains_one_that_it_lacked(script, tu
     assert saved(config_dir)[0].example == {"sizes": [2]}
 
 
-def test_terminal_gets_a_bar_in_place_of_a_line_for_each_task(script, tune, monkeypatch):
+def test_each_task_gets_a_line_as_it_ends(script, tune):
     script.write({1: 10})
     assert "[1/1] scripted float32 100: new, block=1, 1.00x vs default (1 config in " in tune().err
-    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
-    monkeypatch.setenv("TERM", "xterm")
-    monkeypatch.setenv("COLUMNS", "200")
-    bar = tune().err
-    assert ("\N{BOX DRAWINGS HEAVY HORIZONTAL}" in bar, "[1/1] scripted float32 100: kept" in bar) == (True, True)
