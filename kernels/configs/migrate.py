@@ -4,6 +4,7 @@ Each line is migrated by its own look, whatever the header says, since a merge m
 """
 
 import contextlib
+import itertools
 import math
 import re
 from collections.abc import Iterator, Mapping
@@ -79,9 +80,17 @@ def _with_todays_names(items: list[Item]) -> Iterator[Item]:
 
 def _with_users_fields_apart(item: Item) -> Item:
     """A user could add any field to a line, and some of those names now have a meaning."""
-    if not isinstance(item.value, dict):
+    if not isinstance(item.value, dict) or _is_of_format_2(item.value):
         return item
     return item._replace(value={f"my_{name}" if name in _NEW_FIELDS else name: x for name, x in item.value.items()})
+
+
+def _is_of_format_2(line: dict[str, Any]) -> bool:
+    """Whether a line has named sizes, a rule's table, or flags where format 2 puts them: right after the dtype."""
+    follower = dict(itertools.pairwise(line)).get("dtype")
+    has_settings = follower in ("dtypes", "flags") and isinstance(line[follower], dict)
+    has_table = "times" in line and isinstance(line.get("table"), list)
+    return has_settings or has_table or isinstance(line.get("shape"), dict)
 
 
 def _without_weights(rule: Item) -> Item:

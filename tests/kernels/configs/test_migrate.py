@@ -109,6 +109,16 @@ def test_users_own_field_is_kept_though_its_name_now_has_a_meaning(tmp_path):
     assert (entry.problem, entry.extra) == (SOFTMAX, {"my_flags": "by hand", "my_key": 7})
 
 
+@pytest.mark.parametrize("sample", [CPU, GPU], ids=["cpu", "gpu"])
+def test_new_lines_keep_their_meaning_where_a_merge_kept_the_old_header(sample, tmp_path):
+    old = read_config_file(sample)
+    (tmp_path / old.device.file_name).write_bytes(sample.read_bytes())
+    path = save_entries(tmp_path, old.device, [Entry(Kind.parse("k", "float32:F=1").at((8,)), {"B": 1})])
+    new = read_config_file(path)
+    path.write_text(path.read_text().replace('"format": 2', '"format": 1'))
+    assert (new.format, read_config_file(path)) == (2, new)
+
+
 def test_configs_that_a_rule_called_unsafe_become_rejections(tmp_path):
     rule = {"op": "k", "dtype": "float32:F=1", "kernel_hash": "h", "configs": [{"B": 1}], "times": {"4": [1.0]}}
     file = read_config_file(write(tmp_path, host(), size_rules=[rule | {"unsafe": {"8": [{"B": 2}]}}]))
