@@ -16,7 +16,8 @@ STRATEGIES = ("direct", "explicit_parallel", "register_copy")
 Shape = tuple[int, ...]
 Knob = bool | int | float | str | None
 
-_FIELDS = ("strategy", "threads", "elements_per_thread")
+OP_KNOBS = ("strategy", "threads", "elements_per_thread")
+"""What the config of every op has."""
 
 
 @dataclass(frozen=True, init=False, repr=False)
@@ -55,7 +56,7 @@ class Config:
 
     def as_dict(self) -> dict[str, Any]:
         """The config as it stands in a file. `Config(**d)` is the inverse."""
-        return {name: getattr(self, name) for name in _FIELDS} | self.knobs
+        return {name: getattr(self, name) for name in OP_KNOBS} | self.knobs
 
     def __repr__(self) -> str:
         return f"Config({', '.join(f'{name}={value!r}' for name, value in self.as_dict().items())})"
@@ -63,7 +64,7 @@ class Config:
 
 def parse_config(fields: Mapping[str, Any]) -> Config:
     """The config that an entry's `config` object describes, or a `UsageError`."""
-    for name in _FIELDS:
+    for name in OP_KNOBS:
         if name not in fields:
             raise UsageError(f"the config has no {quote(name)}")
     return Config(**fields)

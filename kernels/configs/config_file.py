@@ -15,7 +15,7 @@ from foretune.kernels.configs.entry import Entry, Fault, entry_fields, fault_in,
 from foretune.kernels.configs.fields import is_count, is_name, take
 from foretune.kernels.configs.migrate import migrated, users_name
 from foretune.kernels.configs.rejection import REJECTED, Rejection, distinct, parse_rejections
-from foretune.kernels.configs.rule import RULES, RuleFault, SizeRule, parse_rules, rule_texts
+from foretune.kernels.configs.rule import RULES, SizeRule, parse_rules, rule_texts
 from foretune.kernels.configs.text import located
 from foretune.kernels.errors import FileError, UsageError, quote, warn_once
 from foretune.kernels.problem import Kind, Problem
@@ -34,7 +34,7 @@ class ConfigFile:
     extra: dict[str, Any] = field(default_factory=dict)
     device_extra: dict[str, Any] = field(default_factory=dict)
     rules: dict[Kind, SizeRule] = field(default_factory=dict)
-    rule_faults: tuple[RuleFault, ...] = ()
+    rule_faults: tuple[Fault[Kind, SizeRule], ...] = ()
     rejections: tuple[Rejection, ...] = ()
     format: int = field(default=FORMAT, compare=False)
 

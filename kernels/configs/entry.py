@@ -7,7 +7,7 @@ from typing import Any, Generic, Literal
 
 from typing_extensions import TypeVar
 
-from foretune.kernels.config import Knob
+from foretune.kernels.config import OP_KNOBS, Knob
 from foretune.kernels.configs.document import Item, dump, one_line
 from foretune.kernels.configs.fields import (
     PROBLEM_FIELDS,
@@ -26,7 +26,6 @@ from foretune.kernels.problem import Problem
 TIMES = ("time_us", "default_us", "torch_us")
 _OPTIONAL = (*TIMES, "kernel_hash", "compiler", "example")
 _KNOWN_FIELDS = frozenset((*PROBLEM_FIELDS, "config", "use", "coarse", "checked", *_OPTIONAL))
-_LEADING_KNOBS = ("strategy", "threads", "elements_per_thread")
 
 
 @dataclass(frozen=True)
@@ -117,7 +116,7 @@ def parse_entry(fields: Any, line: int = 0) -> Entry:
 
 def ordered_config(config: Mapping[str, Knob]) -> dict[str, Knob]:
     """The knobs in the order in which files and tables show them."""
-    return {name: config[name] for name in (*_LEADING_KNOBS, *sorted(config)) if name in config}
+    return {name: config[name] for name in (*OP_KNOBS, *sorted(config)) if name in config}
 
 
 def entry_fields(entry: Entry) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from foretune.kernels.catalog import find_spec
-from foretune.kernels.config import DeviceModel, Shape
+from foretune.kernels.config import OP_KNOBS, DeviceModel, Shape
 from foretune.kernels.configs.config_file import ConfigFile, read_config_file
 from foretune.kernels.configs.entry import Entry
 from foretune.kernels.configs.group import Filed, Group
@@ -80,8 +80,9 @@ class InForce:
         spec, group = find_spec(problem.op), self.groups.get(problem.kind)
         if not (group and group.by_shape) or problem.shape in group.bad:
             return False
-        # Where nothing has the name, only an op's config has a strategy.
-        if spec.needs_evidence if spec else "strategy" not in next(iter(group.by_shape.values()))[0].config:
+        # A file doesn't say what kind of kernel an entry is for. If none of that name is imported, its knobs must tell.
+        entry, _ = next(iter(group.by_shape.values()))
+        if spec.needs_evidence if spec else not entry.config.keys() >= set(OP_KNOBS):
             return group.evidence.serves(problem, self.rejections.get(problem.op, ()))
         return group.place(problem.shape, spec.elements if spec else math.prod).is_tuned
 

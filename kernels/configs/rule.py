@@ -72,9 +72,6 @@ class SizeRule:
         return f"the rule for {self.key}"
 
 
-RuleFault = Fault[Kind, SizeRule]
-
-
 def _torch_ratio(entry: Entry) -> float:
     """Torch's time over the entry's. Where the cost of dispatch or the noise decided otherwise, it is a near tie."""
     ratio = entry.torch_us / entry.time_us if entry.torch_us and entry.time_us else None
@@ -83,7 +80,7 @@ def _torch_ratio(entry: Entry) -> float:
     return max(ratio or math.inf, TIE)
 
 
-def parse_rules(path: Path, items: Iterable[Item]) -> tuple[dict[Kind, SizeRule], tuple[RuleFault, ...]]:
+def parse_rules(path: Path, items: Iterable[Item]) -> tuple[dict[Kind, SizeRule], tuple[Fault[Kind, SizeRule], ...]]:
     rules: dict[Kind, SizeRule] = {}
     faults = []
     for item in items:
@@ -185,7 +182,7 @@ def rule_fields(rule: SizeRule) -> dict[str, Any]:
     }
 
 
-def rule_texts(rules: Iterable[SizeRule], faults: Iterable[RuleFault]) -> Iterator[str]:
+def rule_texts(rules: Iterable[SizeRule], faults: Iterable[Fault[Kind, SizeRule]]) -> Iterator[str]:
     """The rules in order, each with a line for every config, size and row. Faulty ones go last, as they were."""
 
     def lines(texts: Iterable[str]) -> str:

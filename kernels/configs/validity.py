@@ -100,12 +100,7 @@ def typo_in(problem: Problem) -> Typo | None:
 
 
 def why_undefined(op: str) -> str:
-    return f"op {quote(op)} is not defined; {advice_on(op)}"
-
-
-def advice_on(op: str) -> str:
-    """What to do about an op's name that nothing here has."""
-    return _advice_on(op, all_names())
+    return f"op {quote(op)} is not defined; {_advice_on(op, all_names())}"
 
 
 # A file may have thousands of lines for one unknown op, and comparing names is slow.

@@ -102,6 +102,14 @@ def test_workload_is_covered_only_where_a_valid_entry_applies(command, tmp_path)
     assert uncovered[0]["mend"].startswith(f"foretune tune --workload {workload} --missing")
 
 
+def test_near_size_is_not_covered_for_an_unknown_kernel_that_only_shares_a_knobs_name_with_ops(command, tmp_path):
+    entry = replace(made_up_entry(op="their_kernel"), config={"strategy": "split", "BLOCK": 64})
+    save_entries(tmp_path, DEVICE, [entry])
+    add_to_workload(workload := tmp_path / "workload.json", {entry.problem: 1, entry.problem.at((4097,)): 1})
+    [fault] = faults_of(command("check", tmp_path, "--workload", workload, "--json"))
+    assert (fault["kind"], fault["problem"]["shape"]) == ("uncovered", [4097])
+
+
 def test_every_device_must_cover_the_workload(command, tmp_path):
     save_entries(tmp_path, DEVICE, [made_up_entry(**CURRENT)])
     save_entries(tmp_path, replace(DEVICE, name="Other"), [made_up_entry(op="gelu", **CURRENT)])
