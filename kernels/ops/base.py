@@ -158,9 +158,12 @@ class Op(ABC):
         return Example(*call[:3])
 
     def traffic(self, shape: Shape) -> int:
-        """How many elements the problem must read and write. By default its one result is like its first input."""
-        sizes = [math.prod(each) for each in self.example(shape).shapes]
-        return sum(sizes) + sizes[0]
+        """How many elements the problem must read and write."""
+        example = self.example(shape)
+        tensors = tuple(torch.empty(size, device="meta") for size in example.shapes)
+        arrangement = self.arrange(tensors, example.options)
+        assert arrangement is not None, "an op covers its own example"
+        return sum(math.prod(each.shape) for each in (*tensors, *arrangement.outputs))
 
     def flops(self, shape: Shape) -> int:
         """The arithmetic operations in the problem as it is written, with a function counted as one."""
