@@ -4,10 +4,12 @@ SOURCE := $(abspath src)
 OLDEST_TRITON := .venv/triton-oldest
 # Other people's Triton kernels, which tests tune and serve. Only their code is wanted, not their dependencies.
 LIBRARIES := .venv/triton-libraries
-# Test processes share the cores, so OpenMP's idle threads must not spin.
-PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest -q
+# Test processes share the cores, so the idle threads of OpenMP and of numpy's BLAS must not spin.
+PYTEST := OMP_WAIT_POLICY=passive OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -q
+# Each of the many processes that tests start would compile the source anew.
+unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install tune test test-newest test-oldest test-avx2 test-torch lint bytecode
+.PHONY: install tune test test-newest test-oldest test-avx2 test-torch lint
 
 install: .venv/installed
 
@@ -16,16 +18,12 @@ tune: install
 
 test: lint test-newest test-oldest
 
-test-newest: bytecode
+test-newest: install
 	PYTHONPATH=$(SOURCE):$(abspath $(LIBRARIES)) $(PYTEST) -n 2 --dist worksteal
 
-test-oldest: bytecode
+test-oldest: install
 	if [ -d $(OLDEST_TRITON) ]; then PYTHONPATH=$(SOURCE):$(abspath $(OLDEST_TRITON)):$(abspath $(LIBRARIES)) $(PYTEST) \
 		-m "triton and not any_triton and not gpu" $$(grep -rl --include='test_*.py' mark.triton tests | sort); fi
-
-# Under PYTHONDONTWRITEBYTECODE, each of the many processes that tests start would compile the source anew.
-bytecode: install
-	$(BIN)/python -m compileall -q src kernels autotune tests/support
 
 # The same with AVX-512 and AMX hidden from torch and its libraries. The tests then hide them from LLVM too.
 test-avx2:
@@ -46,7 +44,7 @@ lint: install
 	PYTHONPATH=.venv/linted $(BIN)/lint-imports --no-cache
 
 .venv/installed: pyproject.toml constraints.txt Makefile
-	$(PYTHON) -m venv .venv
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install -q -c constraints.txt -e ".[dev]"
 	if [ "$$(uname)" = Linux ]; then $(BIN)/pip install -q --upgrade --no-deps --target $(OLDEST_TRITON) triton==3.6.0; fi
 	$(BIN)/pip install -q --upgrade --no-deps --target $(LIBRARIES) fla-core==0.6.2 einops liger-kernel==0.8.7

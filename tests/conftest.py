@@ -1,3 +1,4 @@
+import gc
 import itertools
 import math
 import os
@@ -31,13 +32,27 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
 
 
+@pytest.fixture(scope="module", autouse=True)
+def _older_objects_frozen():
+    """A search for cycles then walks only what this file's tests have made, and not millions of objects."""
+    gc.freeze()
+
+
+def pytest_unconfigure():
+    gc.unfreeze()  # Triton reports at exit those of its objects that were never freed.
+
+
 @pytest.fixture(scope="session", autouse=True)
-def _own_folders(tmp_path_factory):
+def _own_folders(tmp_path_factory, request):
     """No test reads or writes the user's files."""
     with pytest.MonkeyPatch.context() as patch:
         for name in [name for name in os.environ if name.startswith("FORETUNE_")]:
             patch.delenv(name)
-        patch.setenv("FORETUNE_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        # Under xdist the workers' folders are side by side, and one cache serves them all.
+        base = tmp_path_factory.getbasetemp()
+        cache = (base.parent if hasattr(request.config, "workerinput") else base) / "shared-cache"
+        cache.mkdir(mode=0o700, exist_ok=True)
+        patch.setenv("FORETUNE_CACHE_DIR", str(cache))
         patch.setenv("XDG_DATA_HOME", str(tmp_path_factory.mktemp("data")))
         patch.setenv("PYTHONPATH", str(STARTUP), prepend=os.pathsep if "PYTHONPATH" in os.environ else None)
         yield

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import foretune
-from support.programs import run_python
+from support.programs import run_after_torch, run_python
 
 
 def test_no_process_that_a_test_starts_sees_the_shipped_files():
@@ -14,7 +14,7 @@ def test_no_process_that_a_test_starts_sees_the_shipped_files():
         from foretune.kernels.folders import config_folders
         print([path for folder in config_folders() for path in folder.glob("*.json")])
     """
-    assert run_python(code) == "[]"
+    assert run_after_torch(code) == "[]"
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="only x86 has a choice of vector widths")

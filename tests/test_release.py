@@ -13,7 +13,7 @@ import foretune
 from foretune.kernels.configs.workload import read_workload
 from foretune.kernels.ops import registry
 from support import release
-from support.programs import run_python
+from support.programs import run_after_torch
 
 SAMPLES = Path(__file__).parent / "samples"
 RELEASES = ["0.1.0", "0.2.0"]
@@ -106,7 +106,7 @@ def test_old_names_resolve_in_a_process_that_has_not_imported_foretune():
         for path in sorted(pathlib.Path({str(SAMPLES)!r}).glob("*/kernels.pickle")):
             print(pickle.loads(path.read_bytes())[0].source)
     """
-    assert run_python(program).splitlines() == ["relu float16 8", *["exact"] * len(RELEASES)]
+    assert run_after_torch(program).splitlines() == ["relu float16 8", *["exact"] * len(RELEASES)]
 
 
 @every_version

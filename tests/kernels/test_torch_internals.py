@@ -10,7 +10,7 @@ import pytest
 
 from foretune import ForetuneWarning
 from foretune.kernels import errors, torch_internals
-from support.programs import run_python
+from support.programs import run_after_torch
 
 
 def remove(name, monkeypatch):
@@ -59,5 +59,5 @@ def test_program_gets_torchs_results_and_one_warning():
                 assert torch.equal(y := function(x), F.silu(x)) and y.grad_fn.name() == "SiluBackward0"
         print(*[warning.message for warning in caught if warning.category is foretune.ForetuneWarning], sep="\\n")
     """
-    (warning,) = run_python(program).splitlines()
+    (warning,) = run_after_torch(program).splitlines()
     assert "torch._C._len_torch_dispatch_stack" in warning

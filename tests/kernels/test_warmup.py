@@ -1,6 +1,4 @@
 import json
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -15,6 +13,7 @@ from foretune.kernels.configs.workload import add_to_workload
 from foretune.kernels.errors import CompileError, FileError, ForetuneWarning
 from foretune.kernels.problem import Problem
 from foretune.kernels.warmup import warmup
+from support.programs import run_after_torch
 
 TUNED = Config("explicit_parallel", 2, 4)
 
@@ -68,12 +67,11 @@ def test_new_process_with_the_cache_read_only_compiles_nothing(tmp_path, config_
     try:
         for path in paths:
             path.chmod(0o555)
-        child = subprocess.run([sys.executable, "-c", SERVE], capture_output=True, text=True)
+        printed = run_after_torch(SERVE)
     finally:
         for path in paths:
             path.chmod(0o755)
-    assert child.returncode == 0, child.stderr
-    of_warmed_ops, of_another_op, source = json.loads(child.stdout)
+    of_warmed_ops, of_another_op, source = json.loads(printed)
     assert (of_warmed_ops, source) == (0, "nearest")
     assert of_another_op > 0
 

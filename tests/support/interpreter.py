@@ -4,9 +4,11 @@
 process of its own aren't needed. To run code that launches kernels, see `recording_driver`.
 """
 
+import ast
 import contextlib
 import dataclasses
 import functools
+import inspect
 from types import SimpleNamespace
 from unittest import mock
 
@@ -17,22 +19,25 @@ import torch
 import triton.compiler.code_generator  # noqa: F401
 import triton.language as tl
 from triton.language.extra import libdevice
+from triton.language.semantic import TritonSemantic
 from triton.runtime import interpreter
 from triton.runtime.interpreter import TensorHandle
 from triton.runtime.jit import JITFunction
 
 _BUILDER = interpreter.interpreter_builder
+_SEMANTIC = TritonSemantic(_BUILDER)
+_FUNCTIONS = {}
 _PRECISIONS = ("tf32", "tf32x3", "ieee", "bf16x3", "bf16x6")
 # Outside debug mode Triton works out its overflow checks and then drops them, which takes a fifth of the time.
 _OPTIONS = dataclasses.replace(_BUILDER.options, allowed_dot_input_precisions=_PRECISIONS, sanitize_overflow=False)
 _SMALLEST_NORMAL = 2.0**-126
-_function_of = functools.cache(interpreter.InterpretedFunction)
+_numpy_type = functools.cache(interpreter._get_np_dtype)
 
 
 def interpret(kernel, grid, *args, **kwargs):
     """Run `kernel[grid](*args, **kwargs)`."""
     with _mended(), np.errstate(all="ignore"):
-        _function_of(kernel.fn).run(*args, grid=grid, warmup=False, **kwargs)
+        _interpreted(kernel).run(*args, grid=grid, warmup=False, **kwargs)
 
 
 def typed(value, type_name):
@@ -44,11 +49,48 @@ def typed(value, type_name):
         return tl.tensor(TensorHandle(np.array([value], dtype=interpreter._get_np_dtype(kind)), kind), kind)
 
 
+def _interpreted(kernel):
+    """Triton would parse the function's source three times over, and again for each module that has a copy of it."""
+    if (function := _FUNCTIONS.get(kernel.fn)) is None:
+        function = _FUNCTIONS[kernel.fn] = interpreter.InterpretedFunction(kernel.fn)
+        rewriter = function.rewriter
+        rewriter.filename = f"<{kernel.fn.__name__}>"
+        rewriter.rewrite_ast = lambda: rewriter._compile_and_exec(_tree_of(kernel.src))
+    return function
+
+
+@functools.cache
+def _tree_of(source):
+    return ast.fix_missing_locations(interpreter.ASTTransformer().visit(ast.parse(source)))
+
+
+def _numpy_type_of(kind):
+    return np.dtype(np.uint64) if kind.scalar.is_ptr() else _numpy_type(kind.scalar)
+
+
+@functools.cache
+def _builtin_names(owner):
+    return [name for name, member in inspect.getmembers(owner) if tl.core.is_builtin(member)]
+
+
+def _patch_builtins(owner, builder, scope):
+    """As Triton's, which searches for them at each launch and copies the keywords at each call."""
+
+    def bound(function):
+        return lambda *args, _semantic=None, **kwargs: function(*args, **kwargs, _semantic=_SEMANTIC)
+
+    for name in _builtin_names(owner):
+        if tl.core.is_builtin(member := getattr(owner, name)):
+            scope.set_attr(owner, name, bound(member))
+
+
 @contextlib.contextmanager
 def _mended():
     patches = [
-        (JITFunction, "__call__", lambda self, *a, **k: _function_of(self.fn).rewrite()(*a, **k)),
+        (JITFunction, "__call__", lambda self, *a, **k: _interpreted(self).rewrite()(*a, **k)),
         (interpreter, "_patch_lang", functools.partial(_patch_language, interpreter._patch_lang)),
+        (interpreter, "_patch_builtin", _patch_builtins),
+        (interpreter, "_get_np_dtype", _numpy_type_of),
         (interpreter.ReduceOps, "generic_reduce", _reduce_as_tree(interpreter.ReduceOps.generic_reduce)),
         (_BUILDER, "cast_impl", functools.partial(_cast, _BUILDER.cast_impl)),
         (_BUILDER, "create_dot", functools.partial(_dot, _BUILDER.create_dot)),

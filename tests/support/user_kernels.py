@@ -1,6 +1,7 @@
 """Small Triton kernels as users write them, and a machine to tune them on that has no GPU."""
 
 import contextlib
+import gc
 import os
 import sys
 from unittest import mock
@@ -19,6 +20,7 @@ from foretune.kernels.configs.entry import Entry
 from foretune.kernels.configs.size_range import SizeRange
 from foretune.kernels.factory import forget_plans
 from foretune.kernels.ops import registry
+from foretune.kernels.triton_kernels import tunable_spec
 from foretune.kernels.triton_kernels.definition import TritonSpec, name_of
 from foretune.kernels.triton_kernels.source import layers_of, source_hash
 from support.problems import problem_of
@@ -172,7 +174,14 @@ def without_probes(monkeypatch):
 
 @contextlib.contextmanager
 def own_registry():
-    with mock.patch.object(registry, "_OPS", {op.name: op for op in registry.all_ops()}):
+    """Kernels that are defined inside are forgotten afterwards.
+
+    They are new, so the search for their heuristics can pass over the millions of objects that the tests have frozen.
+    """
+    with (
+        mock.patch.object(registry, "_OPS", {op.name: op for op in registry.all_ops()}),
+        mock.patch.object(tunable_spec, "_all_objects", gc.get_objects),
+    ):
         yield
 
 

@@ -1,3 +1,4 @@
+import io
 import json
 import logging
 import math
@@ -162,13 +163,14 @@ def test_new_process_agrees_stays_quiet_and_imports_optuna_late():
     assert ran.stdout.count("Trial(") == 25
 
 
-def test_users_own_optuna_study_still_logs(caplog, monkeypatch):
-    monkeypatch.setattr(logging.getLogger("optuna"), "propagate", True)
-    with caplog.at_level(logging.INFO, "optuna"):
-        search(total, SMALL)
-        assert not caplog.records
-        optuna.create_study()
-    assert "A new study" in caplog.text
+def test_users_own_optuna_study_still_logs(monkeypatch):
+    logged = io.StringIO()
+    monkeypatch.setattr(logging.getLogger("optuna"), "handlers", [logging.StreamHandler(logged)])
+    optuna.logging.set_verbosity(logging.INFO)
+    search(total, SMALL)
+    assert not logged.getvalue()
+    optuna.create_study()
+    assert "A new study" in logged.getvalue()
 
 
 def test_start_configs_come_first_once_each_and_unusable_ones_are_skipped():

@@ -13,7 +13,7 @@ from foretune.kernels.backends.cpu import host
 from foretune.kernels.configs.config_file import save_entries
 from foretune.kernels.configs.entry import Entry
 from foretune.kernels.problem import Problem
-from support.programs import run_python
+from support.programs import run_after_torch, run_python
 
 HERE = host.host_model()
 RELU = Problem("relu", "float32", (4096,))
@@ -102,7 +102,7 @@ def test_relative_folders_stay_where_the_program_started(tmp_path):
         with foretune.mode("strict"):
             print(foretune.relu(torch.ones(4096)).sum().item())
     """
-    assert run_python(code, tmp_path, FORETUNE_CONFIG_DIR="configs", FORETUNE_CACHE_DIR="cache") == "4096.0"
+    assert run_after_torch(code, tmp_path, FORETUNE_CONFIG_DIR="configs", FORETUNE_CACHE_DIR="cache") == "4096.0"
     assert list((tmp_path / "cache").rglob("*.o"))
 
 

@@ -1,6 +1,4 @@
 import json
-import subprocess
-import sys
 import warnings
 
 import pytest
@@ -14,6 +12,7 @@ from foretune.kernels.configs.text import MAX_BYTES
 from foretune.kernels.configs.workload import add_to_workload, read_workload
 from foretune.kernels.errors import FileError, ForetuneWarning
 from foretune.kernels.problem import Problem
+from support.programs import run_after_torch
 from support.sample_files import CONFIG_SAMPLE, DEVICE, WORKLOAD_SAMPLE, edited_copy, json_values, seeded
 
 GELU = Problem("gelu", "bfloat16", (65536,))
@@ -241,6 +240,6 @@ def test_dtype_that_names_a_lazy_submodule_of_torch_imports_nothing(tmp_path):
     path = edited_copy(CONFIG_SAMPLE, tmp_path, "bfloat16", "onnx")
     program = (
         "import sys; from foretune.kernels.configs.config_file import read_config_file as read;"
-        "before = set(sys.modules); read(sys.argv[1]); print(set(sys.modules) - before)"
+        f"before = set(sys.modules); read({str(path)!r}); print(set(sys.modules) - before)"
     )
-    assert subprocess.check_output([sys.executable, "-c", program, path], text=True) == "set()\n"
+    assert run_after_torch(program) == "set()"

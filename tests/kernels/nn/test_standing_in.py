@@ -8,7 +8,7 @@ from torch.overrides import TorchFunctionMode
 
 import foretune
 from support.beside_torch import MODULES, WIDTH, on_our_kernels, quarters
-from support.programs import run_python
+from support.programs import run_after_torch
 
 X = quarters(6, WIDTH)
 every_module = pytest.mark.parametrize("subject", MODULES, ids=lambda subject: subject.name)
@@ -147,4 +147,4 @@ foretune.profile.enable()
 with foretune.mode("torch"):
     print(model(x).item(), *sorted({row["op"] for row in foretune.profile.collect()}))
 """
-    assert run_python(program).split() == ["3.0", "0.0", "relu", "silu"]
+    assert run_after_torch(program).split() == ["3.0", "0.0", "relu", "silu"]

@@ -1,8 +1,6 @@
 import json
 import multiprocessing
 import os
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -14,6 +12,7 @@ from foretune.kernels.configs.workload import read_workload
 from foretune.kernels.errors import FileError, UsageError
 from foretune.kernels.observe import hook, recording
 from foretune.kernels.problem import Problem
+from support.programs import run_after_torch
 
 X = torch.ones(4, 8)
 RELU = Problem("relu", "float32", (32,))
@@ -168,7 +167,7 @@ def test_environment_records_a_program_that_never_imports_the_tuner_or_transform
     )
     with foretune.record(path):
         relus(2)
-        subprocess.run([sys.executable, "-c", program], env={**os.environ, "FORETUNE_RECORD": str(path)}, check=True)
+        run_after_torch(program, FORETUNE_RECORD=path)
     assert read_workload(path) == {RELU: 5}
 
 

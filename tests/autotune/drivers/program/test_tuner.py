@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import json
+import mmap
 import warnings
 from dataclasses import replace
 from pathlib import Path
@@ -138,7 +139,8 @@ def through_table(table, n, BLOCK: tl.constexpr):
 
 
 def test_kernel_that_reaches_tensors_by_their_addresses_is_not_tried_on_them(tuning):
-    out = torch.zeros(9)
+    # A mapping has a high address, as a GPU's memory has. Some builds of Python have their heap at a low one.
+    out = torch.frombuffer(mmap.mmap(-1, 9 * 4), dtype=torch.float32)
     with tuning():
         autotuned(kernel=through_table)[grid](torch.tensor([out.data_ptr()]), 9)
     assert (out.tolist(), "table seems to hold the address" in tuning.said) == ([1] * 9, True)

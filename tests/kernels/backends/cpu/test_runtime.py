@@ -11,7 +11,7 @@ import torch
 import foretune
 from foretune import Config
 from foretune.kernels.backends.cpu import compiler, host, runtime
-from support.programs import run_python
+from support.programs import run_after_torch
 
 MAP_FIXED = 0x10
 map_at = ctypes.CFUNCTYPE(ctypes.c_size_t, *[ctypes.c_size_t] * 6)(("mmap", ctypes.CDLL(None)))
@@ -128,7 +128,7 @@ def test_a_fork_after_a_threaded_call_does_not_hang():
             os._exit(0 if ends == (0, 2) else 1)
         print(os.waitpid(child, 0)[1])
     """
-    assert run_python(code) == "0"
+    assert run_after_torch(code) == "0"
 
 
 def test_a_tensor_with_no_storage_is_an_error_and_no_crash():

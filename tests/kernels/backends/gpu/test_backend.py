@@ -1,8 +1,6 @@
 """Identity, search spaces, validation and screening."""
 
 import math
-import subprocess
-import sys
 import threading
 
 import pytest
@@ -25,6 +23,7 @@ from foretune.kernels.errors import UsageError
 from foretune.kernels.ops import all_ops, get_op
 from foretune.kernels.problem import Problem
 from support.gpu_calls import users_op
+from support.programs import run_after_torch
 from support.recording_driver import A100, H100, MI300X, recording
 
 HALF, GPU = torch.float16, torch.device("cuda", 0)
@@ -73,10 +72,8 @@ for op in map(get_op, ("gelu", "sum", "linear", "rms_norm_backward")):
 backend.compiler()
 assert not {"triton", "llvmlite"} & set(sys.modules)
 """
-    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=False)
-    assert done.returncode == 0, done.stderr
     ops = map(get_op, ("gelu", "sum", "linear", "rms_norm_backward"))
-    assert done.stdout.split() == [BACKEND.template(op).kernel_hash(op, HALF, H100) for op in ops]
+    assert run_after_torch(program).split() == [BACKEND.template(op).kernel_hash(op, HALF, H100) for op in ops]
 
 
 def test_editing_an_expression_changes_the_hash():
