@@ -30,7 +30,7 @@ test-avx2:
 	ATEN_CPU_CAPABILITY=avx2 ONEDNN_MAX_CPU_ISA=AVX2 MKL_ENABLE_INSTRUCTIONS=AVX2 $(MAKE) test
 
 # Inductor's hooks are private, and differ between releases of torch.
-test-torch: bytecode
+test-torch: install
 	test -d .venv/torch-$(TORCH) || $(BIN)/pip install -q --target .venv/torch-$(TORCH) torch==$(TORCH)
 	PYTHONPATH=$(SOURCE):$(abspath .venv/torch-$(TORCH)) $(PYTEST) tests/kernels/inductor
 

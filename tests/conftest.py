@@ -18,6 +18,8 @@ STARTUP = Path(__file__).parent / "support" / "startup"
 _NUMBERS = itertools.count()
 _LOCKS = tempfile.TemporaryDirectory(prefix="foretune-test-locks-")
 os.environ["TEST_LOCK_FOLDER"] = _LOCKS.name
+# Otherwise Inductor compiles a probe for each instruction set, and starts an interpreter to load each.
+os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "1"
 runpy.run_path(STARTUP / "sitecustomize.py")
 
 settings.register_profile(

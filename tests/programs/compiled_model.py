@@ -9,12 +9,15 @@ import sys
 from functools import partial
 
 import torch
+from torch._inductor.fx_passes import fuse_attention
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 from support.pretend_inductor import inductor_on_the_stand_in
 
 LENGTH, WIDTH = 64, 16
 DOCUMENTS = torch.arange(LENGTH) // 32
+# Inductor would spend a second on patterns for attention that is written out, and only the eager side has that.
+fuse_attention._sfdp_init = lambda *arguments, **keywords: None
 
 
 def same_document(batch, head, query, key):

@@ -3,6 +3,7 @@
 import faulthandler
 import json
 import os
+import signal
 import subprocess
 import sys
 import traceback
@@ -29,6 +30,7 @@ def forking(start):
             try:
                 os.setsid()
                 faulthandler.disable()
+                signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job ignores it.
                 torch.set_num_threads(1)  # The others were not forked.
                 say_once.cache_clear()
                 os.environ.update(environment or {})

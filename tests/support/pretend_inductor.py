@@ -75,6 +75,7 @@ def inductor_on_the_stand_in():
     patches = [
         *((config._config[name], "default", value) for name, value in _OPTIONS.items()),
         (triton_heuristics, "triton", SimpleNamespace(**vars(triton) | {"compile": compile_kernel})),
+        (_triton, "triton_hash_with_backend", lambda: "STAND-IN"),  # It reads all of Triton's compiler.
         (triton_helpers, "set_driver_to_cpu", lambda: None),
         (CpuInterface, "raise_if_triton_unavailable", staticmethod(lambda device=None: None)),
         (flex_attention, "_validate_device", lambda *tensors: None),

@@ -240,11 +240,13 @@ def test_new_size_costs_about_the_same_among_a_hundred_times_the_entries(config_
     assert work[1] < 1.5 * work[0]
 
 
-def test_entry_with_a_typo_is_named_at_a_launch(config_dir):
+def test_entry_with_a_typo_is_named_at_a_launch(config_dir, monkeypatch):
+    monkeypatch.setattr("foretune.kernels.errors._warned", set())
     save(config_dir, {at(9, "flaot32"): stored(64)})
     kernel = define()
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         assert [launch(kernel, n) for n in (9, 10)] == [32, 32]
-    [ours] = [str(warning.message) for warning in caught if warning.category is foretune.ForetuneWarning]
-    assert 'did you mean "float32"?' in ours
+    typo, miss = (str(warning.message) for warning in caught if warning.category is foretune.ForetuneWarning)
+    assert 'did you mean "float32"?' in typo
+    assert "runs with its default config" in miss
