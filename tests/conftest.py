@@ -45,16 +45,12 @@ def pytest_unconfigure():
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _own_folders(tmp_path_factory, request):
+def _own_folders(tmp_path_factory):
     """No test reads or writes the user's files."""
     with pytest.MonkeyPatch.context() as patch:
         for name in [name for name in os.environ if name.startswith("FORETUNE_")]:
             patch.delenv(name)
-        # Under xdist the workers' folders are side by side, and one cache serves them all.
-        base = tmp_path_factory.getbasetemp()
-        cache = (base.parent if hasattr(request.config, "workerinput") else base) / "shared-cache"
-        cache.mkdir(mode=0o700, exist_ok=True)
-        patch.setenv("FORETUNE_CACHE_DIR", str(cache))
+        patch.setenv("FORETUNE_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
         patch.setenv("XDG_DATA_HOME", str(tmp_path_factory.mktemp("data")))
         patch.setenv("PYTHONPATH", str(STARTUP), prepend=os.pathsep if "PYTHONPATH" in os.environ else None)
         yield
