@@ -67,13 +67,12 @@ class _GeneratedSpec(InductorSpec):
 
     def tune_on(self, args: Sequence[Any]) -> bool:
         """Locks and counters end up differently with each config, so they are kept apart, unchecked."""
-        arguments: dict[str, Any] = dict(zip(self._kernel.types, args, strict=False)) | {
-            "further": args[len(self._kernel.types) :]
-        }
+        arguments = self._kernel.named(args)
+        arguments["further"] = args[len(arguments) :]
         for name, value in arguments.items():
             if name.startswith(("ws_ptr", "sem_ptr")) and not value.is_floating_point():
                 self._scratch[name], arguments[name] = value, None
-        self.choose(self.problem, self._kernel.device, lambda: arguments)
+        self.choose(self.problem, self._kernel.device, arguments)
         self._scratch = {}
         return False
 

@@ -3,12 +3,11 @@
 Importing this imports Inductor, and raises an `ImportError` if it isn't as we know it.
 """
 
-import contextlib
 import contextvars
 import functools
 import inspect
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -16,22 +15,27 @@ from torch import Tensor
 from torch._dynamo.device_interface import get_interface_for_device
 from torch._inductor import config, ir, utils
 from torch._inductor.async_compile import AsyncCompile
+from torch._inductor.choices import InductorChoices
 from torch._inductor.codecache import BypassFxGraphCache, FxGraphHashDetails, PyCodeCache
 from torch._inductor.fx_passes import pad_mm
 from torch._inductor.runtime.benchmarking import benchmarker
+from torch._inductor.runtime.coordinate_descent_tuner import CoordescTuner
 from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 from torch._inductor.select_algorithm import AlgorithmSelectorCache
 from torch._inductor.virtualized import V
 
 from foretune.kernels.spec import Knobs
 
+_FLEX_CONFIGS = ("get_flex_attention_fwd_configs", "get_flex_attention_bwd_configs", "get_flex_decode_configs")
 _HOOKED: list[tuple[Any, str, tuple[str, ...]]] = [
     (AlgorithmSelectorCache, "__call__", ("name", "choices", "input_nodes", "layout", "input_gen_fns")),
     (AlgorithmSelectorCache, "get_inputs", ("choices", "input_nodes", "layout", "input_gen_fns")),
     (AlgorithmSelectorCache, "pick_deterministic_choice", ("choices",)),
     (AsyncCompile, "triton", ("kernel_name", "source_code")),
     (CachingAutotuner, "_precompile_config", ("cfg",)),
+    (CoordescTuner, "autotune_single_field", ("fn", "init_val")),
     (pad_mm, "should_pad", ()),
+    *((InductorChoices, name, ()) for name in _FLEX_CONFIGS),
 ]
 for _owner, _name, _leading in _HOOKED:
     _found = inspect.signature(getattr(_owner, _name)).parameters if hasattr(_owner, _name) else None
@@ -98,6 +102,12 @@ def hook_choices(
         with config.patch(deterministic=True):
             return torchs(*args, **kwargs)
 
+    def default_first(torchs: Any, *args: Any, **kwargs: Any) -> Any:
+        """The first of `max-autotune`'s configs may not even fit the device."""
+        with config.patch(max_autotune=False):
+            untimed = list(torchs(*args, **kwargs))
+        return untimed + [each for each in torchs(*args, **kwargs) if each not in untimed]
+
     def time(torchs: Any, *args: Any, **kwargs: Any) -> Any:
         before_timing(_what_is_timed())
         return torchs(*args, **kwargs)
@@ -105,6 +115,10 @@ def hook_choices(
     _wrap(AlgorithmSelectorCache, "__call__", choose, is_on)
     _wrap(AsyncCompile, "triton", triton, is_on)
     _wrap(pad_mm, "should_pad", should_pad, is_on)
+    # The split of a reduction along both axes, as in a norm's backward pass, is timed before there is a kernel.
+    _wrap(CoordescTuner, "autotune_single_field", lambda torchs, fn, init_val, *limits, **named: init_val, is_on)
+    for name in _FLEX_CONFIGS:
+        _wrap(InductorChoices, name, default_first, is_on)
     for owner, name in [*((benchmarker, name) for name in _TIMERS), (utils, "_do_bench_using_profiling")]:
         if hasattr(owner, name):
             _wrap(owner, name, time, is_on)
@@ -160,7 +174,8 @@ class Selection:
 
     def computation(self) -> str:
         """The node's other arguments, such as a convolution's stride or an attention's mask function, with no names."""
-        return _spelt(self._graph.module, self._node, {})
+        # Each rank has another device.
+        return re.sub(r"(device\(type='\w+'), index=\d+", r"\1", _spelt(self._graph.module, self._node, {}))
 
     def model_ops(self) -> str:
         """The operation and the innermost module that the node came from."""
@@ -171,7 +186,9 @@ class Selection:
 
     def made_up_arguments(self) -> dict[str, Any]:
         """What Inductor would time the choices on. Vendors' kernels take other views of the same inputs."""
-        made = AlgorithmSelectorCache.get_inputs(self._choices, self._nodes, self._layout, self._makers)
+        with torch.random.fork_rng([self.device] if self.device.type == "cuda" else []):
+            given = self._choices, self._nodes, self._layout, self._makers
+            made = self._as_while_lowering(AlgorithmSelectorCache.get_inputs, *given)
         (inputs, out), (vendors, _) = (made.get_benchmark_tensors(is_vendors).unpack() for is_vendors in (False, True))
         written = {
             node.get_name() for choice in self._choices for node in getattr(choice, "mutated_inputs", None) or ()
@@ -184,9 +201,8 @@ class Selection:
     def bind(self, index: int, inputs: Any, vendors_inputs: Any, out: Tensor) -> tuple[Launch, Launch]:
         """Compile a choice. The first function runs it, and the second also leaves its result in `out`."""
         choice = self._choices[index]
-        with self._as_while_lowering():
-            tensors = vendors_inputs if AlgorithmSelectorCache._is_extern(choice) else inputs
-            launch, own_out = self._context.copy().run(_bound, choice, tensors, out)
+        tensors = vendors_inputs if AlgorithmSelectorCache._is_extern(choice) else inputs
+        launch, own_out = self._as_while_lowering(_bound, choice, tensors, out)
 
         def launch_into_out() -> None:
             result = launch()
@@ -197,10 +213,9 @@ class Selection:
 
         return launch, launch_into_out
 
-    @contextlib.contextmanager
-    def _as_while_lowering(self) -> Iterator[None]:
+    def _as_while_lowering(self, function: Callable[..., Any], *args: Any) -> Any:
         with V.set_graph_handler(self._graph), V.set_fake_mode(self._fake_mode):
-            yield
+            return self._context.copy().run(function, *args)
 
     def mark(self, index: int, word: str) -> None:
         """Put `word` in the source of a choice, if it is a Triton template."""
@@ -224,7 +239,7 @@ def _bound(choice: Any, tensors: Sequence[Tensor], out: Tensor) -> tuple[Launch,
         return lambda: module.call([*choice.sym_input_values, *tensors]), out
     run = choice.bmreq.make_run_fn(*tensors, out=out)
     if "stream" in getattr(run, "keywords", ()):
-        return lambda: run(stream=current_stream(out.device)), out
+        return lambda: run(stream=_current_stream(out.device)), out
     return functools.partial(lambda alive: run(), tensors), out  # C++ gets only their addresses.
 
 
@@ -247,7 +262,7 @@ def _plain_name(target: Any) -> str:
     return str(getattr(target, "__name__", target))
 
 
-def current_stream(device: torch.device) -> int:
+def _current_stream(device: torch.device) -> int:
     return 0 if device.type == "cpu" else get_interface_for_device(device).get_raw_stream(device.index)
 
 
@@ -258,29 +273,36 @@ class TritonKernel:
         self.name, self._source = name, source
         # As another file, so that the winner of an earlier timing by Inductor isn't found.
         self._tuner = tuner = getattr(PyCodeCache.load(f"{source}\n# Untimed.\n"), name)
-        self.family: str = tuner.heuristic_type.name.lower()
+        self.family: str = "foreach" if "@triton_heuristics.foreach(" in source else tuner.heuristic_type.name.lower()
         self.size_hints: dict[str, int] = dict(tuner.size_hints or {})
         self.types: dict[str, str] = {n: t for n, t in tuner.triton_meta["signature"].items() if t != "constexpr"}
         self.updated: Sequence[str] = tuner.mutated_arg_names
+        self.saves_binary = bool(tuner.inductor_meta.get("store_cubin"))
         self.configs: list[Knobs] = [
             {**each.kwargs, "num_warps": each.num_warps, "num_stages": each.num_stages} for each in tuner.configs
         ]
+        if self.family == "foreach":  # Its default comes last.
+            self.configs.reverse()
         where = tuner.device_props
         self.device = torch.device("cuda" if where.type == "hip" else where.type, where.index)
         self._launchers: dict[str, Any] = {}
 
+    def named(self, args: Sequence[Any]) -> dict[str, Any]:
+        """A launch's arguments by name. It also passes a None or a 1 that was compiled in, which has no `types`."""
+        names = [parameter.name for parameter in self._tuner.fn.params if not parameter.is_constexpr]
+        return dict(zip(names, args, strict=False))
+
     @property
     def would_be_timed(self) -> bool:
-        tuner, meta = self._tuner, self._tuner.inductor_meta
-        if self.family in ("template", "user_autotune") or tuner.triton_interpret:
-            return False
-        is_searched = any(meta.get(option) for option in _NO_FURTHER_SEARCH if option != "dynamic_scale_rblock")
+        meta = self._tuner.inductor_meta
+        is_searched = meta.get("coordinate_descent_tuning") or meta.get("combo_tuning_groups")
         is_scaled = self.family == "reduction" and meta.get("dynamic_scale_rblock", True)
-        return len(self.configs) > 1 or (bool(is_searched or is_scaled) and self._may_be_widened)
+        has_rivals = len(self.configs) > 1 or (bool(is_searched or is_scaled) and self._may_be_widened)
+        return has_rivals and not self._tuner.triton_interpret
 
     @property
     def _may_be_widened(self) -> bool:
-        return self.family != "fixed" and (self.family == "pointwise" or not self._tuner.deterministic_mode)
+        return self.family == "pointwise" or not (self.family in ("fixed", "foreach") or self._tuner.deterministic_mode)
 
     def values(self, knob: str) -> list[Any]:
         """Those of Inductor's own configs, and all that coordinate descent could reach from them."""
@@ -290,6 +312,9 @@ class TritonKernel:
         return sorted(own)
 
     def allows(self, knobs: Knobs) -> bool:
+        # A smaller block would write past the end of the scan's workspace.
+        if self.family == "split_scan" and knobs["R0_BLOCK"] < self._tuner.inductor_meta["min_split_scan_rblock"]:
+            return False
         return bool(self._tuner.coordesc_tuner.is_valid_config(_config(knobs)))
 
     def pinned_source(self, knobs: Knobs) -> str:
@@ -309,7 +334,7 @@ class TritonKernel:
         if repr(knobs) not in self._launchers:
             self._launchers[repr(knobs)] = self._tuner._precompile_config(_config(knobs)).make_launcher()
         launcher = self._launchers[repr(knobs)]
-        return lambda: launcher(*args, stream=current_stream(self.device))
+        return lambda: launcher(*args, stream=_current_stream(self.device))
 
     def grid(self, args: Sequence[Any], settings: Knobs) -> tuple[int, ...]:
         """That of a launch with the config whose knobs are among `settings`."""

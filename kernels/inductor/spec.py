@@ -1,8 +1,7 @@
 """What Inductor's two kinds of choice have in common, and how their entries are judged with no graph at hand."""
 
 import hashlib
-import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -17,8 +16,6 @@ from foretune.kernels.spec import Arguments, KernelSpec, Knobs, Space
 
 PREFIX = "inductor."
 _TF32_TOLERANCE = 4 * torch.finfo(torch.float16).eps
-# Making up arguments costs memory, and a model has many layers alike.
-_met: weakref.WeakKeyDictionary[lookup.Tuner, set[object]] = weakref.WeakKeyDictionary()
 
 
 class InductorSpec(KernelSpec):
@@ -55,15 +52,11 @@ class InductorSpec(KernelSpec):
     def prepare(self, problem: Problem, config: Knobs, device: torch.device, example: Any = None) -> None:
         raise UsageError("Inductor compiles its kernels with their graph; run the program once to fill torch's cache")
 
-    def choose(self, problem: Problem, device: torch.device, arguments: Callable[[], Arguments] | None = None) -> Knobs:
-        """The config to compile. While tuning, it is first tuned on `arguments()`, if they are given."""
+    def choose(self, problem: Problem, device: torch.device, arguments: Arguments | None = None) -> Knobs:
+        """The config to compile. While tuning, it is first tuned on `arguments`, if they are given."""
         backend, mode = backends.backend_for(device), current_mode()
         model = backend.identify(device) if backend else None
-        met = _met.setdefault(lookup.tuner, set()) if lookup.tuner else None
-        chooser = _Chooser(self, problem, model, device=device, is_real=False)
-        if arguments and met is not None and (model, problem) not in met:
-            chooser.arguments, chooser.is_real = arguments(), True
-            met.add((model, problem))
+        chooser = _Chooser(self, problem, model, arguments or {}, device, is_real=bool(arguments))
         choice = next(chooser.choices(mode))
         if choice.entry is None and mode == "tuned" and not lookup.tuner:
             cause = f"no valid entry for {problem} on {model or device} ({choice.reason})"
@@ -73,8 +66,10 @@ class InductorSpec(KernelSpec):
 
     def allow_tf32(self, problem: Problem, device: torch.device) -> None:
         """Where torch may round a float32 product's inputs, two right kernels differ by that much."""
-        precisions = torch.backends.cuda.matmul.fp32_precision, torch.backends.cudnn.fp32_precision
-        if problem.dtype == "float32" and device.type == "cuda" and "tf32" in precisions[: 1 + ("conv" in self.name)]:
+        precisions = [torch.backends.cuda.matmul.fp32_precision]
+        if "conv" in self.name:
+            precisions.append(torch.backends.cudnn.conv.fp32_precision)  # type: ignore[attr-defined]
+        if problem.dtype == "float32" and device.type == "cuda" and "tf32" in precisions:
             self.tolerance = _TF32_TOLERANCE
 
 

@@ -4,6 +4,7 @@ import ast
 import contextlib
 import functools
 import string
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,20 +16,23 @@ from foretune.kernels.configs import lookup
 from foretune.kernels.dtypes import dtype_name
 from foretune.kernels.errors import UsageError, quote
 from foretune.kernels.inductor import launches
-from foretune.kernels.inductor.internals import Launch, Operand, Selection, TritonKernel
+from foretune.kernels.inductor.internals import Launch, Operand, Selection
 from foretune.kernels.inductor.spec import PREFIX, InductorSpec, digest, problem_of
 from foretune.kernels.problem import Problem
 from foretune.kernels.spec import Arguments, Knobs, knobs_key
 
+# Making up arguments costs memory, and a model has many layers alike.
+_met: weakref.WeakKeyDictionary[lookup.Tuner, set[object]] = weakref.WeakKeyDictionary()
+
 
 def select(selection: Selection) -> int:
     """Which of the choices is compiled."""
-    spec = _TemplateSpec(selection)
-    if not (lookup.tuner and selection.name.startswith("flex")):
-        return spec.index_of(spec.choose(spec.problem, selection.device, spec.made_up_arguments))
-    # Its speed depends on the mask, which only a launch has.
-    index, arguments = spec.index_of(spec.choose(spec.problem, selection.device)), spec.made_up_arguments()
-    selection.mark(index, launches.watch(functools.partial(spec.tune_on_masks, arguments)))
+    spec, needs_mask = _TemplateSpec(selection), selection.name.startswith("flex")
+    if not needs_mask:
+        spec.tune_on(())
+    index = spec.index_of(spec.choose(spec.problem, selection.device))
+    if needs_mask and lookup.tuner:  # Only a launch has it.
+        selection.mark(index, launches.watch(lambda kernel, args: spec.tune_on(args)))
     return index
 
 
@@ -71,23 +75,22 @@ class _TemplateSpec(InductorSpec):
                 return index
         raise UsageError(f"this torch doesn't offer {quote(knobs_key(config))} for {self.name}")
 
-    def made_up_arguments(self) -> Arguments:
-        """A weight in a vendor's own format can't be copied, so it is kept apart."""
+    def tune_on(self, args: Sequence[Any]) -> bool:
+        """Tune on made-up tensors, with the indices and masks among a launch's `args`, which its inputs lead."""
+        if not lookup.tuner or (key := (self._selection.device, self.problem)) in _met.setdefault(lookup.tuner, set()):
+            return False
+        _met[lookup.tuner].add(key)
         made = self._selection.made_up_arguments()
-        for name in ("inputs", "vendors_inputs"):
+        pairs = [(x, real) for x, real in zip(made["inputs"], args, strict=False) if not x.is_floating_point()]
+        if all(isinstance(real, Tensor) and (real.shape, real.dtype) == (x.shape, x.dtype) for x, real in pairs):
+            for x, real in pairs:
+                x.copy_(real)
+        for name in ("inputs", "vendors_inputs"):  # A weight in a vendor's own format can't be copied.
             self._opaque |= {(name, place): x for place, x in enumerate(made[name]) if x.is_mkldnn}
             made[name] = [None if x.is_mkldnn else x for x in made[name]]
         if made["out"].is_floating_point():
             made["out"].fill_(torch.nan)
-        return made
-
-    def tune_on_masks(self, made_up: Arguments, kernel: TritonKernel, args: Sequence[Any]) -> bool:
-        """Tune with the launch's own indices and masks, which its inputs lead. The launch is then made as usual."""
-        pairs = [(x, real) for x, real in zip(made_up["inputs"], args, strict=False) if not x.is_floating_point()]
-        if all(isinstance(real, Tensor) and (real.shape, real.dtype) == (x.shape, x.dtype) for x, real in pairs):
-            for x, real in pairs:
-                x.copy_(real)
-            self.choose(self.problem, self._selection.device, lambda: made_up)
+        self.choose(self.problem, self._selection.device, made)
         return False
 
     def _bind(self, config: Knobs, arguments: Arguments) -> tuple[Launch, Launch]:
@@ -108,26 +111,19 @@ def _problem(name: str, operands: Sequence[Operand], computation: str) -> Proble
     """The sizes are the result's, and those of each input that has others. A digest stands for all the rest."""
     sizes: dict[str, int] = {}
     symbols: dict[str, int] = {}
-    settings, shown, forms = {}, list[Operand](), []
-    for label, operand in zip(
-        ["out", *(c * n for n in (1, 2, 3) for c in string.ascii_lowercase)], operands, strict=False
-    ):
-        long_axes = [axis for axis, size in enumerate(operand.sizes) if size > 1]
-        order = [
-            (axis, operand.strides[axis] > 0) for axis in sorted(long_axes, key=lambda axis: -operand.strides[axis])
-        ]
-        like = next(
-            (place for place, other in enumerate(shown) if other.sizes[: len(operand.sizes)] == operand.sizes), -1
-        )
-        is_shown = label == "out" or (operand.dtype.is_floating_point and len(operand.sizes) > 1 and like < 0)
-        if is_shown or (any(operand.is_symbol) and label in "abc"):
-            shown.append(operand)
-            for axis, (size, is_symbol) in enumerate(zip(operand.sizes, operand.is_symbol, strict=True)):
-                (symbols if is_symbol else sizes)[f"{label}{axis}"] = size
-            if operand.dtype != operands[0].dtype:
-                settings[label] = dtype_name(operand.dtype)
-        fixed = [None if is_symbol else size for size, is_symbol in zip(operand.sizes, operand.is_symbol, strict=True)]
-        forms.append((operand.dtype, fixed, order))
+    settings, shown, forms = {}, list[list[int | None]](), []
+    labels = ["out", *(letter * times for times in (1, 2, 3) for letter in string.ascii_lowercase)]
+    for label, (dtype, shape, strides, is_symbol) in zip(labels, operands, strict=False):
+        fixed = [None if is_symbol[axis] else size for axis, size in enumerate(shape)]
+        order = sorted((axis for axis, size in enumerate(shape) if size > 1), key=lambda axis: -strides[axis])
+        forms.append((dtype, fixed, [(axis, strides[axis] > 0) for axis in order]))
+        is_new = dtype.is_floating_point and len(shape) > 1 and all(other[: len(shape)] != fixed for other in shown)
+        if label == "out" or is_new or (any(is_symbol) and label in "abc"):
+            shown.append(fixed)
+            for axis, size in enumerate(shape):
+                (symbols if is_symbol[axis] else sizes)[f"{label}{axis}"] = size
+            if dtype != operands[0].dtype:
+                settings[label] = dtype_name(dtype)
     settings["form"] = digest(f"{forms} {computation}")
     return problem_of(name, dtype_name(operands[0].dtype), settings, sizes, symbols)
 

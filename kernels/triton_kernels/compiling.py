@@ -95,7 +95,10 @@ def _ordinary_launches(launcher: Launcher, traced: Launch) -> Callable[[Any], No
         return launcher.launch(args, kwargs | {"grid": grid})
 
     def by_inductor(kernel: Any, args: Any) -> bool:
-        launch(dict(zip(kernel.types, args, strict=False)), functools.partial(kernel.grid, args))
+        if kernel.saves_binary:  # A C++ wrapper, as in AOTInductor, is built from what the kernel's own launch saves.
+            return False
+        given = {name: value for name, value in kernel.named(args).items() if name in kernel.types}
+        launch(given, functools.partial(kernel.grid, args))
         return True
 
     def stamp(kernel: Any) -> None:

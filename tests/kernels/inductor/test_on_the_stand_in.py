@@ -3,18 +3,23 @@
 import importlib
 import json
 import os
+import re
 import subprocess
 import sys
 import warnings
 from collections import defaultdict
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 import torch
 
 triton = pytest.importorskip("triton")
+
+import triton.language as tl  # noqa: E402
+from torch._inductor.runtime.hints import ReductionHint  # noqa: E402
 
 import foretune  # noqa: E402
 from foretune.autotune.cli import main  # noqa: E402
@@ -32,7 +37,7 @@ X = torch.arange(256.0) - 100
 
 def cost(knobs):
     """The fastest is a config that only coordinate descent would reach."""
-    return 10 + abs(knobs.get("XBLOCK", knobs.get("BLOCK")) - 64) + (knobs["num_warps"] != 2)
+    return 10 + abs(knobs.get("XBLOCK", knobs.get("BLOCK", 64)) - 64) + (knobs["num_warps"] != 2)
 
 
 @pytest.fixture
@@ -133,6 +138,80 @@ def test_users_kernel_in_a_graph_is_tuned_at_each_size_that_it_meets(make, kerne
     with foretune.mode("strict"):
         run()
     assert {constants["BLOCK"] for _, constants in kernels} == {64}
+
+
+@triton.jit
+def strided(x, stride, unused, out, n, BLOCK: tl.constexpr):
+    i = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(out + i, 2 * tl.load(x + i * stride, i < n), i < n)
+
+
+def test_users_kernel_in_a_graph_is_tuned_with_the_ones_and_nones_that_inductor_compiles_in(
+    kernels, tuning, config_dir
+):
+    kernel = user.autotuned(kernel=strided)
+
+    def double(x):
+        out = torch.empty_like(x)
+        kernel[user.grid](x, x.stride(0), None, out, len(x))
+        return out
+
+    with tuning():
+        assert torch.equal(torch.compile(double, fullgraph=True)(X), 2 * X)
+    assert [entry.config["BLOCK"] for entry in saved(config_dir)] == [64]
+
+
+def test_users_kernel_still_saves_the_binary_that_a_cpp_wrapper_needs_while_tuning(kernels, tuning):
+    kernel, out, tuner = (
+        user.autotuned(),
+        torch.empty_like(X),
+        torch._inductor.runtime.triton_heuristics.CachingAutotuner,
+    )
+    save = mock.Mock()
+    with mock.patch.multiple(tuner, create=True, save_gpu_kernel=save, save_cpu_kernel=save), tuning():
+        torch.compile(lambda: kernel[user.grid](X, out, len(X), FAULT=0), options={"triton.store_cubin": True})()
+    assert (save.call_count, torch.equal(out, 2 * X)) == (1, True)
+
+
+def test_foreach_kernel_is_tuned(kernels, compiled, tuning, config_dir):
+    with tuning():
+        compiled(lambda x, y: torch._foreach_mul([x, y], 2.0), X, X[:100].clone())
+    assert [(entry.problem.op, entry.config["num_warps"]) for entry in saved(config_dir)] == [("inductor.foreach", 2)]
+
+
+def test_split_scan_gets_no_block_that_overruns_its_workspace(kernels):
+    from foretune.kernels.inductor.internals import TritonKernel
+
+    with mock.patch.object(torch._inductor.ir.Scan, "num_splits", return_value=(ReductionHint.INNER, 8)):
+        code = torch._inductor.utils.get_code(torch.compile(lambda x: x.cumsum(0)), torch.ones(2**14))[0]
+    kernel = TritonKernel(*re.search(r"async_compile.triton\('(triton_spl\w+)', '''(.*?)'''", code, re.DOTALL).groups())
+    blocks = [size for size in kernel.values("R0_BLOCK") if kernel.allows(kernel.configs[0] | {"R0_BLOCK": size})]
+    assert min(blocks) == torch._inductor.config.triton.min_split_scan_rblock
+
+
+def test_split_of_a_reduction_and_default_of_flex_attention_are_inductors_untimed_ones(kernels):
+    from torch._inductor import choices, compile_fx, config  # noqa: F401
+    from torch._inductor.runtime.coordinate_descent_tuner import CoordescTuner
+
+    assert CoordescTuner.autotune_single_field(user.no_timing, 32, 8) == 32
+    [default] = choices.InductorChoices().get_flex_decode_configs(64, torch.float32, "cpu")
+    with config.patch(max_autotune=True):
+        first, *others = choices.InductorChoices().get_flex_decode_configs(64, torch.float32, "cpu")
+    assert (first, len(others) > 1) == (default, True)
+
+
+def test_key_of_a_template_holds_no_device_index_and_no_example_of_a_dynamic_size():
+    from foretune.kernels.inductor import internals, templates
+
+    def key(rows, index):
+        node = torch.fx.Graph().call_function(torch.ones, (), {"device": torch.device("cuda", index)})
+        selection = SimpleNamespace(_graph=SimpleNamespace(module=None), _node=node)
+        x = internals.Operand(torch.float32, (rows, 64), (64, 1), (True, False))
+        weight = internals.Operand(torch.float32, (64, 64), (64, 1), (False, False))
+        problem = templates._problem("mm", [x, x, weight], internals.Selection.computation(selection))
+        return problem.kind, len(problem.shape)
+
+    assert key(64, 0) == key(32, 3)
 
 
 def test_timing_by_any_other_path_is_an_error_that_names_the_kernel(kernels):
