@@ -193,9 +193,12 @@ class Selection:
         written = {
             node.get_name() for choice in self._choices for node in getattr(choice, "mutated_inputs", None) or ()
         }
+        real = {self._nodes[place].get_name() for place in self._makers or ()}
         for name, tensor in zip(dict.fromkeys(node.get_name() for node in self._nodes), inputs, strict=True):
             if name in written:
                 tensor.zero_()
+            elif tensor.dtype in (torch.int8, torch.uint8) and name not in real:  # On zeros any product is right.
+                tensor.random_(8, generator=torch.Generator(tensor.device))
         return {"inputs": list(inputs), "vendors_inputs": list(vendors), "out": out}
 
     def bind(self, index: int, inputs: Any, vendors_inputs: Any, out: Tensor) -> tuple[Launch, Launch]:

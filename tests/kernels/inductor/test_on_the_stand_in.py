@@ -25,6 +25,7 @@ import foretune  # noqa: E402
 from foretune.autotune.cli import main  # noqa: E402
 from foretune.autotune.drivers.program.command import environment_for  # noqa: E402
 from foretune.autotune.targets.base import DeviceProblem  # noqa: E402
+from foretune.kernels.backends.base import Timer  # noqa: E402
 from foretune.kernels.configs.config_file import save_entries  # noqa: E402
 from foretune.kernels.inductor import hooks  # noqa: E402
 from support import pretend_gpu, pretend_inductor  # noqa: E402
@@ -275,3 +276,17 @@ def test_two_ranks_tune_a_training_step_and_serve_it_with_the_scripted_winners(
     assert first == second
     assert len(first) >= 6
     assert all(settings in fastest.values() and not is_timed for _, settings, is_timed in first)
+
+
+class EvenTimer(Timer):
+    def sampler(self, call, tensors):
+        return lambda: 1.0
+
+
+def test_integer_product_is_not_checked_on_zeros(kernels, compiled, tuning, monkeypatch):
+    monkeypatch.setattr(pretend_inductor.Interpreted, "run", lambda kernel, *values: values[-1].zero_())
+    monkeypatch.setattr(DeviceProblem, "timer", lambda subject: EvenTimer())
+    monkeypatch.setattr(DeviceProblem, "trials", 2)
+    with tuning():
+        compiled(torch._int_mm, *torch.ones(2, 32, 32, dtype=torch.int8))
+    assert "rejected (wrong)" in tuning.said, tuning.said
