@@ -163,7 +163,7 @@ class Op(ABC):
         tensors = tuple(torch.empty(size, device="meta") for size in example.shapes)
         arrangement = self.arrange(tensors, example.options)
         assert arrangement is not None, "an op covers its own example"
-        return sum(math.prod(each.shape) for each in (*tensors, *arrangement.outputs))
+        return sum(map(math.prod, [*example.shapes, *(output.shape for output in arrangement.outputs)]))
 
     def flops(self, shape: Shape) -> int:
         """The arithmetic operations in the problem as it is written, with a function counted as one."""
