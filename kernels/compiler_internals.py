@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import SymInt
+from torch.utils import _pytree as pytree
 
 _INDUCTOR = "torch._inductor.compile_fx"
 _ZEROS = ("zeros", "zeros_like", "new_zeros")
@@ -143,8 +144,66 @@ def evaluate(size: SymInt, values: Mapping[Any, int]) -> int:
     return int(size.node.expr.xreplace(values))
 
 
+def is_exporting() -> bool:
+    """Dynamo calls this and doesn't trace it, since in torch 2.11 a traced `is_exporting` is always true."""
+    return torch.compiler.is_exporting()
+
+
+vars(is_exporting)["_dynamo_marked_constant"] = True
+
+
 def always_holds(condition: Any) -> bool:
     """Whether it holds wherever the graph runs. That may add a guard, except in an export, which may get none."""
     from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true
 
-    return statically_known_true(condition) if torch.compiler.is_exporting() else guard_or_false(condition)
+    return statically_known_true(condition) if is_exporting() else guard_or_false(condition)
+
+
+def as_constant(value: Any) -> Any:
+    """`value`, with a guard on it if it is a dynamic number."""
+    from torch.fx.experimental.symbolic_shapes import guard_scalar
+
+    if type(value) in (tuple, list, torch.Size):
+        return type(value)([as_constant(item) for item in value])
+    return guard_scalar(value) if type(value) in (int, float, bool, SymInt, torch.SymFloat, torch.SymBool) else value
+
+
+taken_out: list[Any] = []
+
+
+def take_out(value: Any) -> None:
+    """While Dynamo traces this, it adds the real `value` to `taken_out`, or a stand-in if the graph makes that."""
+    from torch._dynamo.comptime import comptime
+
+    comptime(_take_out)
+
+
+def _take_out(context: Any) -> None:
+    variable = context.get_local("value")._i_will_not_complain_if_bc_breaks_VariableTracker().realize()
+    if variable.is_python_constant():
+        taken_out.append(variable.as_python_constant())
+    else:
+        taken_out.append(variable.value if variable.source and hasattr(variable, "value") else _MadeInGraph())
+
+
+class _MadeInGraph:
+    def __deepcopy__(self, memo: Any) -> None:
+        raise TypeError("an object that a compiled function makes exists only while that is traced")
+
+
+def flattened_tree(tree: Any) -> tuple[list[Any], Any]:
+    """The leaves of nested containers, and an outline of those that is a constant to the compiler."""
+    return pytree.tree_leaves(tree), pytree.tree_map(lambda leaf: 0, tree)
+
+
+def rebuilt_tree(leaves: list[Any], outline: Any) -> Any:
+    return pytree.tree_unflatten(leaves, pytree.tree_structure(outline))
+
+
+def keep_in_graph(truth: torch.Tensor) -> None:
+    """Assert it, so that no compiler drops the op that made it."""
+    torch._assert_async(truth, "an op of Foretune's failed")
+
+
+def allow_another_compile() -> None:
+    torch._dynamo.config.recompile_limit += 1

@@ -14,6 +14,9 @@ from foretune.kernels.errors import suggestion, warn_once
 # Resolved, so that in a checkout it is the folder that git tracks and not the link to it.
 SHIPPED = (Path(__file__).parent.parent / "tuned_configs").resolve()
 
+IMPORTED = "imported"
+"""Within a folder of configs, the one that `foretune import` writes. Searches read it, and lookup doesn't."""
+
 
 class _NamedFolder:
     """A folder from the environment. A relative one stays where it was first found, wherever the program goes."""

@@ -75,6 +75,12 @@ class KernelSpec(ABC):
     may_draw_random = True
     """Whether `run` may use the global random generators. Keeping it from a program's slows each of torch's ops."""
 
+    launches_kernels = False
+    """Whether a call may launch other kernels that are tuned."""
+
+    heeds_alignment = True
+    """Whether its size rule may keep other configs for multiples of 16 and the like."""
+
     # Problems.
 
     def problems(self, dtypes: Sequence[str], shapes: Sequence[Shape]) -> list[Problem]:
@@ -120,6 +126,10 @@ class KernelSpec(ABC):
     def allows(self, problem: Problem, config: Knobs, model: DeviceModel) -> bool:
         """Whether tuning `problem` today could choose `config`."""
         return config == self.default(problem, model) or config in self.space(problem, model)
+
+    def suits(self, problem: Problem, config: Knobs) -> bool:
+        """Whether the kernel's own rule lets a config that won at another size run at this one."""
+        return True
 
     def check_config(self, problem: Problem, config: Knobs, model: DeviceModel) -> None:
         """Raise a `UsageError` unless `config` can run."""

@@ -93,6 +93,8 @@ dispatch_modes: Callable[[], int] = _need("torch._C:_len_torch_dispatch_stack")
 function_modes: Callable[[], int] = _need("torch._C:_len_torch_function_stack")
 """How many `TorchFunctionMode`s are on."""
 
+is_any_autocast_on: Callable[[], bool] = _need("torch._C:_is_any_autocast_enabled")
+
 running_node: Callable[[], Any] = _need("torch._C:_current_autograd_node")
 """The autograd node that this thread is running, or None."""
 
@@ -279,11 +281,18 @@ def traced_layouts(tensors: Sequence[Tensor]) -> tuple[list[tuple[Shape, Shape]]
     return layouts, is_dynamic
 
 
+def traced_size(size: int) -> tuple[int, bool]:
+    """A size in the call being traced, and whether it is dynamic. It adds no guard."""
+    return _hint(size), not torch.fx.experimental.symbolic_shapes.has_static_value(size)
+
+
 def _hint(size: int) -> int:
     """It is a guess where torch can't say."""
     shapes = torch.fx.experimental.symbolic_shapes
     if hasattr(shapes, "optimization_hint"):
         return shapes.optimization_hint(size, _GUESSED_SIZE)
+    if hasattr(shapes, "size_hint"):
+        return int(shapes.size_hint(size, _GUESSED_SIZE))
     return int(size) if shapes.has_static_value(size) else _GUESSED_SIZE
 
 

@@ -5,13 +5,18 @@ import functools
 import random
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager
 from datetime import timedelta
 from typing import Any
 
 import numpy as np
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from foretune.kernels.errors import UsageError
+from foretune.kernels.torch_internals import is_plain, is_strided, running_node
 
 # All that takes or gives a timeout of a group or a store. A `wait` that is given its own is the program's way to poll.
 _TIMED_FUNCTIONS = (
@@ -67,12 +72,19 @@ def _patient(function: Callable[..., Any], least: timedelta) -> Callable[..., An
 
 
 @contextlib.contextmanager
-def own_random_stream() -> Iterator[None]:
-    """Have this thread draw from generators of its own: torch's, Python's and numpy's. Others go on as they were."""
-    thread = threading.current_thread()
+def own_random_stream() -> Iterator[Callable[[], bool]]:
+    """Have this thread draw from generators of its own: torch's, Python's and numpy's. Others go on as they were.
+
+    They start alike each time. It gives a function that says whether any has been used.
+    """
+    thread, mode = threading.current_thread(), _OwnGenerators()
 
     def by_thread(own: Callable[..., Any], shared: Callable[..., Any]) -> Callable[..., Any]:
-        return lambda *args, **kwargs: (own if threading.current_thread() is thread else shared)(*args, **kwargs)
+        def draw(*args: Any, **kwargs: Any) -> Any:
+            mode.has_drawn |= (is_own := threading.current_thread() is thread)
+            return (own if is_own else shared)(*args, **kwargs)
+
+        return draw
 
     with contextlib.ExitStack() as stack:
         # The functions of these modules are the methods of one global generator.
@@ -81,31 +93,100 @@ def own_random_stream() -> Iterator[None]:
                 if type(getattr(shared, "__self__", None)) is type(generator):
                     stack.callback(setattr, module, name, shared)
                     setattr(module, name, by_thread(getattr(generator, shared.__name__), shared))
-        # Not `with mode`, which sets flags for the whole process.
-        torch._C._push_on_torch_dispatch_stack(_OwnGenerators())
-        stack.callback(torch._C._pop_torch_dispatch_stack, None)
-        yield
+        with mode.in_this_thread():
+            yield lambda: mode.has_drawn
 
 
-class _OwnGenerators(TorchDispatchMode):
+def storages_among(objects: Iterable[Any]) -> dict[int, Any]:
+    """Those of the plain tensors among `objects`, by id."""
+    storages = (x.untyped_storage() for x in objects if is_strided(x) and is_plain(x))
+    return {id(storage): storage for storage in storages}
+
+
+def on_trial(storages: Mapping[int, Any], poison: Callable[[torch.dtype], float]) -> AbstractContextManager[None]:
+    """Have an op of this thread's raise, and not run, if it writes to one of `storages` or talks to other ranks.
+
+    Uninitialised tensors are filled with `poison`, since fresh memory may still hold an earlier run's right answer.
+    """
+    return _OnTrial(storages, poison).in_this_thread()
+
+
+class _ThreadsMode(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._generator = functools.cache(torch.Generator)
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # That would import the compiler.
 
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True  # Otherwise a compiled function would run eagerly.
+
+    @contextlib.contextmanager
+    def in_this_thread(self) -> Iterator[None]:
+        # Not `with mode`, which sets flags for the whole process.
+        torch._C._push_on_torch_dispatch_stack(self)
+        try:
+            yield
+        finally:
+            torch._C._pop_torch_dispatch_stack(None)
+
+
+class _OnTrial(_ThreadsMode):
+    def __init__(self, storages: Mapping[int, Any], poison: Callable[[torch.dtype], float]) -> None:
+        super().__init__()
+        self._storages, self._poison = storages, poison
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if "c10d" in op.namespace:
+            raise UsageError(f"it calls {op}, and no other rank is there to answer; tune the part before or after that")
+        given = _by_name(op, args, kwargs or {})
+        written = [each.name for each in op._schema.arguments if each.alias_info and each.alias_info.is_write]
+        # Batch norm's schema doesn't say that it updates these.
+        written += ["running_mean", "running_var"] if given.get("training") else []
+        # A node with a `variable` is about to set that tensor's `grad`.
+        changed = [*tree_leaves([given.get(name) for name in written]), getattr(running_node(), "variable", None)]
+        if self._storages.keys() & storages_among(changed):
+            raise UsageError(f"{op} would change a tensor that is not among its arguments; pass that tensor in")
+        result = op(*args, **kwargs or {})
+        if op.namespace == "aten" and op.__name__.startswith(("empty", "new_empty")) and is_strided(result):
+            result.fill_(self._poison(result.dtype))
+        return result
+
+
+class _OwnGenerators(_ThreadsMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self._generator, self.has_drawn = functools.cache(torch.Generator), False
+
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = dict(kwargs or {})
         is_random = torch.Tag.nondeterministic_seeded in op.tags and kwargs.get("generator") is None
-        if is_random and (seeded := _with_generator(op)):
-            devices = [kwargs.get("device"), *(x.device for x in args if isinstance(x, torch.Tensor))]
-            device = next(filter(None, devices), torch.device("cpu"))
-            # A CUDA graph knows only the generators that it was told of.
-            if device.type == "cpu" or (device.type == "cuda" and not torch.cuda.is_current_stream_capturing()):
-                op, kwargs["generator"] = seeded, self._generator(device)
-        return op(*args, **kwargs)
+        if not is_random or ("attention" in op.__name__ and not _by_name(op, args, kwargs).get("dropout_p")):
+            return op(*args, **kwargs)
+        devices = [kwargs.get("device"), *(x.device for x in args if isinstance(x, torch.Tensor))]
+        device, self.has_drawn = next(filter(None, devices), torch.device("cpu")), True
+        # A CUDA graph knows only the generators that it was told of.
+        if device.type != "cpu" and (device.type != "cuda" or torch.cuda.is_current_stream_capturing()):
+            return op(*args, **kwargs)
+        own = self._generator(device)
+        if seeded := _with_generator(op):
+            return seeded(*args, **kwargs | {"generator": own})
+        # Fused dropout takes no generator, so the global one gets our state for that one op.
+        index = None if device.type == "cpu" else torch.cuda._utils._get_device_index(device, optional=True)
+        shared = torch.default_generator if index is None else torch.cuda.default_generators[index]
+        state = shared.get_state()
+        try:
+            shared.set_state(own.get_state())
+            return op(*args, **kwargs)
+        finally:
+            own.set_state(shared.get_state())
+            shared.set_state(state)
+
+
+def _by_name(op: Any, args: Any, kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    return {**dict(zip((each.name for each in op._schema.arguments), args, strict=False)), **kwargs}
 
 
 @functools.cache

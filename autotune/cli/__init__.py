@@ -22,6 +22,8 @@ COMMANDS = {
     "bench": "Run a benchmark suite, beside torch.",
     "check": "Check config files for damage, duplicates, impossible configs and stale entries.",
     "diff": "Show the winners and times that changed between two config files or folders.",
+    "export": "Write a tuned function's configs as the MoE files that vLLM or SGLang loads.",
+    "import": "Read vLLM's or SGLang's MoE files, as starting points for tuning a function.",
     "inspect": "Print a kernel's generated source or assembly, for any target.",
     "merge": "Unite config files of one device model, or resolve the duplicates in one.",
     "report": "Write a Markdown page with charts for each device's config file.",

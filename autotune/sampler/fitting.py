@@ -42,11 +42,11 @@ class _Cut(NamedTuple):
         return row._replace(sizes=below), row._replace(sizes=above)
 
 
-def fit_table(times: Mapping[Shape, Times]) -> tuple[Row, ...]:
+def fit_table(times: Mapping[Shape, Times], heeds_alignment: bool = True) -> tuple[Row, ...]:
     """Rows that cover the span of the shapes in `times`, and order its columns."""
     shapes, lost = zip(*sorted(losses(times).items()), strict=True)
     tuned, all_round = np.array(shapes), all_round_order(times)
-    sample, cuts = _likely_shapes(tuned), list(_cuts(tuned))
+    sample, cuts = _likely_shapes(tuned), [cut for cut in _cuts(tuned) if heeds_alignment or not cut.by_multiple]
     expected = interpolate(tuned, np.array(lost), sample)
     regrets = (expected - expected.min(1, keepdims=True)) * len(tuned) / len(sample)
     passes = np.array([cut.passes(sample) for cut in cuts], bool).reshape(len(cuts), len(sample))

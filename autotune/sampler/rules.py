@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from foretune.autotune.sampler.fitting import fit_table
 from foretune.autotune.sampler.keeping import keep
+from foretune.kernels.catalog import find_spec
 from foretune.kernels.config import Shape
 from foretune.kernels.configs.entry import Entry
 from foretune.kernels.configs.evidence import body_hash
@@ -42,7 +43,9 @@ def with_table(rule: SizeRule, entries: Mapping[Shape, Entry]) -> SizeRule:
     """`rule` with a table that is fitted to its times and to torch's in its `entries`. One that is already stays."""
     if rule.is_fitted_to(entries):
         return rule
-    return replace(rule, table=fit_table(rule.beside_torch(entries)), torch_wins=rule.won_by_torch(entries))
+    spec = find_spec(rule.key.op)
+    table = fit_table(rule.beside_torch(entries), spec is None or spec.heeds_alignment)
+    return replace(rule, table=table, torch_wins=rule.won_by_torch(entries))
 
 
 def rejected_configs(rejections: Iterable[Rejection], key: Kind, kernel_hash: str) -> set[str]:

@@ -19,7 +19,7 @@ from foretune.kernels.configs.evidence import Objections, body_hash
 from foretune.kernels.configs.rejection import DISPUTED, Rejection, distinct
 from foretune.kernels.configs.shape_index import ShapeIndex
 from foretune.kernels.errors import FileError
-from foretune.kernels.folders import config_folders
+from foretune.kernels.folders import IMPORTED, config_folders
 from foretune.kernels.problem import Kind, Problem
 from foretune.kernels.spec import Knobs, knobs_key
 
@@ -43,7 +43,8 @@ class OutputFile:
     def _other_files(self) -> Iterator[ConfigFile]:
         """Those at hand for any device of this sort. They are only hints, so one that can't be read is passed over."""
         for folder in dict.fromkeys([self.path.parent, *config_folders()]):
-            for path in sorted(set(folder.glob("*.json")) - {self.path}) if os.path.isdir(folder) else ():
+            paths = {*folder.glob("*.json"), *folder.glob(f"{IMPORTED}/*.json")} if os.path.isdir(folder) else set()
+            for path in sorted(paths - {self.path}):
                 with contextlib.suppress(FileError):
                     if ((file := read_config_file(path)).device.backend == "cpu") == (self.model.backend == "cpu"):
                         yield file
@@ -107,10 +108,14 @@ class _Winners:
         """The problems most like `problem`, each after how far off it is. Another dtype counts as twice as far.
 
         A kernel's entries from a program have more axes than those from its `inputs`, and the key's come first in both.
+        Imported ones have fewer, which go by their names.
         """
         found = []
         for (kind, rank), index in self._indexes[problem.op].items():
-            for gap, shape in index.closest((*problem.shape, *[1] * rank)[:rank], count):
+            sizes = dict(zip(problem.axes, problem.shape, strict=False))
+            is_named = kind.axes and sizes.keys() >= set(kind.axes)
+            like = tuple(sizes[name] for name in kind.axes) if is_named else (*problem.shape, *[1] * rank)[:rank]
+            for gap, shape in index.closest(like, count):
                 found.append((gap * (1 + (kind.types != problem.types)), kind.at(shape)))
         return sorted(found)[:count]
 

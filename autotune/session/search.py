@@ -185,7 +185,8 @@ class _Search:
         ratios |= {name: time / times[winner] for name, time in times.items() if name != TORCH}
         # A short race leaves doubt by design, and the entry says so.
         doubt, crowding = 0.0 if task.is_coarse else series.doubt(), self._device.measurer.crowding()
-        return TuningOutcome(task.problem, status, entry, doubt=doubt, crowding=crowding, ratios=ratios)
+        outcome = TuningOutcome(task.problem, status, entry, doubt=doubt, crowding=crowding, ratios=ratios)
+        return replace(outcome, launched=self._device.attempt(subject.launched, entry.config))
 
     def _with_span(self, outcome: TuningOutcome) -> TuningOutcome | None:
         """Give the winner the span of sizes that it may serve. None if the probes find it faulty."""

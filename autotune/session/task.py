@@ -95,6 +95,8 @@ class TuningOutcome:
     ratios: dict[str, float] = field(default_factory=dict)
     rejections: tuple[Rejection, ...] = ()
     losses: dict[str, float] = field(default_factory=dict)
+    launched: tuple[Problem, ...] = ()
+    """Those of the kernels that the winner launches."""
 
 
 def outcome_fields(outcome: TuningOutcome) -> dict[str, Any]:

@@ -63,6 +63,10 @@ class DeviceProblem(ABC):
         """What the spec's `prepare` needs beside the problem, as plain data for the entry. Ask only after `open`."""
         return None
 
+    def launched(self, config: Knobs) -> tuple[Problem, ...]:
+        """The problems of the kernels that a call with `config` launches. Ask only after `open`."""
+        return ()
+
     def compiler(self) -> str:
         return self.spec.compiler() or backend_named(self.model.backend).compiler()
 

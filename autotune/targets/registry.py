@@ -7,6 +7,7 @@ import torch
 
 from foretune.autotune.targets.base import DeviceProblem
 from foretune.autotune.targets.call import CallProblem
+from foretune.autotune.targets.function import FunctionProblem
 from foretune.autotune.targets.op import OpProblem
 from foretune.autotune.targets.triton_case import Program
 from foretune.autotune.targets.triton_kernel import InputsProblem, LaunchProblem, TritonProblem
@@ -14,6 +15,7 @@ from foretune.kernels.backends import require_backend
 from foretune.kernels.catalog import get_spec
 from foretune.kernels.config import DeviceModel
 from foretune.kernels.configs.lookup import ConfigChooser
+from foretune.kernels.functions.spec import FunctionSpec
 from foretune.kernels.op_spec import OpSpec
 from foretune.kernels.problem import Problem
 from foretune.kernels.spec import KernelSpec
@@ -25,6 +27,7 @@ RUNNERS: dict[type[KernelSpec], Callable[..., DeviceProblem]] = {
     OpSpec: OpProblem,
     TunableSpec: InputsProblem,
     TritonSpec: TritonProblem,
+    FunctionSpec: FunctionProblem,
 }
 """Any other spec is run through its own `run`."""
 
@@ -51,6 +54,8 @@ def in_program(
     if isinstance(chooser, LaunchChooser):
         program = Program(exempt(spec.name, chooser.spec.layout.parameters), mark)
         return LaunchProblem(chooser.spec, *where, chooser.arguments, program)
+    if isinstance(spec, FunctionSpec):
+        return FunctionProblem(spec, *where, chooser.arguments, exempt(spec.name, spec.parameters))
     return CallProblem(spec, *where, chooser.arguments) if chooser.arguments else on_device(*where)
 
 

@@ -94,7 +94,7 @@ class InputsProblem(TritonProblem):
         return "" if self.spec.reference else "with no reference, candidates were only checked against each other"
 
     def _inputs(self, shape: Shape) -> Launch:
-        with _PoisonUninitialised():
+        with PoisonUninitialised():
             return self.spec.arguments(self.problem.at(shape), self.device)
 
     def _new_case(self) -> LaunchCase:
@@ -114,7 +114,7 @@ class InputsProblem(TritonProblem):
         if self.spec.find(configs[0], launch := self._inputs(shape)) is None:
             return {}
         with contextlib.suppress(DefinitionError):
-            results = self._check_all(self.spec.made_up(_with_extreme_ends(launch.kwargs)), configs)
+            results = self._check_all(self.spec.made_up(with_extreme_ends(launch.kwargs)), configs)
             if None in results.values():
                 return results
         return self._check_all(launch, configs)  # The kernel or its reference can't take such values.
@@ -218,7 +218,7 @@ def _hides_a_tensor(spec: TritonSpec, name: str, value: Any) -> bool:
     return 8 * int(((numbers >= low) & (numbers < high)).sum()) > numbers.numel()
 
 
-def _with_extreme_ends(arguments: Arguments) -> dict[str, Any]:
+def with_extreme_ends(arguments: Arguments) -> dict[str, Any]:
     """A copy in which each input ends with its greatest value, after its least.
 
     A config that loses a tail would otherwise get a maximum right by luck, and a long sum within the tolerance.
@@ -236,7 +236,7 @@ def _with_extreme_ends(arguments: Arguments) -> dict[str, Any]:
     return copy
 
 
-class _PoisonUninitialised(TorchFunctionMode):
+class PoisonUninitialised(TorchFunctionMode):
     """Fresh memory may still hold a right answer, and then a kernel that writes nothing would pass."""
 
     def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:

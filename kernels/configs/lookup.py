@@ -149,6 +149,8 @@ class ConfigChooser(Generic[AConfig]):
             what = "this config of the rule" if isinstance(entry, RuleEntry) else "the entry"
             warn_once(located(path, entry.line, f"{error}; {what} is ignored"))
             return None
+        if entry.problem != problem and not self.spec.suits(problem, entry.config):
+            return None
         return self.choice_of(cast(AConfig, entry.config), entry, path, problem, self._goes_to_torch(entry))
 
     def choice_of(

@@ -154,6 +154,10 @@ class ConfigSpace(Candidates):
         except KeyError:
             return None
 
+    def settings(self, knobs: Knobs) -> dict[str, Any]:
+        """The values that a file's stand for."""
+        return {name: self._by_text[name][repr(word)] for name, word in knobs.items()}
+
     def check(self, knobs: Knobs) -> None:
         for name in (*knobs, *self.values):
             if name not in self.values:

@@ -57,6 +57,51 @@ def host_hash(key: Iterable[str], functions: Iterable[Any]) -> str:
     return hashlib.sha256("\n".join(parts).encode()).hexdigest()[:6]
 
 
+def python_hash(function: Any, knob_values: Iterable[Any] = ()) -> str:
+    """A digest of a plain function, and of the kernels, `CONSTANTS` and functions of its own project that it names."""
+    root, parts, seen = inspect.unwrap(function), list[str](), set[int]()
+
+    def home(function: Any) -> set[object]:
+        return {module_of(function).partition(".")[0], Path(function.__code__.co_filename).parent}
+
+    def add(value: Any, is_constant: bool = False) -> None:
+        if is_constant and type(value) in (int, float, bool, str):
+            parts.append(spell(value))
+        elif id(value) not in seen:
+            seen.add(id(value))
+            if any(kind.__module__.startswith("triton.") for kind in type(value).__mro__) and hasattr(value, "fn"):
+                parts.append(source_hash(layers_of(value)[-1]))
+            elif isinstance(value, type):  # Such as an `autograd.Function`.
+                for member in vars(value).values():
+                    add(member.__func__ if isinstance(member, staticmethod | classmethod) else member)
+            elif (
+                inspect.isfunction(value)
+                and inspect.isfunction(own := inspect.unwrap(value))
+                and home(own) & home(root)
+            ):
+                # Only a function that was typed at a prompt has no source.
+                parts.extend(_host_code(own) or [own.__code__.co_code.hex()])
+                for name, each in _named_by(own):
+                    add(each, name.isupper())
+
+    for each in (function, *knob_values):
+        add(each)
+    return hashlib.sha256("\n".join(parts).encode()).hexdigest()[:12]
+
+
+def _named_by(function: Any) -> Iterator[tuple[str, Any]]:
+    """The outer variables that a function uses, and the attributes that it may use of those that are modules."""
+    codes, scope = [function.__code__], dict(function.__globals__)
+    for code in codes:
+        codes += filter(inspect.iscode, code.co_consts)
+    names = sorted({name for code in codes for name in (*code.co_names, *code.co_freevars)})
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with contextlib.suppress(ValueError):  # Not assigned yet.
+            scope[name] = cell.cell_contents
+    modules = (vars(scope[name]) for name in names if inspect.ismodule(scope.get(name)))
+    return ((name, place[name]) for place in (scope, *modules) for name in names if name in place)
+
+
 def _host_code(function: Any) -> list[str]:
     """By its syntax, as bytecode differs between Pythons. Lambdas on one line count as one."""
     code = getattr(inspect.unwrap(getattr(function, "func", function)), "__code__", None)

@@ -124,7 +124,7 @@ class TunableSpec(TritonSpec):
         """`asked`, with what its inputs add: `--dtype float16` needn't spell out that the indices are int32."""
         # Whatever is wrong, tuning the problem as it was asked will meet it again and report it.
         with contextlib.suppress(Exception):
-            built = _without_the_device(lambda device: self.layout.problem_of(self._build(asked, device)))
+            built = without_the_device(lambda device: self.layout.problem_of(self._build(asked, device)))
             (first, settings), (built_first, built_settings) = map(self.layout.parse_kind, (asked, built))
             follows = all(spell(built_settings.get(n, built_first)) == spell(v) for n, v in settings.items())
             if follows and built.shape == asked.shape and (first == built_first or not is_dtype_meant):
@@ -152,7 +152,7 @@ class TunableSpec(TritonSpec):
                 raise DefinitionError("no config is valid; `valid` and `early_config_prune` must leave one")
             return launch
 
-        return _without_the_device(attempt) if self.inputs and not problem.unkeyed else super().sketch(problem)
+        return without_the_device(attempt) if self.inputs and not problem.unkeyed else super().sketch(problem)
 
     def arguments(self, problem: Problem, device: torch.device) -> Launch:
         """What `inputs` builds, alike each time. It is an error unless such a launch would look up `problem`."""
@@ -200,7 +200,7 @@ class TunableSpec(TritonSpec):
         wrappers = [function.__globals__.get(function.__name__)]
         if under_heuristics(wrappers[0]) is not self.autotuner:
             # A wrapper knows what it wraps, and not the reverse. A kernel made in a function has no name to go by.
-            wrappers = [x for x in _all_objects() if type(x) is kind and under_heuristics(x) is self.autotuner]
+            wrappers = [x for x in all_objects() if type(x) is kind and under_heuristics(x) is self.autotuner]
         layers = max(map(layers_of, wrappers), key=len, default=[self.autotuner])
         return layers[: layers.index(self.autotuner)]
 
@@ -230,7 +230,7 @@ def expected_of(spec: TritonSpec, arguments: Arguments) -> dict[tuple[str, int],
     return expected
 
 
-def _without_the_device(attempt: Callable[[torch.device], Result]) -> Result:
+def without_the_device(attempt: Callable[[torch.device], Result]) -> Result:
     """`attempt(device)` on the cheapest device that it works on, since the GPU is for the worker."""
     with contextlib.suppress(Exception):  # It may need values, which meta tensors lack.
         return attempt(torch.device("meta"))
@@ -245,7 +245,7 @@ def _without_the_device(attempt: Callable[[torch.device], Result]) -> Result:
         raise DefinitionError(f"building the kernel's arguments and configs failed: {cause}") from error
 
 
-def _all_objects() -> list[Any]:
+def all_objects() -> list[Any]:
     """The collector doesn't list what `gc.freeze` has hidden."""
     is_frozen = gc.get_freeze_count() > 0
     gc.unfreeze()

@@ -10,8 +10,8 @@ from foretune.kernels.factory import Kernel, get_kernel, search_space
 from foretune.kernels.modes import mode
 from foretune.kernels.nn.patching import patch, unpatch
 from foretune.kernels.observe.recording import record
-from foretune.kernels.triton_kernels.decorator import tunable
 from foretune.kernels.triton_kernels.patching import patch_triton, unpatch_triton
+from foretune.kernels.tunable import tunable
 from foretune.kernels.warmup import warmup
 
 __version__ = "0.3.0"

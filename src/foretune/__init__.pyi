@@ -22,9 +22,9 @@ from foretune.kernels.modes import mode as mode
 from foretune.kernels.nn.patching import patch as patch
 from foretune.kernels.nn.patching import unpatch as unpatch
 from foretune.kernels.observe.recording import record as record
-from foretune.kernels.triton_kernels.decorator import tunable as tunable
 from foretune.kernels.triton_kernels.patching import patch_triton as patch_triton
 from foretune.kernels.triton_kernels.patching import unpatch_triton as unpatch_triton
+from foretune.kernels.tunable import tunable as tunable
 from foretune.kernels.warmup import warmup as warmup
 
 __version__: str

@@ -180,7 +180,7 @@ def own_registry():
     """
     with (
         mock.patch.object(registry, "_OPS", {op.name: op for op in registry.all_ops()}),
-        mock.patch.object(tunable_spec, "_all_objects", gc.get_objects),
+        mock.patch.object(tunable_spec, "all_objects", gc.get_objects),
     ):
         yield
 

@@ -12,10 +12,10 @@ from functools import partial
 from typing import Any
 
 from foretune.autotune.drivers.listed.local import DeviceTuner
-from foretune.autotune.drivers.listed.plan import TuningRequest
+from foretune.autotune.drivers.listed.plan import TuningRequest, tunable
 from foretune.autotune.drivers.listed.ranges import refuse_if_too_slow, sizes_to_add
 from foretune.autotune.measure.rematch import TORCH_IN_REACH
-from foretune.autotune.selection import grid
+from foretune.autotune.selection import Selection, grid
 from foretune.autotune.session import budget
 from foretune.autotune.session.folder import digest, in_cache
 from foretune.autotune.session.output_file import OutputFile, with_outcomes
@@ -160,6 +160,7 @@ class Agenda:
         while True:
             yield from self._search_further()
             yield from self._audit()
+            yield from self._tune_what_winners_launch()
             yield from self._learn(self._kinds)
             if not self._worth_searching():
                 return
@@ -202,6 +203,15 @@ class Agenda:
                 own = Evidence((file.entries[p], file.path) for p in self._current if p.kind == problem.kind)
                 if not own.serves(problem, file.rejections):
                     yield from self._tune_more([problem])
+
+    def _tune_what_winners_launch(self) -> Tasks:
+        """A function's kernels come after it, and only its winner's, so the two searches add and don't multiply."""
+        met = {*self._todo, *self._file.entries}
+        while launched := sorted({p for outcome in self._outcomes.values() for p in outcome.launched} - met):
+            met.update(launched)
+            problems = tunable(launched, "among the kernels that a function launches", Selection())
+            self._kinds |= dict.fromkeys(problem.kind for problem in problems)
+            yield from self._tune_more(problems)
 
     def _coarse_entries(self) -> list[Entry]:
         return [e for p in self._asked if p in self._current and (e := self._file.entries[p]).is_coarse]

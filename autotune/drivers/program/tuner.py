@@ -17,6 +17,7 @@ from foretune.kernels import torch_overrides
 from foretune.kernels.config import DeviceModel
 from foretune.kernels.configs import lookup
 from foretune.kernels.configs.shape_index import ShapeIndex
+from foretune.kernels.factory import forget_plans
 from foretune.kernels.ops.registry import base_name
 from foretune.kernels.problem import Kind, Problem
 from foretune.kernels.triton_kernels.patching import patch_triton
@@ -84,6 +85,8 @@ class ProgramTuner:
             if self._has_met(model, problem):
                 return
             call.tune()
+            if chooser.spec.launches_kernels:  # They have remembered their untuned configs.
+                forget_plans()
             with self._notes_lock:
                 self._met.add((model, problem))
                 if not chooser.spec.needs_evidence:

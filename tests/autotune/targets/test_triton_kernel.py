@@ -21,7 +21,7 @@ from foretune.autotune.measure.measurer import Measurer  # noqa: E402
 from foretune.autotune.selection import Selection  # noqa: E402
 from foretune.autotune.targets.base import DeviceProblem  # noqa: E402
 from foretune.kernels.factory import forget_plans  # noqa: E402
-from foretune.kernels.triton_kernels.tunable_spec import _all_objects  # noqa: E402
+from foretune.kernels.triton_kernels.tunable_spec import all_objects  # noqa: E402
 from support import user_kernels as user  # noqa: E402
 from support.recording_driver import interpreting, recording  # noqa: E402
 from support.tuning import saved, spawn, without_workers  # noqa: E402
@@ -209,7 +209,7 @@ def test_interpreted_kernel_is_never_timed(run, config_dir, timer, monkeypatch, 
 def test_heuristics_above_a_kernel_are_found_after_the_collector_was_frozen(run, config_dir):
     kernel = triton.heuristics({"n": lambda args: len(args["x"])})(define(inputs=changed(n=None)))
     gc.freeze()
-    with mock.patch("foretune.kernels.triton_kernels.tunable_spec._all_objects", _all_objects):  # The real one.
+    with mock.patch("foretune.kernels.triton_kernels.tunable_spec.all_objects", all_objects):  # The real one.
         assert (run(f"tune {ONE}")[0], winners(config_dir)) == (0, {"double float32 n=256": 64}), kernel
     assert gc.get_freeze_count()
 

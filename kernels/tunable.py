@@ -7,6 +7,8 @@ from typing import Any
 
 from foretune.kernels import triton_internals
 from foretune.kernels.errors import DefinitionError, quote, unknown
+from foretune.kernels.functions.calling import tunable_function
+from foretune.kernels.functions.spec import FunctionSpec
 from foretune.kernels.ops.registry import find_op
 from foretune.kernels.triton_kernels.candidates import ConfigSpace
 from foretune.kernels.triton_kernels.source import layers_of
@@ -35,6 +37,7 @@ def tunable(
     shapes: Iterable[int | Sequence[int]] = (),
     dtypes: Iterable[Any] = (),
     name: str | None = None,
+    probe: Sequence[str] | None = None,
     **ignored: Any,
 ) -> Callable[[Any], Any]:
     """Stand in for `triton.autotune`: `foretune tune` picks the configs, and a launch only looks one up.
@@ -49,6 +52,11 @@ def tunable(
     - `reference(arguments)` returns the right value of each output by name, to within the relative `tolerance`.
     - `shapes` and `dtypes` are tuned when the command line names none.
     - `name` is the op's name in files and commands, by default the function's.
+
+    On a plain function, the keyword arguments in `space` are knobs, and their values in the signature are the default.
+    A tensor in `key` stands for its sizes, which `"x[M, K]"` names. `valid` and `inputs` get the key by name, `inputs`
+    returns no grid, and `reference` is called as the function is. `probe` names the sizes that vary from call to call,
+    if only some do.
     """
     for option in ignored:
         if option not in _IGNORED:
@@ -67,7 +75,7 @@ def tunable(
         "configs": configs if isinstance(configs, list) else list(configs or ()),
         "prune_configs_by": {field: value for field, value in (prune_configs_by or {}).items() if value is not None},
     }
-    fields = {
+    fields: dict[str, Any] = {
         **functions,
         "tolerance": tolerance,
         "knob_space": None if space is None else ConfigSpace(space),
@@ -76,6 +84,18 @@ def tunable(
     }
 
     def decorate(kernel: Any) -> Any:
+        if inspect.isfunction(kernel):
+            others = {**hooks, "reset_to_zero": reset_to_zero, "restore_value": restore_value, "default": default}
+            if odd := [option for option, value in ({"configs": configs} | others).items() if value is not None]:
+                raise DefinitionError(
+                    f"with {odd[0]}=, @foretune.tunable must stand above @triton.jit; "
+                    "a plain function takes space=, and has its default in its signature"
+                )
+            op = _checked_name(kernel.__qualname__.rpartition("<locals>.")[2] if name is None else name)
+            probed = None if probe is None else as_list(probe)
+            return tunable_function(FunctionSpec(op, kernel, key_items=as_list(key), probe=probed, **fields))
+        if probe is not None:
+            raise DefinitionError("probe= is for a plain function; a kernel is probed along all but its constexprs")
         from foretune.kernels.triton_kernels.tunable_kernel import TunableKernel
 
         return TunableKernel(kernel, names, options, default, {**fields, "name": _name_for(kernel, name)})
@@ -101,11 +121,15 @@ def _check_configs(configs: Any, space: Any, pruning: Mapping[str, Any]) -> None
 
 def _name_for(kernel: Any, name: str | None) -> str:
     if not (hasattr(kernel, "arg_names") and hasattr(kernel, "fn")):
-        raise DefinitionError("@foretune.tunable must stand above @triton.jit")
+        raise DefinitionError("@foretune.tunable must stand above @triton.jit, or on a plain function")
     layers = layers_of(kernel)
     op = layers[-1].fn.__name__ if name is None else name
     if any(isinstance(layer, triton_internals.Autotuner) for layer in layers):
         raise DefinitionError(f"{op} is tuned twice; tunable takes the place of triton.autotune")
+    return _checked_name(op)
+
+
+def _checked_name(op: str) -> str:
     if not (isinstance(op, str) and re.fullmatch(r"\w[\w.-]*", op)):
         raise DefinitionError(f"name must be one word of letters, digits, dots, - and _, not {op!r}")
     if find_op(op) or op == "all":

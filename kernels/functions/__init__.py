@@ -1,0 +1,1 @@
+"""Plain Python functions whose keyword arguments are knobs."""
