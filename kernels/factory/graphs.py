@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from foretune.kernels import backends, torch_internals
+from foretune.kernels.compiler_internals import is_exporting
 from foretune.kernels.config import DeviceModel, Shape
 from foretune.kernels.configs.in_force import in_force
 from foretune.kernels.configs.lookup import Choice, choose, has_verdict
@@ -42,7 +43,7 @@ _verdicts: "weakref.WeakKeyDictionary[object, dict[tuple[str, str], bool]]" = we
 def keeps(op: Op, tensors: Tensors) -> bool:
     """Whether the call that is being traced should be `node`. It adds no guard on a size."""
     # An exported program must run where Foretune isn't installed.
-    if torch.compiler.is_exporting() or torch_internals.is_transformed() or torch.is_autocast_enabled("cpu"):
+    if is_exporting() or torch_internals.is_transformed() or torch.is_autocast_enabled("cpu"):
         return False
     first = tensors[0]
     for x in tensors:

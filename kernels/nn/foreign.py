@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.compiler import is_dynamo_compiling, is_exporting
+from torch.compiler import is_dynamo_compiling
 
+from foretune.kernels.compiler_internals import is_exporting
 from foretune.kernels.dispatch import functional
 from foretune.kernels.dtypes import DTYPES
 from foretune.kernels.factory import site_of

@@ -173,7 +173,7 @@ def test_node_that_cannot_see_the_output_folder_says_so_at_once(tmp_path, monkey
     monkeypatch.setenv(*Session(path=gone, steps=gone, out=gone).as_variable().popitem())
     monkeypatch.setattr(tuner.torch_overrides, "raise_timeouts", lambda least: None)
     with user.patched():
-        tuner._join_session.__wrapped__()
+        tuner.start()
     assert (lookup.tuner, f"can't write to {gone}" in capsys.readouterr().err) == (None, True)
 
 
