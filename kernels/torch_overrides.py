@@ -72,12 +72,12 @@ def _patient(function: Callable[..., Any], least: timedelta) -> Callable[..., An
 
 
 @contextlib.contextmanager
-def own_random_stream() -> Iterator[Callable[[], bool]]:
+def own_random_stream() -> Iterator["Draws"]:
     """Have this thread draw from generators of its own: torch's, Python's and numpy's. Others go on as they were.
 
-    They start alike each time. It gives a function that says whether any has been used.
+    They start alike each time. A generator that an op is given is put back afterwards.
     """
-    thread, mode = threading.current_thread(), _OwnGenerators()
+    thread, mode = threading.current_thread(), Draws()
 
     def by_thread(own: Callable[..., Any], shared: Callable[..., Any]) -> Callable[..., Any]:
         def draw(*args: Any, **kwargs: Any) -> Any:
@@ -93,8 +93,9 @@ def own_random_stream() -> Iterator[Callable[[], bool]]:
                 if type(getattr(shared, "__self__", None)) is type(generator):
                     stack.callback(setattr, module, name, shared)
                     setattr(module, name, by_thread(getattr(generator, shared.__name__), shared))
+        stack.callback(mode.rewind)
         with mode.in_this_thread():
-            yield lambda: mode.has_drawn
+            yield mode
 
 
 def storages_among(objects: Iterable[Any]) -> dict[int, Any]:
@@ -112,6 +113,8 @@ def on_trial(storages: Mapping[int, Any], poison: Callable[[torch.dtype], float]
 
 
 class _ThreadsMode(TorchDispatchMode):
+    supports_higher_order_operators = True
+
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
 
@@ -122,6 +125,17 @@ class _ThreadsMode(TorchDispatchMode):
     @classmethod
     def ignore_compile_internals(cls) -> bool:
         return True  # Otherwise a compiled function would run eagerly.
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not isinstance(op, torch._ops.HigherOrderOperator):
+            return self._call(op, args, kwargs or {})
+        # The ops within are hidden from a mode. Those of attention neither draw nor write.
+        if not op.name().startswith("flex_attention"):
+            raise UsageError(f"it calls {op.name()}, within which nothing can be checked; tune a part without that")
+        return op(*args, **kwargs or {})
+
+    def _call(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        raise NotImplementedError
 
     @contextlib.contextmanager
     def in_this_thread(self) -> Iterator[None]:
@@ -138,10 +152,10 @@ class _OnTrial(_ThreadsMode):
         super().__init__()
         self._storages, self._poison = storages, poison
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def _call(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if "c10d" in op.namespace:
             raise UsageError(f"it calls {op}, and no other rank is there to answer; tune the part before or after that")
-        given = _by_name(op, args, kwargs or {})
+        given = _by_name(op, args, kwargs)
         written = [each.name for each in op._schema.arguments if each.alias_info and each.alias_info.is_write]
         # Batch norm's schema doesn't say that it updates these.
         written += ["running_mean", "running_var"] if given.get("training") else []
@@ -149,20 +163,27 @@ class _OnTrial(_ThreadsMode):
         changed = [*tree_leaves([given.get(name) for name in written]), getattr(running_node(), "variable", None)]
         if self._storages.keys() & storages_among(changed):
             raise UsageError(f"{op} would change a tensor that is not among its arguments; pass that tensor in")
-        result = op(*args, **kwargs or {})
+        result = op(*args, **kwargs)
         if op.namespace == "aten" and op.__name__.startswith(("empty", "new_empty")) and is_strided(result):
             result.fill_(self._poison(result.dtype))
         return result
 
 
-class _OwnGenerators(_ThreadsMode):
+class Draws(_ThreadsMode):
+    """Afterwards `ends` has the states that torch's generators had got to."""
+
     def __init__(self) -> None:
         super().__init__()
-        self._generator, self.has_drawn = functools.cache(torch.Generator), False
+        self._generator, self._starts = functools.cache(torch.Generator), dict[torch.Generator, torch.Tensor]()
+        self.has_drawn, self.ends = False, set[bytes]()
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = dict(kwargs or {})
-        is_random = torch.Tag.nondeterministic_seeded in op.tags and kwargs.get("generator") is None
+    def rewind(self) -> None:
+        self.ends = {g.get_state().numpy().tobytes() for g, at in self._starts.items() if not at.equal(g.get_state())}
+        for generator, start in reversed(self._starts.items()):
+            generator.set_state(start)
+
+    def _call(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        is_random = torch.Tag.nondeterministic_seeded in op.tags
         if not is_random or ("attention" in op.__name__ and not _by_name(op, args, kwargs).get("dropout_p")):
             return op(*args, **kwargs)
         devices = [kwargs.get("device"), *(x.device for x in args if isinstance(x, torch.Tensor))]
@@ -170,7 +191,11 @@ class _OwnGenerators(_ThreadsMode):
         # A CUDA graph knows only the generators that it was told of.
         if device.type != "cpu" and (device.type != "cuda" or torch.cuda.is_current_stream_capturing()):
             return op(*args, **kwargs)
-        own = self._generator(device)
+        given = _by_name(op, args, kwargs).get("generator")
+        if (own := given or self._generator(device)) not in self._starts:
+            self._starts[own] = own.get_state()
+        if given:
+            return op(*args, **kwargs)
         if seeded := _with_generator(op):
             return seeded(*args, **kwargs | {"generator": own})
         # Fused dropout takes no generator, so the global one gets our state for that one op.

@@ -73,7 +73,7 @@ def _tuned(form: str, op: str, wanted: Mapping[str, str]) -> Iterator[_File]:
     models = dict.fromkeys(file.device for file in read_configs(expand([], config_folders())))
     for model in (model for model in models if model.backend != "cpu"):
         for layer, entries in _layers([entry for entry, _ in entries_in_force(model)], op, wanted).items():
-            configs, most = moe_files.served(layer, entries, model)
+            configs, most = moe_files.served(form, layer, entries, model)
             path = moe_files.path_of(form, model.name, layer, moe_files.triton_of(entries))
             yield _File(path, layer, moe_files.render(configs), most)
 

@@ -28,11 +28,13 @@ from foretune.kernels.triton_kernels.spelling import read, text_of
 VLLM, SGLANG = FORMATS = ("vllm-moe", "sglang-moe")
 
 _NEEDED = ("BLOCK_SIZE_M", "BLOCK_SIZE_N", "BLOCK_SIZE_K", "GROUP_SIZE_M")
-# All that their kernels take, in their files' order.
+# All that their files hold, in that order.
 _KNOBS = (
     *(*_NEEDED, "SPLIT_K", "num_warps", "num_ctas", "num_stages"),
     *("waves_per_eu", "matrix_instr_nonkdim", "kpack", "grf_mode", "USE_TMA"),
 )
+# vLLM overwrites `SPLIT_K`, and takes `USE_TMA` only from a `_down.json`. SGLang's kernel has no `SPLIT_K`.
+_NOT_TAKEN = {VLLM: ("SPLIT_K", "USE_TMA"), SGLANG: ("SPLIT_K",)}
 _NAME = re.compile(
     r"E=(?P<E>\d{1,9}),N=(?P<N>\d{1,9}),device_name=(?P<device>[^,]+?)(,dtype=(?P<quant>\w+?))?"
     r"(,block_shape=\[(?P<block_shape>\d{1,9}, ?\d{1,9})\])?(,per_channel_quant=(?P<per_channel_quant>True))?"
@@ -47,7 +49,9 @@ def path_of(form: str, device: str, problem: Problem, triton: str) -> Path:
     device = re.sub(r"[\s/]+" if form == VLLM else "[ /]", "_", device)
     if form == VLLM and "H200" in device.split("_") and "source" not in flags:
         device = "NVIDIA_H200"
-    name = f"E={sizes['E']},N={sizes['N']},device_name={device}"
+    # vLLM counts the two values that are packed into each element.
+    is_packed = form == VLLM and flags.get("quant") == "int4_w4a16" and "source" not in flags
+    name = f"E={sizes['E']},N={sizes['N'] * (1 + is_packed)},device_name={device}"
     if quant := flags.get("quant") or (problem.dtype == "float32" and problem.dtype):
         name += f",dtype={quant}"
     if (block := flags.get("block_shape")) and all(block):
@@ -56,7 +60,9 @@ def path_of(form: str, device: str, problem: Problem, triton: str) -> Path:
     name += "_down" * bool("source" in flags and flags.get("down")) + ".json"
     if "/" in name or not _NAME.fullmatch(name):
         raise FileError(f"{problem} can't be exported: no server would look for {quote(name)}")
-    return Path(name) if form == VLLM else Path("configs", f"triton_{re.sub(r'[^0-9]+', '_', triton)}", name)
+    # SGLang falls back to any other release's folder, and raises if one isn't named by numbers.
+    release = "_".join(re.findall("[0-9]+", triton)) or "0_0_0"
+    return Path(name) if form == VLLM else Path("configs", f"triton_{release}", name)
 
 
 def render(configs: Mapping[int, Knobs], triton: str | None = None) -> bytes:
@@ -104,7 +110,7 @@ def layers_of(entries: Iterable[Entry]) -> dict[Problem, list[Entry]]:
     return layers
 
 
-def served(layer: Problem, entries: list[Entry], model: DeviceModel) -> tuple[dict[int, Knobs], int]:
+def served(form: str, layer: Problem, entries: list[Entry], model: DeviceModel) -> tuple[dict[int, Knobs], int]:
     """Keys with which the nearest one has our config at any number of tokens, and the most that were checked.
 
     Each stretch of one config gets a key at both ends, so the servers change over exactly where we do. They have no
@@ -114,7 +120,7 @@ def served(layer: Problem, entries: list[Entry], model: DeviceModel) -> tuple[di
     example = next((entry.example for entry in entries if isinstance(entry.example, dict)), {})
     if not (isinstance(default := example.get("default"), dict) and is_config(default)):
         raise FileError(f"{what} can't be exported: it is not a tunable function")
-    if cause := _why_unfit(layer, entries, default):
+    if cause := _why_unfit(form, layer, entries, default):
         raise FileError(f"{what} can't be exported: {cause}")
     spec = find_spec(layer.op)
     if spec is None and (example.get("valid") or len({entry.kernel_hash for entry in entries}) > 1):
@@ -139,11 +145,11 @@ def served(layer: Problem, entries: list[Entry], model: DeviceModel) -> tuple[di
     return keys | {beyond: default}, beyond - 1
 
 
-def _why_unfit(layer: Problem, entries: list[Entry], default: Knobs) -> str | None:
+def _why_unfit(form: str, layer: Problem, entries: list[Entry], default: Knobs) -> str | None:
     names = {name for config in (default, *(entry.config for entry in entries)) for name in config}
     if missing := [name for name in _NEEDED if name not in default]:
         return f"the servers need the knob {missing[0]}, and it has none, or its caller gives that"
-    if extra := sorted(names.difference(_KNOBS)):
+    if extra := sorted(names - set(_KNOBS).difference(_NOT_TAKEN[form])):
         return f"the servers' kernel has no knob {extra[0]}, and its configs were checked only with it"
     is_narrow = any(re.search(r"float[48]|int8", word) for word in (layer.dtype, *dict(layer.dtypes).values()))
     if is_narrow and not read(layer.settings.get("quant", "None")):

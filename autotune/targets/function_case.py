@@ -23,7 +23,7 @@ from foretune.autotune.verify.tolerance import poison, usual_tolerance
 from foretune.kernels import torch_internals
 from foretune.kernels.dtypes import torch_dtype
 from foretune.kernels.errors import DefinitionError, UsageError
-from foretune.kernels.functions.keys import AUTOCAST, BACKWARD
+from foretune.kernels.functions.keys import AUTOCAST, BACKWARD, tensors_of
 from foretune.kernels.functions.spec import FunctionSpec
 from foretune.kernels.modes import call_in_mode
 from foretune.kernels.spec import Arguments, Knobs
@@ -31,7 +31,7 @@ from foretune.kernels.torch_overrides import on_trial, own_random_stream
 from foretune.kernels.triton_kernels.spelling import SCALARS, plain_value
 
 Call = Callable[[Arguments], Any]
-_RESULT, _GRADIENT = "its result", "the gradient of "
+_RESULT, _GRADIENT, _DRAWS = "its result", "the gradient of ", "its draws"
 
 
 class FunctionCase:
@@ -54,12 +54,17 @@ class FunctionCase:
     ) -> None:
         settings = subject.problem.settings
         self._spec, self._arguments, self._default = spec, arguments, subject.default()
-        self._is_trained = settings.get(BACKWARD, "False") != "False"
-        self._has_grad = has_grad or self._is_trained
+        is_trained = settings.get(BACKWARD, "False") != "False"
+        self._has_grad = has_grad or is_trained
         self._autocast = subject.device.type, torch_dtype(settings[AUTOCAST]) if AUTOCAST in settings else None
         self._tensors = {path: x for path, x in _leaves_by_name(arguments) if isinstance(x, Tensor)}
         if odd := next((path for path, x in self._tensors.items() if not torch_internals.is_strided(x)), None):
             raise UsageError(f"{odd} is not a plain, dense tensor, so it can't be copied")
+        # The problem says nothing of tensors within other objects, so the entry also serves calls that train those.
+        modules = (x for x in arguments.values() if isinstance(x, torch.nn.Module))
+        known = (*tensors_of(arguments), *(x for module in modules for _, x in _leaves(module, "")))
+        self._trained = {id(x) for x in self._tensors.values() if self._has_grad and x.requires_grad}
+        self._trained -= set() if is_trained else set(map(id, known))
         self._memory, self._programs = Guarded(alter(self._tensors)), programs
         self._cotangents: dict[object, Tensor] = {}
         self._draws = self._edits = False
@@ -98,13 +103,15 @@ class FunctionCase:
             raise WrongResultError(cause)
 
     def _difference(self, config: Knobs, ran: Effects, forms: Mapping[str, Any]) -> str | None:
-        for path in dict.fromkeys([*self._forms, *forms]):
+        for path in (path for path in {**self._forms, **forms} if path != _DRAWS):
             found, wanted = forms.get(path, "missing"), self._forms.get(path, "missing")
             # Code that can take the default's strides can take contiguous ones.
             if found != wanted and not (isinstance(wanted, str) and found == wanted.removesuffix(", not contiguous")):
                 return f"{path} is {found!s:.80}, not {wanted!s:.80}"
         call = functools.partial(self._spec.run, config)
-        return next(iter(self._results.differences(lambda scale: self._run(call, scale)[0], ran).values()), None)
+        causes = [*self._results.differences(lambda scale: self._run(call, scale)[0], ran).values()]
+        causes += ["it draws more or fewer random numbers than the default"] * (forms[_DRAWS] != self._forms[_DRAWS])
+        return next(iter(causes), None)
 
     def _run(self, call: Call, scale: float = 1.0) -> tuple[Effects, dict[str, Any]]:
         """The values of the outputs, on inputs that are nudged with `scale`, and all else that a caller could see."""
@@ -113,12 +120,12 @@ class FunctionCase:
             nudge(without_repeats(view), scale)
         snapshot, (arguments, trained) = self._memory.snapshot(arenas), self._bind(arenas)
         before = [(path, x, getattr(x, "grad_fn", None)) for path, x in _leaves_by_name(arguments)]
-        with own_random_stream() as has_drawn, on_trial(self._programs, poison):
+        with own_random_stream() as draws, on_trial(self._programs, poison):
             outputs = self._step(call, arguments, trained, reads_arguments=True)
-            self._draws |= has_drawn()
+        self._draws |= draws.has_drawn
         kept = {path: x for path, x, node in before if outputs.get(path) is x and getattr(x, "grad_fn", None) is node}
         self._edits |= kept.keys() != {path for path, *_ in (*before, *_leaves_by_name(arguments))}
-        ran, forms = self._memory.effects(arenas, snapshot), {}
+        ran, forms = self._memory.effects(arenas, snapshot), dict[str, Any]({_DRAWS: draws.ends})
         owners = {view.untyped_storage().data_ptr(): path for path, view in views.items()}
         for path, value in outputs.items():
             is_state = not path.startswith((_RESULT, _GRADIENT))
@@ -136,7 +143,7 @@ class FunctionCase:
         copies, trained = {}, {}
         for path, view in self._memory.bind(arenas).items():
             if id(original := self._tensors[path]) not in copies:
-                is_trained, tensor = self._is_trained and original.requires_grad, view.data
+                is_trained, tensor = id(original) in self._trained, view.data
                 if isinstance(original, torch.nn.Parameter):
                     tensor = torch.nn.Parameter(tensor, is_trained)
                 if is_trained:
@@ -174,9 +181,10 @@ class FunctionCase:
         return outputs
 
     def _cotangent(self, place: int, x: Tensor) -> Tensor:
+        """The sines of squares are as good as random, and don't count among the call's draws."""
         if (key := (place, x.shape, x.dtype)) not in self._cotangents:
-            generator = torch.Generator(x.device).manual_seed(place)
-            self._cotangents[key] = torch.randn(x.shape, device=x.device, generator=generator).to(x.dtype)
+            squares = torch.arange(x.numel(), dtype=torch.float64, device=x.device).add_(1 + 1000 * place).square_()
+            self._cotangents[key] = squares.sin_().view(x.shape).to(x.dtype)
         return self._cotangents[key]
 
     def timed(self, config: Knobs) -> Timed:
@@ -264,5 +272,5 @@ def _form(value: Any, owner: str | None, is_state: bool) -> object:
         return ", ".join(words + ["not contiguous"] * (not value.is_contiguous()))
     if (tensor := _as_tensor(value)) is not None:
         return f"a {type(value).__name__} of {tensor.dtype} {list(tensor.shape)}"
-    is_plain = type(value := plain_value(value)) in SCALARS or isinstance(value, set | torch.dtype)
+    is_plain = type(value := plain_value(value)) in SCALARS or isinstance(value, set | bytes | bytearray | torch.dtype)
     return value if is_plain or not is_state else type(value)

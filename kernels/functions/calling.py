@@ -59,7 +59,7 @@ class FunctionSite:
         self.spec, self.token = spec, uuid.uuid4().hex
         places = {name: place for place, name in enumerate(spec.positional)}
         self._knobs = frozenset(spec.default_values)
-        self._watched = [(places.get(name, _NO_PLACE), name) for name in spec.key.axes]
+        self._watched = [(places.get(name, _NO_PLACE), name) for name in (*spec.key.axes, *spec.key.options)]
         self._watched_with_knobs = self._watched + [(places.get(name, _NO_PLACE), name) for name in self._knobs]
         self._first_knob = min(places.get(name, _NO_PLACE) for name in self._knobs)
         self._is_key_variadic = spec.variadic in spec.key.axes
@@ -87,12 +87,14 @@ class FunctionSite:
             values += tuple(kwargs.values())
         if count > self._first_knob or (kwargs and not self._knobs.isdisjoint(kwargs)):
             watched = self._watched_with_knobs
-        for value in values:
-            if isinstance(value, Tensor):
-                key += value.dtype, value.device, value.requires_grad
-            else:
-                key.append(value is None if type(value) in SCALARS else _outline(value))
         try:
+            for value in values:
+                if isinstance(value, Tensor):
+                    key += value.dtype, value.is_cpu or value.device, value.requires_grad, value.is_contiguous()
+                elif type(value) in SCALARS:
+                    key.append(value if type(value) is bool else type(value))
+                else:
+                    key.append(_outline(value))
             for place, name in watched:
                 value = args[place] if place < count else kwargs.get(name, _ABSENT)
                 key.append(value.shape if isinstance(value, Tensor) else _outline(value, True))
@@ -129,7 +131,7 @@ def _autocasts() -> tuple[object, ...]:
 def _outline(value: Any, is_keyed: bool = False) -> object:
     """All that a problem may depend on in an argument."""
     if isinstance(value, Tensor):
-        return value.shape if is_keyed else (value.dtype, value.device, value.requires_grad)
+        return value.shape if is_keyed else (value.dtype, value.device, value.requires_grad, value.is_contiguous())
     if type(value) not in SCALARS and isinstance(value, tuple | list | Mapping):
         return tuple([_outline(item, is_keyed) for item in (value.items() if isinstance(value, Mapping) else value)])
     return type(value), value if is_keyed or type(value) is torch.device else None

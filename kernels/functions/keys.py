@@ -1,7 +1,8 @@
 """A function's `key`, and the problem that a call has by it.
 
 The sizes are those of the key's tensors, and its whole numbers of 1 or more. Its other values are flags, as are the
-knobs that the caller gave, the arguments that are None, autocast's dtype and the arguments that get gradients.
+knobs that the caller gave, options, autocast's dtype, and the arguments that get gradients or aren't contiguous.
+An option is an argument that is None or a bool, or whose default is a string.
 """
 
 import re
@@ -17,7 +18,7 @@ from foretune.kernels.problem import Kind, Problem
 from foretune.kernels.spec import Arguments
 from foretune.kernels.triton_kernels.spelling import plain_value, read, text_of
 
-BACKWARD, AUTOCAST = "backward", "autocast"
+BACKWARD, AUTOCAST, STRIDED = RESERVED = ("backward", "autocast", "strided")
 
 Facts = tuple[tuple[tuple[str, tuple[torch.dtype, ...]], ...], tuple[tuple[str, Any], ...]]
 """The dtypes in each argument, and the flags' values."""
@@ -26,33 +27,40 @@ Facts = tuple[tuple[tuple[str, tuple[torch.dtype, ...]], ...], tuple[tuple[str, 
 class FunctionKey:
     """`axes` has each argument in the key, with the names of its sizes if it was given as in `x[M, K]`."""
 
-    def __init__(self, op: str, key: Iterable[str], parameters: Collection[str], knobs: Collection[str]) -> None:
+    def __init__(self, op: str, key: Iterable[str], defaults: Arguments, knobs: Collection[str]) -> None:
+        """`defaults` has every parameter, even one without."""
         self._op, self._knobs, self.axes = op, tuple(knobs), dict[str, tuple[str, ...]]()
+        self.options = tuple(name for name, value in defaults.items() if isinstance(value, str) and name not in knobs)
         for item in key:
             if not (match := re.fullmatch(r"(\w+)(?:\[( *[^\W\d]\w* *(?:, *[^\W\d]\w* *)*)\])?", str(item))):
                 raise DefinitionError(f'key: {quote(str(item))} must be an argument, as in "x" or "x[M, K]"')
-            if match[1] not in parameters or match[1] in knobs:
-                raise DefinitionError(f"key: {unknown('argument', match[1], set(parameters) - set(knobs))}")
+            if match[1] not in defaults or match[1] in knobs:
+                raise DefinitionError(f"key: {unknown('argument', match[1], set(defaults) - set(knobs))}")
             self.axes[match[1]] = tuple((match[2] or "").replace(",", " ").split())
+        if taken := [name for name in RESERVED if name in knobs or name in self.axes]:
+            raise DefinitionError(f"no knob or item of key can be {quote(taken[0])}, a flag of ours; rename it")
 
     def describe(self, arguments: Arguments) -> tuple[Facts, dict[str, Any], torch.device]:
         """A call's facts, its sizes by name, and its device. `torch.compile` traces this, so sizes may be symbols."""
         flags: dict[str, Any] = {}
         sizes: dict[str, Any] = {}
-        device, dtypes, trained = torch.device("cpu"), [], []
+        device, dtypes, trained, strided = torch.device("cpu"), [], [], []
         for name, value in arguments.items():
             tensors = tensors_of(value)
             for place in [value] if isinstance(value, torch.device) else [x.device for x in tensors]:
                 device = place if device.type == "cpu" else device
             if isinstance(value, torch.nn.Module) or any(x.requires_grad for x in tensors):
                 trained.append(name)
+            if not all(x.layout == torch.strided and x.is_contiguous() for x in tensors):
+                strided.append(name)
+            is_option = name not in RESERVED and (value is None or isinstance(value, bool) or name in self.options)
             if tensors:
                 dtypes.append((name, tuple([x.dtype for x in tensors])))
-            elif value is None or name in self._knobs or (name in self.axes and not is_size(value)):
+            elif is_option or name in self._knobs or (name in self.axes and not is_size(value)):
                 flags[name] = value
         for name, axes in self.axes.items():
-            if name not in flags:
-                tensors = tensors_of(value := arguments.get(name))
+            if name in arguments and name not in flags:
+                tensors = tensors_of(value := arguments[name])
                 shape = [size for x in tensors if not x.is_nested for size in x.shape] if tensors else [value]
                 axes = axes or (name,)
                 if len(axes) != len(shape) or any(
@@ -61,6 +69,8 @@ class FunctionKey:
                     axes, flags[f"{name}_ndim"] = _numbered(name, len(shape)), len(shape)
                 sizes.update(zip(axes, shape, strict=True))
         flags[BACKWARD] = tuple(trained) if trained and torch.is_grad_enabled() else False
+        if strided:
+            flags[STRIDED] = tuple(strided)
         if device.type in ("cpu", "cuda") and torch.is_autocast_enabled(device.type):
             dtypes.append((AUTOCAST, (torch.get_autocast_dtype(device.type),)))
         return (tuple(dtypes), tuple(flags.items())), sizes, device
@@ -103,7 +113,7 @@ class FunctionKey:
 
 
 def flag_text(name: str, value: Any) -> str:
-    if name == BACKWARD and value:
+    if name in RESERVED and value:
         return "+".join(value)
     # In full, since a bare dtype would stand for a tensor.
     return str(value) if isinstance(value, torch.dtype) else text_of(plain_value(value))

@@ -16,9 +16,19 @@ from foretune.kernels.config import DeviceModel, Shape
 from foretune.kernels.configs.lookup import Choice, ConfigChooser, selecting_words
 from foretune.kernels.dtypes import DTYPES, dtype_name
 from foretune.kernels.errors import DefinitionError, UsageError, quote, unknown
-from foretune.kernels.functions.keys import AUTOCAST, BACKWARD, FunctionKey, flag_text, is_size, tensors_of
+from foretune.kernels.functions.keys import (
+    AUTOCAST,
+    BACKWARD,
+    RESERVED,
+    STRIDED,
+    FunctionKey,
+    flag_text,
+    is_size,
+    tensors_of,
+)
 from foretune.kernels.problem import Kind, Problem
 from foretune.kernels.spec import Arguments, KernelSpec, Knobs, KnobSpace
+from foretune.kernels.torch_overrides import own_random_stream
 from foretune.kernels.triton_kernels.candidates import ConfigSpace
 from foretune.kernels.triton_kernels.keys import Args, Kwargs
 from foretune.kernels.triton_kernels.source import host_hash, python_hash
@@ -62,7 +72,7 @@ class FunctionSpec(KernelSpec):
                 raise DefinitionError(f"values of knob {quote(name)} share a name, so a file can't tell them apart")
         self.knobs = ConfigSpace(values)
         self.default_values = {name: self._defaults.pop(name) for name in values}
-        self.key = FunctionKey(self.name, self.key_items, self.parameters, values)
+        self.key = FunctionKey(self.name, self.key_items, {p.name: p.default for p in parameters}, values)
         named = {axis for name, axes in self.key.axes.items() for axis in (name, *axes)}
         for axis in self.probe or ():
             if named.isdisjoint((axis, axis.rstrip("0123456789").removesuffix("_"))):
@@ -181,13 +191,13 @@ class FunctionSpec(KernelSpec):
     def _build(self, problem: Problem, device: torch.device) -> tuple[Arguments, Problem]:
         assert self.inputs is not None
         values, trained = self.key.values_of(problem), problem.settings.get(BACKWARD, "")
-        with torch.random.fork_rng([device.index or 0] if device.type == "cuda" else []):
-            torch.manual_seed(0)
+        with torch.random.fork_rng([device.index or 0] if device.type == "cuda" else []), own_random_stream():
             given = self.inputs(values, None if problem.dtype == "none" else read(problem.dtype), device)
         if not isinstance(given, Mapping):
             raise DefinitionError(f"the inputs of {self.name} must be a dict of its arguments by name")
         # It needn't repeat the flags and numbers that it was given.
-        known = {name: x for name, x in values.items() if name in self.parameters and name not in dict(problem.dtypes)}
+        names = set(self.parameters).difference(RESERVED, dict(problem.dtypes))
+        known = {name: x for name, x in values.items() if name in names}
         arguments = self.bind((), known | dict(given))
         for name, value in arguments.items() if trained else ():
             for tensor in tensors_of(value):
@@ -195,13 +205,17 @@ class FunctionSpec(KernelSpec):
         with torch.set_grad_enabled(trained != "False"):
             facts, sizes, _ = self.key.describe(arguments)
         kind = self.key.kind_of(facts)
-        autocast = {name: text for name, text in problem.dtypes if name == AUTOCAST}
-        return arguments, Kind.of(self.name, kind.dtype, kind.settings | autocast).with_sizes(sizes)
+        # With one row, even a transposed matrix is contiguous.
+        taken = (AUTOCAST, STRIDED) if 1 in problem.shape and STRIDED not in kind.settings else (AUTOCAST,)
+        asked = {name: text for name, text in problem.settings.items() if name in taken}
+        return arguments, Kind.of(self.name, kind.dtype, kind.settings | asked).with_sizes(sizes)
 
     def prepare(self, problem: Problem, config: Knobs, device: torch.device, example: Any = None) -> None:
         """One call compiles whatever it launches. Without `inputs`, that is left to those kernels' own entries."""
         if self.inputs:
-            self.run(config, self.arguments(problem, device))
+            arguments = self.arguments(problem, device)
+            with own_random_stream():
+                self.run(config, arguments)
 
 
 class _FunctionChooser(ConfigChooser[Knobs]):

@@ -4,7 +4,9 @@ The choice goes by the sizes that are being traced. Guards hold each dynamic siz
 the same config, and have the graph compiled again if the mode or the files give another.
 """
 
+import enum
 import functools
+import types
 import weakref
 from typing import Any, NamedTuple
 
@@ -52,8 +54,10 @@ def forget_answers() -> None:
 def traced_knobs(token: str, spec: FunctionSpec, arguments: Arguments) -> Kwargs:
     """The values of the knobs that a call leaves out. Dynamo traces this, but for the functions marked constant."""
     (dtypes, flags), sizes, device = spec.key.describe(arguments)
-    facts = dtypes, tuple([(name, as_constant(value)) for name, value in flags])
-    if lookup.tuner is not None and is_dynamo_compiling() and not is_exporting():
+    # No guard would notice a change within an object, so a call that has one in its key matches no entry.
+    opaque = [name for name, value in flags if is_dynamo_compiling() and not _is_guardable(value)]
+    facts = dtypes, tuple([(name, "untraceable" if name in opaque else as_constant(value)) for name, value in flags])
+    if lookup.tuner is not None and is_dynamo_compiling() and not (is_exporting() or opaque):
         _tune_when_run(token, facts, arguments)
     hints = tuple([(name, *torch_internals.traced_size(size)) for name, size in sizes.items()])
     question = _question(token, facts, hints, device)
@@ -68,6 +72,13 @@ def traced_knobs(token: str, spec: FunctionSpec, arguments: Arguments) -> Kwargs
     if is_strict and not holds:
         raise NotTunedError(f"no one entry of {spec.name} holds for all sizes of this graph, and the mode is strict")
     return knobs if holds else {}
+
+
+def _is_guardable(value: Any) -> bool:
+    if isinstance(value, tuple | list):
+        return all(_is_guardable(item) for item in value)
+    kinds = (int, float, str, enum.Enum, torch.dtype, torch.device, types.FunctionType, types.BuiltinFunctionType)
+    return value is None or isinstance(value, kinds)
 
 
 @constant_when_compiled

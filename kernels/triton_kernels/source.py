@@ -18,6 +18,7 @@ from foretune.kernels.spec import Arguments
 from foretune.kernels.triton_kernels.spelling import plain_value, spell
 
 _MISSING = object()
+_CACHED: Any = type(functools.cache(len))
 
 
 def layers_of(kernel: Any) -> list[Any]:
@@ -73,7 +74,12 @@ def python_hash(function: Any, knob_values: Iterable[Any] = ()) -> str:
                 parts.append(source_hash(layers_of(value)[-1]))
             elif isinstance(value, type):  # Such as an `autograd.Function`.
                 for member in vars(value).values():
-                    add(member.__func__ if isinstance(member, staticmethod | classmethod) else member)
+                    add(member)
+            elif isinstance(value, staticmethod | classmethod | _CACHED | functools.partial):
+                add(value.func if isinstance(value, functools.partial) else value.__wrapped__)
+            elif is_constant and isinstance(value, tuple | list | dict):  # A list or a dict may be a cache.
+                for item in list(value.values() if isinstance(value, dict) else value):
+                    add(item, isinstance(value, tuple))
             elif (
                 inspect.isfunction(value)
                 and inspect.isfunction(own := inspect.unwrap(value))
@@ -83,6 +89,8 @@ def python_hash(function: Any, knob_values: Iterable[Any] = ()) -> str:
                 parts.extend(_host_code(own) or [own.__code__.co_code.hex()])
                 for name, each in _named_by(own):
                     add(each, name.isupper())
+                for each in (*(own.__defaults__ or ()), *(own.__kwdefaults__ or {}).values()):
+                    add(each, True)
 
     for each in (function, *knob_values):
         add(each)
@@ -90,7 +98,7 @@ def python_hash(function: Any, knob_values: Iterable[Any] = ()) -> str:
 
 
 def _named_by(function: Any) -> Iterator[tuple[str, Any]]:
-    """The outer variables that a function uses, and the attributes that it may use of those that are modules."""
+    """The outer variables that a function uses, and what it may use of those that are modules and of its own class."""
     codes, scope = [function.__code__], dict(function.__globals__)
     for code in codes:
         codes += filter(inspect.iscode, code.co_consts)
@@ -99,7 +107,9 @@ def _named_by(function: Any) -> Iterator[tuple[str, Any]]:
         with contextlib.suppress(ValueError):  # Not assigned yet.
             scope[name] = cell.cell_contents
     modules = (vars(scope[name]) for name in names if inspect.ismodule(scope.get(name)))
-    return ((name, place[name]) for place in (scope, *modules) for name in names if name in place)
+    owner = scope.get(function.__qualname__.partition(".")[0])
+    classes = map(vars, owner.__mro__ if isinstance(owner, type) else ())
+    return ((name, place[name]) for place in (scope, *modules, *classes) for name in names if name in place)
 
 
 def _host_code(function: Any) -> list[str]:

@@ -1,6 +1,7 @@
 """Defining a tunable function, tuning it with `inputs`, and the knobs that calls then get."""
 
 import pickle
+import random
 import runpy
 import warnings
 from concurrent.futures import ThreadPoolExecutor
@@ -12,6 +13,7 @@ import foretune
 from foretune.autotune.cli import main
 from foretune.kernels.configs.workload import read_workload
 from foretune.kernels.errors import DefinitionError
+from foretune.kernels.triton_kernels.source import python_hash
 from support import functions
 from support.forking import fork_workers
 from support.functions import rows, takes
@@ -153,6 +155,23 @@ def test_the_kernels_that_the_winner_launches_are_tuned_after_it(command, config
     ]
 
 
+def test_inputs_that_are_not_contiguous_are_probed_down_to_one_row(command):
+    knobs = define(inputs=lambda key, dtype, device: {"x": torch.randn(key["x"], 2, device=device)[:, 0]})
+    assert "strided=x" in command(TUNE, "double", "--shape", "4")[1]
+    assert [knobs(x)[0] for x in (torch.ones(2, 2)[:, 0], torch.ones(2))] == [16, 4]
+
+
+def test_warm_up_leaves_the_random_streams_alone(command):
+    @foretune.tunable(space={"by": [1, 2]}, inputs=lambda *_: {"x": torch.randn(3) * random.random()})
+    def noisy(x, by=1):
+        return x + torch.rand(3)
+
+    assert command(TUNE, "noisy")[0] == 0
+    before = torch.get_rng_state().tolist(), random.getstate()
+    assert foretune.warmup("cpu", ops="noisy") == 1
+    assert (torch.get_rng_state().tolist(), random.getstate()) == before
+
+
 def test_a_recorded_workload_tunes_it(command, tmp_path):
     knobs = define(probe=[])
     with foretune.record(tmp_path / "calls.json"):
@@ -187,6 +206,27 @@ def edited(x, chunk=1):
         after = runpy.run_path(tmp_path / "after.py")
     after["edited"](torch.ones(3))
     assert after["seen"] == [chunk]
+
+
+@pytest.mark.parametrize("number", range(1, 7))
+def test_an_edit_is_noticed_through_tables_wrappers_defaults_and_methods(tmp_path, number):
+    source = """
+import functools
+def listed(x): return x + 1
+def bound(x): return x + 2
+@functools.cache
+def cached(): return 3
+WAYS, SIZES, partly = {"a": listed}, (4,), functools.partial(bound)
+class Block:
+    def helper(self): return 5
+    def forward(self, x, scale=6): return WAYS["a"](x) + partly(x) + cached() + self.helper() + SIZES[0] * scale
+"""
+    hashes = set()
+    for place, text in enumerate((source, source, source.replace(str(number), "7"))):
+        (path := tmp_path / f"{place}.py").write_text(text)
+        exec(compile(text, path, "exec"), scope := {"__name__": "edited"})
+        hashes.add(python_hash(scope["Block"].forward))
+    assert len(hashes) == 2
 
 
 def test_configs_that_are_wrong_raise_or_crash_are_rejected_and_named(config_dir, monkeypatch, capfd):
@@ -233,3 +273,8 @@ def test_calls_that_have_no_problem_run_the_default():
 def test_a_bad_definition_is_refused_with_its_cause(options, message):
     with pytest.raises(DefinitionError, match=message):
         define(**options)
+
+
+def test_a_key_may_not_hide_a_flag_of_ours():
+    with pytest.raises(DefinitionError, match="rename it"):
+        foretune.tunable(space={"by": [1]}, key=["backward"], name="scan")(lambda backward, by=1: None)

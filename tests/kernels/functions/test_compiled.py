@@ -1,7 +1,10 @@
 """Under `torch.compile`, with no graph break. These functions add their knob, so a result shows which one ran."""
 
+import dataclasses
+
 import pytest
 import torch
+from torch.nn.attention.flex_attention import flex_attention
 
 import foretune
 from foretune.kernels import backends
@@ -91,6 +94,28 @@ def test_a_knob_may_be_a_function_and_is_never_a_symbol(tuning):
     with tuning():
         either(torch.zeros(5))
     assert compiled(either, dynamic=True)[0](5) == 1
+
+
+def test_an_object_in_the_key_gets_the_default(tuning, config_dir):
+    @foretune.tunable(space={"by": [0, 1]}, key=["options"])
+    def shift(x, options, by=0):
+        return x + by
+
+    with tuning():
+        assert compiled(shift)[0](2, options=dataclasses.make_dataclass("Options", ["size"], frozen=True)(1)) == 0
+    assert saved(config_dir) == []
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+def test_a_function_may_call_flex_attention(tuning, config_dir):
+    @foretune.tunable(space={"flex": [False, True]})
+    def attend(x, flex=False):
+        takes(2 - flex)
+        return (flex_attention if flex else torch.nn.functional.scaled_dot_product_attention)(x, x, x)
+
+    with tuning():
+        attend(torch.randn(1, 1, 8, 16))
+    assert [entry.config for entry in saved(config_dir)] == [{"flex": True}], tuning.said
 
 
 def test_a_graph_follows_the_mode(define):

@@ -50,6 +50,7 @@ def files_in(folder):
     ("form", "dtype", "name"),
     [
         ("vllm", "bfloat16", "E=8,N=32,device_name=NVIDIA_H200.json"),
+        ("vllm", "float16:quant=int4_w4a16", "E=8,N=64,device_name=NVIDIA_H200,dtype=int4_w4a16.json"),
         ("vllm", "float32", "E=8,N=32,device_name=NVIDIA_H200,dtype=float32.json"),
         (
             "vllm",
@@ -87,6 +88,7 @@ def test_a_server_finds_the_file_and_gets_only_configs_that_were_checked(
         ([entry(8, None, 16)], "no config was checked for M=1..7"),
         ([entry(8, "1..12", 16, example={"default": {"BLOCK_SIZE_M": 16}})], "need the knob BLOCK_SIZE_N"),
         ([entry(8, "1..12", 16, example={"default": knobs(16) | {"way": 1}})], "has no knob way"),
+        ([entry(8, "1..12", 16, example={"default": knobs(16) | {"SPLIT_K": 2}})], "has no knob SPLIT_K"),
         ([entry(8, "1..12", 16, example={"default": knobs(16), "valid": True})], "--import"),
         ([entry(8, "1..12", 16), entry(9, "1..12", 32, kernel_hash="c-d")], "several versions"),
         ([entry(8, "1..12", 16, "bfloat16:w2=float8_e4m3fn")], "no flag quant"),
@@ -109,6 +111,13 @@ def test_a_real_file_survives_import_and_export(command, config_dir, tmp_path, f
     assert command(f"export --format {other}-moe --op moe --out", tmp_path)[0] == 1
     status, said = command(f"export --format {form}-moe --op moe --out", tmp_path)
     assert (status, "not checked" in said, files_in(tmp_path)) == (0, True, files_in(SAMPLES / form))
+
+
+def test_a_file_of_no_known_triton_goes_where_sglang_can_read_the_folders_name(command, config_dir, tmp_path):
+    (path := tmp_path / "E=1,N=2,device_name=X.json").write_text(json.dumps({"1": knobs(16)}))
+    command("import --format sglang-moe --op moe", path, "--out", config_dir)
+    assert command("export --format sglang-moe --op moe --out", tmp_path / "out")[0] == 0
+    assert list(files_in(tmp_path / "out")) == [f"configs/triton_0_0_0/{path.name}"]
 
 
 @pytest.mark.parametrize("text", ["[]", "{}", '{"1": 2}', '{"x": {}}', '{"1": {"tile": 2}}', "{", "\0"])

@@ -62,6 +62,7 @@ class NoGradient(torch.autograd.Function):
         (lambda x: x * random.random() * np.random.rand(), lambda x: x * (random.random() * np.random.rand()), None),
         (lambda x: torch.native_dropout(x, 0.5, True), lambda x: torch.native_dropout(x + 0, 0.5, True), None),
         (lambda x: x + torch.rand(3), lambda x: x + torch.rand(6)[3:], "its result: element"),
+        (lambda x: x + torch.rand(3), lambda x: x + torch.rand(6)[:3], "more or fewer random numbers"),
     ],
 )
 def test_a_config_must_do_all_that_the_default_does_and_tuning_leaves_no_trace(
@@ -103,6 +104,36 @@ def test_a_config_may_not_drop_the_gradient_of_a_tensor_that_it_captured(tuning,
     with tuning():
         assert either(lambda x: x * weight, lambda x: x * weight.detach())(torch.ones(3)).requires_grad
     assert winners(config_dir) == [0]
+
+
+def test_gradients_are_checked_for_tensors_within_an_object(tuning, config_dir):
+    with tuning():
+        either(lambda x: x.value * 2, lambda x: NoGradient.apply(x.value))(Output(torch.ones(3, requires_grad=True)))
+    assert (winners(config_dir), "the gradient of args[0].value" in tuning.said) == ([0], True), tuning.said
+
+
+def test_a_generator_that_it_captured_is_untouched(tuning, config_dir):
+    def noisy(x):
+        return x + torch.rand(3, generator=generator)
+
+    generator = torch.Generator().manual_seed(1)
+    with tuning():
+        tuned = either(noisy, noisy)(torch.zeros(3))
+    generator.manual_seed(1)
+    assert (winners(config_dir), tuned.tolist()) == ([1], noisy(torch.zeros(3)).tolist()), tuning.said
+
+
+def test_a_winner_is_kept_from_other_options_and_layouts(tuning, config_dir):
+    @foretune.tunable(space={"way": [0, 1]}, key=["x"])
+    def total(x, negate=False, reduction="sum", way=0):
+        takes(2 - way)
+        return x.view(-1).sum() if way else getattr(x, reduction)() * (-1 if negate else 1)
+
+    x = torch.ones(2, 2)
+    with tuning():
+        total(x, False, "sum")
+    calls = [(x, False, "sum"), (x.T, False, "sum"), (x, True, "sum"), (x, False, "mean")]
+    assert (winners(config_dir), [total(*call) for call in calls]) == ([1], [4, 4, -4, 1])
 
 
 def test_an_idle_config_is_found_though_the_output_already_holds_the_answer(tuning, config_dir):
