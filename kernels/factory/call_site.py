@@ -25,7 +25,7 @@ from foretune.kernels.config import DeviceModel, Shape
 from foretune.kernels.configs.lookup import Choice, choose
 from foretune.kernels.errors import UsageError
 from foretune.kernels.expression import Value
-from foretune.kernels.factory import autograd, graphs
+from foretune.kernels.factory import autograd, collector, graphs
 from foretune.kernels.factory.plan import CallForm, Chooser, FormKey, Plan, make_form, make_plan
 from foretune.kernels.modes import chosen_mode, current_mode
 from foretune.kernels.observe import hook
@@ -157,6 +157,7 @@ class CallSite:
                 return None
             if newest is not None and newest.depth + 1 < _MAX_PLANS_PER_SHAPE:
                 plan.older, plan.depth = newest, newest.depth + 1
+            collector.hide((plan, form), plan.fits, plan.launch, plan.allocate, form.fits, form.key)
             plans = self._plans
             # As plain tuples, which the cycle collector stops tracking.
             plans[tuple(shapes if len(tensors) == 1 else map(tuple, shapes))] = plan

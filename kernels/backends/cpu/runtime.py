@@ -9,7 +9,6 @@ import functools
 import re
 import struct
 from collections.abc import Callable, Hashable, Sequence
-from types import MethodType
 from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import torch
@@ -120,7 +119,7 @@ class Binding(NamedTuple):
 def launch_of(binding: Binding) -> Launch:
     source, threads, work, parameters, scratch, outputs = binding
     words = (compiler.load(source), min(threads, usable_cores()), work >= _WORK_THAT_RELEASES_GIL, *parameters)
-    launch: Launch = MethodType(_entry(), struct.pack(f"{len(words)}q", *words))
+    launch: Launch = functools.partial(_entry(), struct.pack(f"{len(words)}q", *words))
     if scratch:
         allocate = torch_internals.cpu_allocator((scratch,), (1,), torch.float32)
         launch = functools.partial(_with_scratch, launch, allocate)

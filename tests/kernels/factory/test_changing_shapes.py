@@ -69,7 +69,7 @@ def test_six_thousand_shapes_are_each_planned_once(planned):
 
 
 @every_kind
-def test_a_plan_gives_the_cycle_collector_few_objects_to_walk(op):
+def test_a_plan_gives_the_cycle_collector_next_to_nothing_to_walk(op):
     def tracked_after(sizes):
         for size in sizes:
             call(op, size)
@@ -87,8 +87,7 @@ def test_a_plan_gives_the_cycle_collector_few_objects_to_walk(op):
         added = tracked_after(range(220, 270)) - before
     finally:
         gc.enable()
-    # The plan, its guard, its allocator and its launch. Some launches are wrapped, to give them scratch space.
-    assert added < 50 * (4.5 if op.family == "elementwise" else 8.5)
+    assert added < 50 * 0.5
 
 
 def test_dropped_plan_is_freed_without_the_collector(monkeypatch):
