@@ -20,7 +20,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-_ROUNDS, _STEPS, _SERVED_RUNS = 20, 5, 3
+_ROUNDS, _STEPS, _SERVED_RUNS = 60, 3, 3
 
 
 def run_model(name: str, tokens: int, mode: str) -> None:
@@ -94,6 +94,8 @@ def compare(name: str, tokens: int) -> None:
     print(f"tuning {tuning['seconds']:.1f} s, served {seconds:.1f} s; {saved:.0%} of what max-autotune adds is saved")
     print(f"timings by Inductor: {own['timings']} by itself, {sum(run['timings'] for run in served)} served")
     print(f"a served step is {statistics.median(ratios):.3f}x as fast as one with Inductor's own choices")
+    vendors = [sum(not name.startswith("cpp_") for name in run["kernels"]) for run in (own, served[0])]
+    print("calls of a vendor's kernel: {} by Inductor's choice, {} by ours".format(*vendors))
     for what in ("kernels", "bits"):
         print(f"served runs have the same {what}: {all(run[what] == served[0][what] != [] for run in served)}")
 

@@ -17,6 +17,7 @@ from torch._inductor import config, ir, utils
 from torch._inductor.async_compile import AsyncCompile
 from torch._inductor.choices import InductorChoices
 from torch._inductor.codecache import BypassFxGraphCache, FxGraphHashDetails, PyCodeCache
+from torch._inductor.codegen.common import KernelTemplate
 from torch._inductor.fx_passes import pad_mm
 from torch._inductor.runtime.benchmarking import benchmarker
 from torch._inductor.runtime.coordinate_descent_tuner import CoordescTuner
@@ -34,6 +35,7 @@ _HOOKED: list[tuple[Any, str, tuple[str, ...]]] = [
     (AsyncCompile, "triton", ("kernel_name", "source_code")),
     (CachingAutotuner, "_precompile_config", ("cfg",)),
     (CoordescTuner, "autotune_single_field", ("fn", "init_val")),
+    (KernelTemplate, "_template_from_string", ("source",)),
     (pad_mm, "should_pad", ()),
     *((InductorChoices, name, ()) for name in _FLEX_CONFIGS),
 ]
@@ -114,6 +116,9 @@ def hook_choices(
 
     _wrap(AlgorithmSelectorCache, "__call__", choose, is_on)
     _wrap(AsyncCompile, "triton", triton, is_on)
+    # Inductor parses a C++ template's text again for each layer, which is much of a served compile's time.
+    templates: Any = KernelTemplate
+    templates._template_from_string = staticmethod(functools.cache(templates._template_from_string))
     _wrap(pad_mm, "should_pad", should_pad, is_on)
     # The split of a reduction along both axes, as in a norm's backward pass, is timed before there is a kernel.
     _wrap(CoordescTuner, "autotune_single_field", lambda torchs, fn, init_val, *limits, **named: init_val, is_on)
