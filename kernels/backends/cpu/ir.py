@@ -120,9 +120,9 @@ class Reg:
         """What this pointer points at, however it is aligned."""
         return self.function.emit(type, f"load {type}, {self}, align 1")
 
-    def prefetch(self) -> None:
-        """Ask for the cache line here. Any address will do, mapped or not."""
-        read, keep, data = (self.function.constant("i32", number) for number in (0, 3, 1))
+    def prefetch(self, level: int = 1) -> None:
+        """Bring the line here into the cache of that level. Any address will do, mapped or not."""
+        read, keep, data = (self.function.constant("i32", number) for number in (0, 4 - level, 1))
         self.function.call("void", "llvm.prefetch.p0", self, read, keep, data)
 
     def store(self, value: Reg, streaming_alignment: int = 0) -> None:

@@ -153,6 +153,7 @@ def test_they_are_searched_where_they_exist_and_the_default_where_measured(dtype
     for shape in [(16, 768, 3072), (512, 768, 3072)]:
         assert ("dot_products" in TEMPLATE.default(LINEAR, dtype, shape, model).knobs) == by_default
         assert {"dot_products" in c.knobs for c in TEMPLATE.space(LINEAR, dtype, shape, model)} == {False, searched}
+    assert "dot_products" not in TEMPLATE.default(LINEAR, dtype, (1, 768, 3072), model).knobs
 
 
 @pytest.mark.parametrize(

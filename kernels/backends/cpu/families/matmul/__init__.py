@@ -47,6 +47,8 @@ _LEAST_WIDE, _MOST_NARROW_ROWS = 256, 64
 _ROWS_PER_READ = 4
 # With more rows, copying the weights pays.
 _MOST_ROWS_IN_PLACE, _MOST_PAIRED_ROWS_IN_PLACE = 8, 24
+# Widening keeps up with memory for so few rows, and needs no search for subnormal numbers.
+_MOST_ROWS_WIDENED = 2
 
 
 class MatmulTemplate(CpuTemplate[Matmul, Product]):
@@ -83,7 +85,7 @@ class MatmulTemplate(CpuTemplate[Matmul, Product]):
         threads = threads_for(_work(m, k, n), _WORK_PER_THREAD, model)
         is_zen_4 = is_like_zen_4(model)
         # Only AMD's dot products have been measured. Intel's are left to tuning.
-        paired = is_zen_4 and dtype == torch.bfloat16
+        paired = is_zen_4 and dtype == torch.bfloat16 and m > _MOST_ROWS_WIDENED
         most_rows = _MOST_PAIRED_ROWS_IN_PLACE if paired and not op.transposed else _MOST_ROWS_IN_PLACE
         # Short dot products spend their time on adding up lanes.
         in_place = min(m, n) <= min(most_rows, k // width)

@@ -27,6 +27,8 @@ class ProductTask(Task):
     def __init__(self, storage: Storage, height: int, width: int, has_scratch: bool = False) -> None:
         super().__init__()
         self.storage, self.element, self.height, self.width = storage, storage.element, height, width
+        # Requests for the first-level cache hold up its few buffers: a Zen 4 then reads memory at 2/3 of its speed.
+        self.fetch_level = 2 if "avx512" in storage.arch else 1
         self.m, self.k, self.n, has_bias, self.block_m, self.block_k, self.block_n = self.parameters(7)
         self.has_bias, first = has_bias > 0, int(has_scratch)
         self.x, self.weight, self.bias = self.tensor(first), self.tensor(first + 1), self.tensor(has_bias * 2 + first)

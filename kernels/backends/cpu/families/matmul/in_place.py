@@ -22,7 +22,8 @@ TRANSPOSED_BLOCK_N = 2048
 # Products that one lane adds up before its sum joins the total, so that error grows slowly with k.
 _DOTS_RUN, _ROWS_RUN = 128, 256
 _MOST_COLUMNS = 6
-_PREFETCH_BYTES = 512
+# By the level of the cache that is filled.
+_PREFETCH_BYTES = {1: 512, 2: 1024}
 # Rows of a transposed weight that are read side by side.
 _DEPTH = 8
 
@@ -63,6 +64,7 @@ class Dots(ProductTask):
     def _totals(self, xs: list[Reg], weights: list[Reg]) -> Sums:
         f, step, totals = self.f, self.step, self._zeros()
         whole, run = self.k // step * step, _DOTS_RUN * self.lanes // step * step
+        ahead = _PREFETCH_BYTES[self.fetch_level]
         if step > 1:
             with f.when(whole < self.k):
                 # The last step is moved back to end with the row, and skips what the other steps cover.
@@ -75,7 +77,7 @@ class Dots(ProductTask):
                 if step > 1:
                     for weight in weights:
                         for line in range(0, step * self.storage.dtype.itemsize, 64):
-                            weight.at(start, self.element).at(_PREFETCH_BYTES + line).prefetch()
+                            weight.at(start, self.element).at(ahead + line).prefetch(self.fetch_level)
             for place, total in totals.items():
                 total.set(total.get() + sums[place].get())
         return totals
@@ -153,7 +155,9 @@ class ScaledRows(ProductTask):
             for row in range(depth):
                 first = corner.at(self.n * row, self.element)
                 if self.width > 1:
-                    first.at(self.n * depth, self.element).prefetch()
+                    ahead = first.at(self.n * depth, self.element)
+                    for line in range(0, self.width * self.storage.dtype.itemsize, 64):
+                        (ahead.at(line) if line else ahead).prefetch(self.fetch_level)
                 weights = self._load(first)
                 for i in range(self.height):
                     scale = scales.at(i * _ROWS_RUN + row, "float").load("float").splat(self.lanes)
