@@ -42,11 +42,12 @@ _OPTIONS: dict[str, dict[str, Any]] = {
         "metavar": "MODULE",
         "help": "a module or .py file that defines your own ops",
     },
+    "patch": {"action": "store_true", "help": "send the command's torch calls to our kernels"},
     "json": {"action": "store_true", "help": "print JSON"},
 }
 
 
-def add_options(parser: argparse.ArgumentParser, *names: str) -> None:
+def add_options(parser: argparse._ActionsContainer, *names: str) -> None:
     """Add the shared options `names`. `--op`, `--dtype`, `--shape` and `--import` give a list, or None."""
     for name in names:
         parser.add_argument(f"--{name}", **_OPTIONS[name])

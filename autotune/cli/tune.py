@@ -39,6 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group(
         "tuning a program", "With a command, all that it launches is tuned, and --op takes patterns such as 'fla.*'."
     )
+    add_options(group, "patch")
     add = group.add_argument
     add("--restarts", metavar="N", type=whole_number(0), help="start it again up to N times after a config crashed it")
     add(
@@ -62,8 +63,8 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _tune_listed(args: argparse.Namespace, settings: Settings) -> int:
-    if args.restarts is not None or args.exempt:
-        raise UsageError("--restarts and --exempt are for tuning a program; give its command after --")
+    if args.restarts is not None or args.exempt or args.patch:
+        raise UsageError("--patch, --restarts and --exempt are for tuning a program; give its command after --")
     # Stdout is for the results, whatever Ray or the user's modules print.
     with contextlib.redirect_stdout(sys.stderr), contextlib.ExitStack() as stack:
         arguments.import_modules(imports := args.imports or ())
@@ -92,7 +93,8 @@ def _tune_program(args: argparse.Namespace, settings: Settings) -> int:
     for name in ("dtype", "shape", "workload", "imports", "device", "ray"):
         if getattr(args, name) is not None:
             raise UsageError(f"--{name.rstrip('s')} can't go with a command, which decides what is launched and where")
-    session = Session(**vars(settings), ops=arguments.split_names(args.op, "op"), exempt=parse_exemptions(args.exempt))
+    ops, exempt = arguments.split_names(args.op, "op"), parse_exemptions(args.exempt)
+    session = Session(**vars(settings), ops=ops, exempt=exempt, patches=args.patch)
     return tune_command(arguments.command_of(args), session, args.restarts or 0, args.json)
 
 

@@ -30,7 +30,7 @@ _WIND_DOWN_S = 10.0
 """How long the rest of a program gets to end by itself, after a candidate has ended one of its processes."""
 
 
-def environment_for(command: Sequence[str]) -> dict[str, str]:
+def environment_for(command: Sequence[str], patches: bool) -> dict[str, str]:
     """The environment in which each Python process of `command` starts with our `sitecustomize`."""
     if not command:
         raise UsageError("give the command after --, as in `-- python train.py`")
@@ -38,12 +38,12 @@ def environment_for(command: Sequence[str]) -> dict[str, str]:
         advice = f"; did you mean `-- python {command[0]}`?" if command[0].endswith(".py") else ""
         raise UsageError(f"can't run {quote(command[0])}: it is not an executable file or on the PATH{advice}")
     others = [folder for folder in os.environ.get("PYTHONPATH", "").split(os.pathsep) if folder not in ("", _STARTUP)]
-    return {**os.environ, "PYTHONPATH": os.pathsep.join([_STARTUP, *others])}
+    return {**os.environ, "PYTHONPATH": os.pathsep.join([_STARTUP, *others]), "FORETUNE_PATCH": "1" * patches}
 
 
-def become(command: Sequence[str]) -> NoReturn:
+def become(command: Sequence[str], patches: bool) -> NoReturn:
     """Put `command` in this process's place, so that signals and the exit status are its own."""
-    environment = environment_for(command)
+    environment = environment_for(command, patches)
     for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(ignored_by_python, signal.SIG_DFL)
     with unpinned():

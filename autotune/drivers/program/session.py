@@ -32,6 +32,7 @@ class Session(Settings):
 
     ops: Sequence[str] = ()
     exempt: Sequence[Sequence[str]] = ()
+    patches: bool = False
     path: str = ""
     steps: str = ""
 

@@ -27,7 +27,7 @@ _LONG_WAIT_S = 10
 
 def tune_command(command: Sequence[str], session: Session, restarts: int, as_json: bool) -> int:
     """`session` has no folders yet. Gives the command's exit status, or 1 if a problem failed."""
-    environment = environment_for(command)
+    environment = environment_for(command, session.patches)
     if (mode := environment.pop("FORETUNE_MODE", "").strip().lower()) not in ("", "tuned"):
         say(f"note: FORETUNE_MODE={mode} is not passed on to the command, since tuning needs mode tuned")
     searched = filter(None, [session.out, os.environ.get("FORETUNE_CONFIG_DIR")])

@@ -267,7 +267,7 @@ def test_two_ranks_tune_a_training_step_and_serve_it_with_the_scripted_winners(
     fastest = {}
     for launch in sorted(timed, key=lambda each: -pretend_gpu.scripted_time(each["kernel"], each["settings"])):
         fastest[launch["kernel"]] = launch["settings"]
-    strict = environment_for(command) | {"FORETUNE_MODE": "strict"}
+    strict = environment_for(command, False) | {"FORETUNE_MODE": "strict"}
     subprocess.run([*command, tmp_path / "second"], env=strict, check=True)
     by_rank = defaultdict(list)
     for launch in take_launches():
