@@ -69,12 +69,17 @@ def _parse_device(path: Path, item: Item | None) -> tuple[DeviceModel, dict[str,
     if not isinstance(item.value, dict):
         raise FileError(located(path, item.line, f'"device" must be an object, not {shown(item.value)}'))
     try:
-        backend, name, arch = (take(item.value, key, "a name", is_name) for key in ("backend", "name", "arch"))
-        device = DeviceModel(backend, name, arch, take(item.value, "units", "a whole number", is_count))
+        device = device_of(item.value)
     except UsageError as error:
         raise FileError(located(path, item.line, f"the device's {error}")) from None
     known = asdict(device)
     return device, {key: value for key, value in item.value.items() if key not in known}
+
+
+def device_of(fields: dict[str, Any]) -> DeviceModel:
+    """The device that a JSON object describes, or a `UsageError`."""
+    backend, name, arch = (take(fields, key, "a name", is_name) for key in ("backend", "name", "arch"))
+    return DeviceModel(backend, name, arch, take(fields, "units", "a whole number", is_count))
 
 
 def render_config_file(file: ConfigFile) -> bytes:

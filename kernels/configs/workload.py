@@ -1,13 +1,17 @@
 """The file of problems that a program met, and how often."""
 
+import contextlib
 import os
 import warnings
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
+from foretune.kernels.config import DeviceModel
 from foretune.kernels.configs.atomic import update_file
+from foretune.kernels.configs.config_file import device_of
 from foretune.kernels.configs.document import read_document, render_document
 from foretune.kernels.configs.entry import Fault, fault_in, sorted_lines
 from foretune.kernels.configs.fields import is_count, parse_problem, problem_fields, take
@@ -17,6 +21,11 @@ from foretune.kernels.problem import Problem
 
 _MAX_CALLS = 2**63 - 1
 
+BackwardPass = tuple[Problem, ...] | Literal["torch"]
+"""The problems that our autograd node would solve for a call, or "torch" if no entry could give it that node."""
+Gradients = Counter[tuple[Problem, BackwardPass]]
+"""How many of a problem's calls needed a gradient, by their backward pass."""
+
 
 @dataclass(frozen=True)
 class WorkloadFile:
@@ -25,13 +34,39 @@ class WorkloadFile:
     problems: dict[Problem, dict[str, Any]] = field(default_factory=dict)
     faults: list[Fault] = field(default_factory=list)
     extra: dict[str, Any] = field(default_factory=dict)
+    gradients: Gradients = field(default_factory=Counter)
+
+    @property
+    def devices(self) -> list[DeviceModel]:
+        """Those that it was recorded on. Older files don't say."""
+        with contextlib.suppress(UsageError, TypeError, AttributeError):
+            return [*map(device_of, self.extra.get("recorded_on", ()))]
+        return []
 
     def add(self, fields: Any) -> None:
-        problem = parse_problem(fields)
-        calls = take(fields, "calls", "a whole number of 0 or more", is_count, 1)
+        problem, gradients = parse_problem(fields), Gradients()
+        calls = _calls_in(fields)
+        for part in take(fields, "with_gradients", "a list of objects", _is_list_of_objects, ()):
+            backward = take(part, "backward", 'a list of problems, or "torch"', _is_backward_pass)
+            gradients[problem, "torch" if backward == "torch" else tuple(map(parse_problem, backward))] += _calls_in(
+                part
+            )
+        self.gradients.update(gradients)
         known = self.problems.get(problem, {"calls": 0})
         leading = {**problem_fields(problem), "calls": min(known["calls"] + calls, _MAX_CALLS)}
         self.problems[problem] = leading | dict(sorted((fields | known).items())) | leading
+
+
+def _calls_in(fields: Any) -> int:
+    return int(take(fields, "calls", "a whole number of 0 or more", is_count, 1))
+
+
+def _is_list_of_objects(value: object) -> bool:
+    return isinstance(value, list) and all(isinstance(each, dict) for each in value)
+
+
+def _is_backward_pass(value: object) -> bool:
+    return value == "torch" or _is_list_of_objects(value)
 
 
 def read_workload_file(path: Path) -> WorkloadFile:
@@ -58,7 +93,11 @@ def read_workload(path: str | os.PathLike[str]) -> dict[Problem, int]:
 
 
 def add_to_workload(
-    path: str | os.PathLike[str], counts: Mapping[Problem, int], saved: Callable[[], object] = lambda: None
+    path: str | os.PathLike[str],
+    counts: Mapping[Problem, int],
+    saved: Callable[[], object] = lambda: None,
+    gradients: Gradients | None = None,
+    devices: Iterable[DeviceModel] = (),
 ) -> None:
     """Add `counts` to those in the file, which is made if need be. Several processes may do so at once.
 
@@ -74,6 +113,15 @@ def add_to_workload(
             return None
         for problem, calls in counts.items():
             workload.add({**problem_fields(problem), "calls": calls})
-        return render_document(file, workload.extra, {"problems": sorted_lines(workload.problems, workload.faults)})
+        workload.gradients.update(gradients)
+        lines, header = dict(workload.problems), workload.extra
+        parts: dict[Problem, list[dict[str, Any]]] = {}
+        for (problem, backward), calls in sorted(workload.gradients.items(), key=str):
+            listed = backward if isinstance(backward, str) else [*map(problem_fields, backward)]
+            parts.setdefault(problem, []).append({"calls": min(calls, _MAX_CALLS), "backward": listed})
+        lines |= {problem: lines[problem] | {"with_gradients": parts[problem]} for problem in parts.keys() & lines}
+        if models := {*workload.devices, *devices}:
+            header = header | {"recorded_on": [*map(asdict, sorted(models, key=str))]}
+        return render_document(file, header, {"problems": sorted_lines(lines, workload.faults)})
 
     update_file(file, new_content, saved)

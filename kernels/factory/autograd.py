@@ -1,33 +1,35 @@
 """Which eager calls are worth an autograd node of ours, and giving them one."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from foretune.kernels.config import Shape
+from foretune.kernels.config import DeviceModel, Shape
 from foretune.kernels.configs.entry import Entry
 from foretune.kernels.configs.lookup import Choice, choose
-from foretune.kernels.dtypes import dtype_name
+from foretune.kernels.configs.workload import BackwardPass
+from foretune.kernels.dtypes import dtype_name, parse_dtype
 from foretune.kernels.factory import node
 from foretune.kernels.factory.plan import Plan
 from foretune.kernels.observe import hook
-from foretune.kernels.ops import Scalars
+from foretune.kernels.ops import Op, Scalars, get_op
 from foretune.kernels.ops.base import Backward, NodeAdjustments, Run
 from foretune.kernels.ops.geometry import Tensors, as_tuple
 from foretune.kernels.problem import Problem
 from foretune.kernels.torch_internals import is_saving_hooked, viewed_tensor
 
-_NODE_US = 50
+NODE_US = 50
 """What a node written in Python costs more than torch's, over both passes."""
 
 
 def takes(plan: Plan, tensors: Tensors) -> bool:
     """Whether a call that has a launch, needs a gradient and allocates its result should go through `call`."""
     if plan.earns_node is None:
-        plan.earns_node = _earns_its_node(plan, tensors)
+        plan.earns_node = earns_node(plan.variant, plan.problem, plan.choice, _problems(plan, tensors), plan.form.model)
     # A checkpoint runs the call again, maybe under another mode, and expects the same tensors to be saved. Only
     # torch, which every mode allows, is sure to do that.
     return plan.earns_node and (plan.choice.source == "explicit" or not is_saving_hooked())
@@ -53,24 +55,34 @@ def call(plan: Plan, run: Run, adjustments: NodeAdjustments, tensors: Tensors, s
     return attached
 
 
-def note_backward(plan: Plan, tensors: Tensors, results: Any) -> None:
+def backward_pass(plan: Plan, tensors: Tensors) -> BackwardPass:
+    """For a call that needs a gradient and allocates its result."""
+    return "torch" if plan.form.op.backward is None or is_saving_hooked() else _problems(plan, tensors)
+
+
+def _problems(plan: Plan, tensors: Tensors) -> tuple[Problem, ...]:
+    form = plan.form
+    if plan.backward is None and form.op.backward:
+        shape, strides, _ = plan.outputs(tensors)[0]
+        result = tensors[0].new_empty_strided(shape, strides, device="meta")
+        calls = form.op.backward.problems(tensors, form.options, result, plan.shape)
+        plan.backward = tuple([Problem(op.name, dtype_name(form.dtype), size) for op, size in calls])
+    return plan.backward or ()
+
+
+def note_backward(problems: Sequence[Problem], results: Any) -> None:
     """When torch's node for the first of `results` runs, tell the recorder the problems that ours would have met.
 
     Otherwise they would never be tuned, and a call that only their entries make worth our node would stay torch's.
     """
-    # The node of a view is dropped if the view is changed in place.
-    form, result = plan.form, as_tuple(results)[0]
-    backward, torchs = form.op.backward, viewed_tensor(result).grad_fn
-    if backward is None or torchs is None or is_saving_hooked():
-        return
-    calls = backward.problems(tensors, form.options, result, plan.shape)
-    problems = [Problem(op.name, dtype_name(form.dtype), shape) for op, shape in calls]
 
     def note(grads: tuple[Tensor | None, ...]) -> None:
         if not is_dynamo_compiling() and grads[0] is not None:
             hook.note(problems)
 
-    torchs.register_prehook(note)
+    # The node of a view is dropped if the view is changed in place.
+    if torchs := viewed_tensor(as_tuple(results)[0]).grad_fn:
+        torchs.register_prehook(note)
 
 
 def time_us(entry: Entry, shape: Shape) -> float:
@@ -86,29 +98,29 @@ def gain_us(choice: Choice, shape: Shape) -> float | None:
     return 0 if choice.uses_torch else (entry.torch_us / entry.time_us - 1) * time_us(entry, shape)
 
 
-def _earns_its_node(plan: Plan, tensors: Tensors) -> bool:
-    """By the timings of both passes. A fixed size decides only where the forward call has none."""
-    form, entry, on_cpu = plan.form, plan.choice.entry, tensors[0].is_cpu
-    if (backward := form.op.backward) is None or plan.choice.source == "explicit":
+def earns_node(op: Op, problem: Problem, choice: Choice, problems: Sequence[Problem], model: DeviceModel) -> bool:
+    """By the timings of a call and of its backward `problems`. A fixed size decides only where the call has none."""
+    entry, dtype, on_cpu = choice.entry, parse_dtype(problem.dtype), model.backend == "cpu"
+    if (backward := (op.variant_of or op).backward) is None or choice.source == "explicit":
         return backward is not None
-    least, gain = _least_size(backward, form.dtype, on_cpu), gain_us(plan.choice, plan.shape)
-    is_large = math.prod(plan.shape) >= least
+    least, gain = _least_size(backward, dtype, on_cpu), gain_us(choice, problem.shape)
+    is_large = math.prod(problem.shape) >= least
     # On a GPU the entries time the device, and a node's cost is the host's.
     if least == 0 or (is_large and not on_cpu):
         return True
-    if gain is None or entry is None or not plan.variant.shares_verdict_with(entry.problem.op):
+    if gain is None or entry is None or not op.shares_verdict_with(entry.problem.op):
         return is_large
-    shape, strides, _ = plan.outputs(tensors)[0]
-    result, total = tensors[0].new_empty_strided(shape, strides, device="meta"), gain
-    for op, size in backward.problems(tensors, form.options, result, plan.shape):
-        choice = choose(op, form.dtype, size, form.model)
+    total = gain
+    for each in problems:
+        other, size = get_op(each.op), each.shape
+        choice = choose(other, dtype, size, model)
         if choice.entry is None:  # Strict mode would refuse this call, so a gain elsewhere mustn't lead to it.
-            return gain > _NODE_US
-        if op in backward.extra_ops:
+            return gain > NODE_US
+        if other in backward.extra_ops:
             total -= time_us(choice.entry, size)
-        elif op.shares_verdict_with(choice.entry.problem.op):
+        elif other.shares_verdict_with(choice.entry.problem.op):
             total += gain_us(choice, size) or 0
-    return total > _NODE_US
+    return total > NODE_US
 
 
 def _least_size(backward: Backward, dtype: torch.dtype, on_cpu: bool) -> float:

@@ -2,8 +2,8 @@
 
 In this order, a call goes
 1. into the graph, while `torch.compile` traces it: as torch's ops, or as one of ours where that wins;
-2. to torch, if our kernels don't cover its arguments;
-3. to the profiler and the recorder, if either is on, and from there on to the next step;
+2. to the observers, such as the profiler, if any is on, and from there on to the next step;
+3. to torch, if our kernels don't cover its arguments;
 4. if it needs a gradient, to an autograd node of ours, or to torch where that node wouldn't pay;
 5. to torch, if the plan says that torch is faster;
 6. to the plan's kernel.
@@ -23,9 +23,10 @@ from torch.compiler import is_dynamo_compiling
 
 from foretune.kernels.config import DeviceModel, Shape
 from foretune.kernels.configs.lookup import Choice, choose
+from foretune.kernels.configs.workload import BackwardPass
 from foretune.kernels.errors import UsageError
 from foretune.kernels.expression import Value
-from foretune.kernels.factory import autograd, collector, graphs
+from foretune.kernels.factory import autograd, collector, graphs, reasons
 from foretune.kernels.factory.plan import CallForm, Chooser, FormKey, Plan, make_form, make_plan
 from foretune.kernels.modes import chosen_mode, current_mode
 from foretune.kernels.observe import hook
@@ -73,10 +74,10 @@ class CallSite:
             if self._may_stay_in_graphs and out is None and not inplace and graphs.keeps(self.op, tensors):
                 return graphs.node(self.op, tensors)
             return self.in_torch(tensors, scalars, options, out, inplace)
+        if hook.active and not (is_reported or hook.thread.is_unseen):
+            return self._report(tensors, scalars, options, out, inplace)
         if forward_mode._current_level >= 0 or dispatch_modes() or (scalars and not self._takes(scalars)):
             return self.in_torch(tensors, scalars, options, out, inplace)
-        if hook.active and not is_reported:
-            return self._report(tensors, scalars, options, out, inplace)
         for x in tensors:
             # `is_strided`, without the cost of a call. No guard may be given any other tensor.
             if type(x) not in PLAIN_TYPES or x.layout is not strided or x.is_nested:
@@ -126,17 +127,33 @@ class CallSite:
 
     def _report(self, tensors: Tensors, scalars: Scalars, options: Options, out: Any, inplace: bool) -> Any:
         """Do the call in sight of the observers."""
-        started, key = hook.start(), (len(tensors), _get_mode(), options)
-        plan = self._plan_for(tensors, key) if all(map(is_strided, tensors)) else None
         run = functools.partial(self.call, tensors, scalars, options, out, inplace, True)
+        if not reasons.is_real(tensors, scalars):
+            return run()
+        started, plan = hook.start(), None
+        if forward_mode._current_level >= 0 or dispatch_modes():
+            why = reasons.INTERCEPTED
+        elif scalars and not self._takes(scalars):
+            why = "arguments not covered"
+        elif all(map(is_strided, tensors)):
+            plan = self._plan_for(tensors, (len(tensors), _get_mode(), options))
+            why = reasons.why_no_launch(plan) if plan else reasons.why_no_plan(self.op, tensors)
+        else:
+            why = "tensor type not covered"
         if plan is None:
-            return hook.report(None, "torch", tensors, started, run, self.op.name)
-        needs_gradient, is_fresh = plan.form.has_gradients and is_grad_enabled(), out is None and not inplace
-        is_ours = plan.launch is not None and (not needs_gradient or (is_fresh and autograd.takes(plan, tensors)))
-        problem = None if plan.choice.source == "explicit" else plan.problem
-        result = hook.report(problem, plan.choice.source if is_ours else "torch", tensors, started, run, self.op.name)
-        if problem and needs_gradient and is_fresh and not is_ours:
-            autograd.note_backward(plan, tensors, result)
+            return hook.report(None, "torch", tensors, started, run, self.op.name, why=why)
+        backward: BackwardPass | None = None
+        if plan.form.has_gradients and is_grad_enabled():
+            is_fresh = out is None and not inplace
+            backward = autograd.backward_pass(plan, tensors) if is_fresh else "torch"
+            if not (why or (is_fresh and autograd.takes(plan, tensors))):
+                why = "needs a gradient"
+        problem, source = None if plan.choice.source == "explicit" else plan.problem, plan.choice.source
+        result = hook.report(
+            problem, "torch" if why else source, tensors, started, run, self.op.name, why=why, backward=backward
+        )
+        if problem and why and isinstance(backward, tuple):
+            autograd.note_backward(backward, result)
         return result
 
     def _run_alike(self, op: Op, tensors: Tensors, scalars: Scalars, options: Options, out: Any = None) -> Any:

@@ -63,6 +63,8 @@ class Plan:
     depth: int = 0
     earns_node: bool | None = None
     """Whether a call that needs a gradient is worth a node of ours. None until one has asked."""
+    backward: tuple[Problem, ...] | None = None
+    """What that node would solve. None until a call has asked."""
     _outputs: tuple[Output, ...] = ()
     _fits_out: Callable[..., bool] | None = None
     _works_in_place: bool = False

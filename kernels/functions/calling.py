@@ -30,6 +30,8 @@ from foretune.kernels.triton_kernels.spelling import SCALARS
 _MAX_KEYS = 4096
 _ABSENT, _NO_PLACE = object(), 2**29
 _get_mode = chosen_mode.get
+_Plan = tuple[Kwargs, Problem | None, str]
+"""The values of the knobs that a call leaves out, its problem if an entry could apply, and the values' source."""
 
 
 def tunable_function(spec: FunctionSpec) -> Callable[..., Any]:
@@ -41,7 +43,9 @@ def tunable_function(spec: FunctionSpec) -> Callable[..., Any]:
     function, site = spec.function, FunctionSite(registry.register(spec))
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        return function(*args, **kwargs, **site.knobs(args, kwargs))
+        if not is_dynamo_compiling() and hook.active and not hook.thread.is_unseen:
+            return site.report(args, kwargs)
+        return function(*args, **kwargs, **site.plan(args, kwargs)[0])
 
     # `torch.compile` keeps its graphs by code object, and allows each only a few.
     call.__code__ = call.__code__.replace(co_name=function.__name__)
@@ -71,14 +75,20 @@ class FunctionSite:
         return FunctionSite, (self.spec,)
 
     def forget_plans(self) -> None:
-        self._plans: dict[Hashable, tuple[Kwargs, list[Problem]]] = {}
+        self._plans: dict[Hashable, _Plan] = {}
         tracing.forget_answers()
 
     @never_compiled_alone
-    def knobs(self, args: Args, kwargs: Kwargs) -> Kwargs:
-        """The values of the knobs that a call leaves out."""
+    def report(self, args: Args, kwargs: Kwargs) -> Any:
+        """Do the call in sight of the observers."""
+        started, (knobs, problem, source) = hook.start(), self.plan(args, kwargs)
+        run = functools.partial(self.spec.function, *args, **kwargs, **knobs)
+        return hook.report(problem, source, [*args, *kwargs.values()], started, run) if problem else run()
+
+    @never_compiled_alone
+    def plan(self, args: Args, kwargs: Kwargs) -> _Plan:
         if is_dynamo_compiling():
-            return tracing.traced_knobs(self.token, self.spec, self.spec.bind(args, kwargs))
+            return tracing.traced_knobs(self.token, self.spec, self.spec.bind(args, kwargs)), None, ""
         # Quicker to make than the problem, and different wherever problems, devices or modes may be.
         count, values, watched = len(args), args, self._watched
         key: list[Any] = [_get_mode(), is_grad_enabled(), is_any_autocast_on() and _autocasts(), count]
@@ -103,20 +113,17 @@ class FunctionSite:
             plan = self._plans.get(known := tuple(key))
         except (TypeError, RuntimeError):  # A symbolic size has no hash, and a nested tensor no shape.
             plan = known = None
-        knobs, problems = plan or self._plan(known, self.spec.bind(args, kwargs))
-        if hook.active:
-            hook.note(problems)
-        return knobs
+        return plan or self._new_plan(known, self.spec.bind(args, kwargs))
 
-    def _plan(self, key: Hashable, arguments: Arguments) -> tuple[Kwargs, list[Problem]]:
+    def _new_plan(self, key: Hashable, arguments: Arguments) -> _Plan:
         spec, tensors = self.spec, tensors_of(arguments)
         facts, sizes, device = spec.key.describe(arguments)
         if any(isinstance(size, SymInt) for size in sizes.values()):
-            return tracing.traced_knobs(self.token, spec, arguments), []
+            return tracing.traced_knobs(self.token, spec, arguments), None, ""
         problem = spec.key.kind_of(facts).with_sizes({name: int(size) for name, size in sizes.items()})
         is_real = all(torch_internals.is_strided(x) and torch_internals.is_plain(x) for x in tensors)
         choice = spec.choose(problem, device, current_mode(), arguments if is_real else None)
-        plan = (spec.knobs.settings(choice.config), [problem]) if choice else ({}, [])
+        plan: _Plan = (spec.knobs.settings(choice.config), problem, choice.source) if choice else ({}, None, "")
         if key is not None and (is_real or lookup.tuner is None):
             if len(self._plans) >= _MAX_KEYS:
                 self._plans = {}

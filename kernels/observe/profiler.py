@@ -3,8 +3,9 @@
 import math
 import os
 import threading
+from abc import ABC, abstractmethod
 from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypedDict
 
@@ -13,6 +14,8 @@ import torch
 from foretune.kernels.observe import hook
 from foretune.kernels.observe.callers import find_caller, tag
 from foretune.kernels.torch_internals import is_strided
+
+AddTime = Callable[[int], None]
 
 
 class StageRow(TypedDict):
@@ -58,45 +61,71 @@ class Tally:
         )
 
 
-class Profiler(hook.Observer):
-    def __init__(self) -> None:
-        self._start_afresh()
+class Stopwatch(hook.Observer, ABC):
+    """Times each call's run, apart from the calls inside it. On a GPU that is the time between two events."""
 
-    def _start_afresh(self) -> None:
+    def __init__(self) -> None:
+        self.start_afresh()
+
+    def start_afresh(self) -> None:
         self._lock = threading.RLock()
-        self._parts: dict[tuple[str, str, str], dict[str, Tally]] = defaultdict(lambda: defaultdict(Tally))
-        self._in_flight: deque[tuple[Tally, Any, Any]] = deque()
+        self._in_flight: deque[tuple[AddTime, Any, Any]] = deque()
         """Kernels on a GPU, each with the events before and after it."""
 
+    @abstractmethod
+    def count(self, observed: hook.ObservedCall, result: Any, host_ns: int) -> AddTime:
+        """Count a call that is done, with the lock held. What it returns is given the kernel's time, if it has one."""
+
     def watch(self, observed: hook.ObservedCall, run: Callable[[], hook.T]) -> hook.T:
-        stream = _gpu_stream(observed.arguments)
-        if stream is not None and torch.cuda.is_current_stream_capturing():
-            return run()  # Nothing runs now, and an event in a graph can't be read.
-        module, stage = find_caller()
-        if stream is None:
-            started, result = hook.now(), run()
-            kernel_ns = hook.now() - started
-        else:
+        if (stream := _gpu_stream(observed.arguments)) is not None:
+            if torch.cuda.is_current_stream_capturing():
+                return run()  # Nothing runs now, and an event in a graph can't be read.
             before, after = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
             before.record(stream)
-            result, kernel_ns = run(), 0
+        reported_ns, started, result = hook.thread.reported_ns, hook.now(), run()
+        elapsed_ns, inner_ns = hook.now() - started, hook.thread.reported_ns - reported_ns
+        if stream is not None:
             after.record(stream)
-        tag(result, module)
-        moved = sum(map(_bytes_of, (*observed.arguments, result)))
+        if hook.came_back(observed):
+            return result
+        own_ns = elapsed_ns - inner_ns
+        if observed.may_compile:
+            observed, own_ns = observed._replace(compile_ns=(observed.compile_ns or 0) + own_ns), 0
         with self._lock:
-            parts = self._parts[module, observed.op, stage]
-            for name, ns in ("lookup", observed.lookup_ns), ("compile", observed.compile_ns), ("kernel", kernel_ns):
-                if ns is not None:
-                    parts[name].add(ns / 1e3, moved * (name == "kernel"), {observed.source: 1})
-            if stream is not None:
-                self._in_flight.append((parts["kernel"], before, after))
-                self._read_events(wait=False)
+            add_time = self.count(observed, result, own_ns)
+            if stream is None:
+                add_time(own_ns)
+            elif not (inner_ns or observed.may_compile):
+                self._in_flight.append((add_time, before, after))
+                self.read_events(wait=False)
         return result
+
+    def read_events(self, wait: bool) -> None:
+        with self._lock:
+            while self._in_flight and (wait or self._in_flight[0][2].query()):
+                add_time, before, after = self._in_flight.popleft()
+                after.synchronize()
+                add_time(round(before.elapsed_time(after) * 1e6))
+
+
+class Profiler(Stopwatch):
+    def start_afresh(self) -> None:
+        super().start_afresh()
+        self._parts: dict[tuple[str, str, str], dict[str, Tally]] = defaultdict(lambda: defaultdict(Tally))
+
+    def count(self, observed: hook.ObservedCall, result: Any, host_ns: int) -> AddTime:
+        module, stage = find_caller()
+        tag(result, module)
+        moved, parts = sum(map(_bytes_of, (*observed.arguments, result))), self._parts[module, observed.op, stage]
+        for name, ns in ("lookup", observed.lookup_ns), ("compile", observed.compile_ns), ("kernel", 0):
+            if ns is not None:
+                parts[name].add(ns / 1e3, moved * (name == "kernel"), {observed.source: 1})
+        return lambda ns: parts["kernel"].add(ns / 1e3, 0, {})
 
     def collect(self, reset: bool) -> list[StageRow]:
         """The rows, costliest first, each followed by its parts."""
         with self._lock:
-            self._read_events(wait=True)
+            self.read_events(wait=True)
             times = {key: sum(part.us for part in parts.values()) for key, parts in self._parts.items()}
             rows, total_us = [], sum(times.values())
             for (module, op, stage), us in sorted(times.items(), key=lambda item: -item[1]):
@@ -114,17 +143,11 @@ class Profiler(hook.Observer):
             self._parts.clear()
             self._in_flight.clear()
 
-    def _read_events(self, wait: bool) -> None:
-        while self._in_flight and (wait or self._in_flight[0][2].query()):
-            tally, before, after = self._in_flight.popleft()
-            after.synchronize()
-            tally.us += before.elapsed_time(after) * 1e3
 
-
-def _gpu_stream(arguments: Iterable[Any]) -> Any:
+def _gpu_stream(arguments: Sequence[Any]) -> Any:
     """The stream that a call on `arguments` runs on, or None if the host does the work."""
-    device = next((x.device for x in arguments if is_strided(x) and x.is_cuda), None)
-    return None if device is None else torch.cuda.current_stream(device)
+    device = hook.device_of(arguments)
+    return torch.cuda.current_stream(device) if device.type == "cuda" and torch.cuda.is_initialized() else None
 
 
 def _bytes_of(x: Any) -> int:
@@ -137,4 +160,4 @@ def _bytes_of(x: Any) -> int:
 PROFILER = Profiler()
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=PROFILER._start_afresh)
+    os.register_at_fork(after_in_child=PROFILER.start_afresh)

@@ -5,10 +5,13 @@ import contextlib
 import os
 import threading
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from multiprocessing import util as workers
 
-from foretune.kernels.configs.workload import add_to_workload
+import torch
+
+from foretune.kernels.backends import backend_for
+from foretune.kernels.configs.workload import Gradients, add_to_workload
 from foretune.kernels.errors import FileError, UsageError, warn
 from foretune.kernels.observe import hook
 from foretune.kernels.problem import Problem
@@ -21,13 +24,15 @@ _SAVE_INTERVAL_NS, _FREE_SAVING_NS, _SAVING_SHARE = 5 * 10**9, 10**9, 0.02
 class _Recorder(hook.Observer):
     """This process's counts for one file, however many blocks and threads record to it."""
 
-    def __init__(self, path: str) -> None:
-        self._path, self.users = path, 0
+    def __init__(self, path: str, is_temporary: bool) -> None:
+        self._path, self._is_temporary, self.users = path, is_temporary, 0
         self.start_afresh()
 
     def start_afresh(self) -> None:
         self._lock = threading.RLock()
         self._unsaved: Counter[Problem] = Counter()
+        self._gradients = Gradients()
+        self._devices: set[torch.device] = set()
         self._start_pacing()
 
     def _start_pacing(self) -> None:
@@ -41,6 +46,15 @@ class _Recorder(hook.Observer):
             if self not in hook.active:
                 self._start_pacing()
                 hook.active.add(self)
+
+    def watch(self, observed: hook.ObservedCall, run: Callable[[], hook.T]) -> hook.T:
+        result = run()
+        if observed.problem and not hook.came_back(observed):
+            with self._lock:
+                self._devices.add(hook.device_of(observed.arguments))
+                if observed.backward is not None:
+                    self._gradients[observed.problem, observed.backward] += 1
+        return result
 
     def note(self, problem: Problem) -> None:
         with self._lock:
@@ -68,15 +82,20 @@ class _Recorder(hook.Observer):
                     raise
             except FileError as error:
                 if self.users <= 0:
-                    self._unsaved.clear()
+                    self._clear()
                 if may_raise:
                     raise
                 warn(f"{error}; recorded calls are lost")
 
     def _save(self) -> None:
         """However this ends, Ctrl-C included, each call is either in the file or still here, and never both."""
-        if self._unsaved:
-            add_to_workload(self._path, self._unsaved, self._unsaved.clear)
+        if self._unsaved and (not self._is_temporary or os.path.exists(self._path)):
+            models = [backend.identify(device) for device in self._devices if (backend := backend_for(device))]
+            add_to_workload(self._path, self._unsaved, self._clear, self._gradients, models)
+
+    def _clear(self) -> None:
+        self._unsaved.clear()
+        self._gradients.clear()
 
 
 _recorders: dict[str, _Recorder] = {}
@@ -89,7 +108,7 @@ def record(path: str | os.PathLike[str]) -> Iterator[None]:
     It counts the calls of every thread, and of processes forked inside the block. A file that can't be written,
     or that holds something else, raises an error before the block starts.
     """
-    recorder, has_finished = _join(path), False
+    recorder, has_finished = join(path), False
     try:
         yield
         has_finished = True
@@ -97,7 +116,8 @@ def record(path: str | os.PathLike[str]) -> Iterator[None]:
         recorder.leave(may_raise=has_finished)
 
 
-def _join(path: str | os.PathLike[str]) -> _Recorder:
+def join(path: str | os.PathLike[str], is_temporary: bool = False) -> _Recorder:
+    """Record to `path` from now on. A temporary file is not made again once it has been removed."""
     name = os.fspath(path) if isinstance(path, str | os.PathLike) else None
     if not isinstance(name, str) or not name or "\0" in name:
         raise UsageError(f'record needs the path of a file, such as "workload.json", not {path!r:.60}')
@@ -107,7 +127,7 @@ def _join(path: str | os.PathLike[str]) -> _Recorder:
     except FileNotFoundError:
         raise FileError(f"{name}: can't be saved: the working folder is gone") from None
     add_to_workload(file, {})
-    recorder = _recorders.setdefault(file, _Recorder(file))
+    recorder = _recorders.setdefault(file, _Recorder(file, is_temporary))
     recorder.join()
     return recorder
 
@@ -133,7 +153,7 @@ def _after_fork() -> None:
 def _follow_environment() -> None:
     if path := os.environ.get("FORETUNE_RECORD"):
         try:
-            _join(path)
+            join(path)
         except FileError as error:
             warn(f"FORETUNE_RECORD: {error}; nothing is recorded")
 

@@ -83,7 +83,7 @@ class Launcher:
         """`kwargs` includes `grid` and `warmup`."""
         if is_dynamo_compiling():  # Only after a graph break. See `compiling`.
             return torch.compiler.disable(self.launch)(args, kwargs)
-        started = hook.start() if hook.active and not kwargs.get("warmup") else None
+        started = hook.start() if hook.active and not (hook.thread.is_unseen or kwargs.get("warmup")) else None
         spec = self.follow_edits()
         for plan in self._plans.get(self._key(args, kwargs), ()):
             if plan.cache_key is not None:
@@ -144,11 +144,11 @@ class Launcher:
         is_valid = self.spec.is_valid
         return is_valid(plan.choice.config, launch) and not any(is_valid(other, launch) for other in plan.ruled_out)
 
-    def _run(self, plan: LaunchPlan, args: Args, kwargs: Kwargs, started: int | None) -> Any:
+    def _run(self, plan: LaunchPlan, args: Args, kwargs: Kwargs, started: int | None, is_first: bool = False) -> Any:
         if started is not None:
             run = functools.partial(self._run, plan, args, kwargs, None)
             values = list(keys.flattened((*args, *kwargs.values())))
-            return hook.report(plan.problem, plan.choice.source, values, started, run)
+            return hook.report(plan.problem, plan.choice.source, values, started, run, may_compile=is_first)
         # Not by assignment, which a `tunable` kernel watches.
         config = self.autotuner.__dict__["best_config"] = plan.choice.config
         if config.pre_hook is not None:
@@ -173,7 +173,7 @@ class Launcher:
             self.state.enter(spec, plan.choice.config, launch)
             expected = expected_of(spec, launch) if by_reference else {}
             # The kernel runs even then, for the outputs that the reference leaves out, such as a norm's statistics.
-            result = self._run(plan, launch.args, launch.kwargs, started)
+            result = self._run(plan, launch.args, launch.kwargs, started, is_first=True)
             for (name, index), value in expected.items():
                 keys.tensors_in(launch[name])[index].detach().copy_(value)
             return result

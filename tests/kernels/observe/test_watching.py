@@ -38,7 +38,7 @@ def test_recorder_notes_the_same_problems_whichever_node_runs(subject, trains_in
     with on_our_kernels() as launches:
         expected = recorded("ours.json")
         assert launches.total() == sum(expected.values()) > 0
-        monkeypatch.setattr(autograd, "_earns_its_node", lambda *call: False)
+        monkeypatch.setattr(autograd, "earns_node", lambda *call: False)
         assert recorded("torchs.json") == expected
 
 
