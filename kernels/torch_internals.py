@@ -4,6 +4,7 @@ A name that only buys speed has a public fallback. If any other is gone, every c
 """
 
 import contextlib
+import contextvars
 import functools
 import linecache
 import os
@@ -26,6 +27,9 @@ PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 ENGINE_FRAME, MODULE_FRAME = "_engine_run_backward", "_call_impl"
 """The functions that are on the Python stack during a backward pass, and during a module's call."""
+
+replaces_torch = contextvars.ContextVar[bool | None]("foretune.replaces_torch", default=None)
+"""Whether those of torch's kernels that we have taken over are to run ours. With None, the program's patching says."""
 
 _GUESSED_SIZE = 256
 
@@ -155,11 +159,21 @@ def is_transformed() -> bool:
 
 
 @contextlib.contextmanager
+def torchs_own_kernels() -> Iterator[None]:
+    """Have this block's calls of torch run torch's kernels, however the program is patched."""
+    token = replaces_torch.set(False)
+    try:
+        yield
+    finally:
+        replaces_torch.reset(token)
+
+
+@contextlib.contextmanager
 def without_modes() -> Iterator[None]:
-    """Hide this block's ops from the thread's modes, such as a default device or selective checkpointing."""
+    """Hide this block's ops from us, and from the thread's modes, such as a default device."""
     # Asking torch to lift dispatch modes imports much of the compiler, even where there are none.
     lift = _find("torch.utils._python_dispatch:_disable_current_modes") if is_intercepted() else contextlib.nullcontext
-    with lift(), _find("torch._C:DisableTorchFunction")():
+    with lift(), _find("torch._C:DisableTorchFunction")(), torchs_own_kernels():
         yield
 
 

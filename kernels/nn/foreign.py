@@ -13,6 +13,7 @@ from torch.compiler import is_dynamo_compiling
 
 from foretune.kernels.compiler_internals import is_exporting
 from foretune.kernels.dispatch import functional
+from foretune.kernels.dispatch.takeover import below_autograd, is_for_training
 from foretune.kernels.dtypes import DTYPES
 from foretune.kernels.factory import site_of
 from foretune.kernels.nn import foreign_norms, modules  # noqa: F401  Makes the subclasses of torch's classes.
@@ -44,6 +45,8 @@ def _conv1d(self: Any, x: Tensor) -> Any:
     """
     bias, weight = self.bias, self.weight
     tensors = (x, weight) if bias is None else (x, weight, bias)
+    if is_for_training(x, weight, bias):
+        return below_autograd(matmul.linear_in_out.reference, *tensors)
     if not x.is_cpu and not reads_in_place(weight):
         return matmul.linear_in_out.reference(*tensors)
     return _linear_in_out.call(tensors)

@@ -48,7 +48,7 @@ _site = _NormSite(row_ops.rms_norm)
 
 def forward(original: type, module: Any, x: Tensor) -> Any:
     """It asks for the verdict at each call, since a setting may change, or a pickle meet another transformers."""
-    if type(module) is SUBCLASSES.get(original) or not is_changed_by(type(module), original):
+    if type(module) in (original, SUBCLASSES.get(original)) or not is_changed_by(type(module), original):
         weight = getattr(module, "weight", None)
         form = form_of(original, module, weight) if weight is None or type(weight) in PLAIN_TYPES else None
         if isinstance(form, Form):
@@ -65,8 +65,7 @@ def difference(module: nn.Module) -> str | None:
     for owner, name in ((kind, "forward"), *calls_of(kind)):
         if not as_shipped(owner, name):
             return f"can't be checked while {owner.__name__}.{name} is replaced"
-    tensors = {name for name, _ in (*module.named_parameters(), *module.named_buffers())}
-    if tensors - {"weight"} or not isinstance(weight, Tensor | None):
+    if not isinstance(weight, Tensor | None):
         return ANOTHER_FUNCTION
     form = form_of(kind, module, weight)
     return None if isinstance(form, Form) else form

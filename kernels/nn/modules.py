@@ -10,7 +10,15 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from foretune.kernels.dispatch import functional as ours
+from foretune.kernels.dispatch.takeover import below_autograd, is_for_training
 from foretune.kernels.nn.standing_in import SUBCLASSES, stand_in
+
+
+def _linear(m: Any, input: Tensor) -> Any:
+    weight, bias = m.weight, m.bias
+    if is_for_training(input, weight, bias):
+        return below_autograd(F.linear, input, weight, bias)
+    return ours.linear(input, weight, bias)
 
 
 def _hardtanh(m: Any, input: Tensor) -> Any:
@@ -51,7 +59,7 @@ Hardswish = stand_in(nn.Hardswish, lambda m, input: ours.hardswish(input, m.inpl
 Hardtanh = stand_in(nn.Hardtanh, _hardtanh, (F, "hardtanh"))
 LayerNorm = stand_in(nn.LayerNorm, _layer_norm, *_by_way_of_torch("layer_norm"))
 LeakyReLU = stand_in(nn.LeakyReLU, _leaky_relu, (F, "leaky_relu"))
-Linear = stand_in(nn.Linear, lambda m, input: ours.linear(input, m.weight, m.bias), (F, "linear"))
+Linear = stand_in(nn.Linear, _linear, (F, "linear"))
 LogSoftmax = stand_in(
     nn.LogSoftmax, lambda m, input: ours.log_softmax(input, m.dim), (F, "log_softmax"), holds=_has_dim
 )

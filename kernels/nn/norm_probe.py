@@ -60,6 +60,8 @@ def calls_of(kind: type) -> tuple[tuple[Any, str], ...]:
 def form_of(kind: type, module: nn.Module, weight: Any) -> Form | str:
     """What `kind.forward` computes for `module` as it is now, or what keeps that from being `rms_norm`."""
     state = vars(module)
+    if state["_modules"] or state["_buffers"].keys() - {"weight"} or state["_parameters"].keys() - {"weight"}:
+        return ANOTHER_FUNCTION
     settings = tuple([(name, state[name]) for name in _names_read(kind) if name in state])
     for name, value in settings:
         if type(value) not in _PLAIN:

@@ -20,6 +20,10 @@ MARK = "_foretune_patched"
 SUBCLASSES: dict[type, type[nn.Module]] = {}
 """Ours, by the class that each was made for."""
 
+_FOR_EVERY_INSTANCE: dict[type, Callable[[], Any]] = {}
+_DISPLACED: dict[type, Any] = {}
+"""The own `forward` of each class that `patch_every_instance` has changed."""
+
 
 def stand_in(
     original: Any,
@@ -36,21 +40,26 @@ def stand_in(
     """
     ours, inherited = never_compiled_alone(ours), original.forward
     watched = tuple((owner, name, as_shipped(owner, name)) for owner, name in ((original, "forward"), *calls))
+    called = watched[1:]
 
     @never_compiled_alone
-    def is_intact(module: nn.Module) -> bool:
+    def is_intact(module: nn.Module, watched: tuple[Any, ...] = watched) -> bool:
         for owner, name, shipped in watched:
             if getattr(owner, name) is not shipped and not _is_restored(owner, name, kind):
                 return False
         return not (function_modes() and is_rewritten()) and (holds is None or holds(module))
 
-    # A replacement may take other arguments. This can use no global, since it is given those of `source`.
+    # A replacement may take other arguments. These can use no global, since they are given those of `source`.
     def forward(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if is_intact(self):
             return ours(self, *args, **kwargs)
         # A program may have put this very function on the original class, to patch every instance at once.
         theirs = inherited if original.forward is kind.forward else original.forward
         return theirs(self, *args, **kwargs)
+
+    # Whatever replaces this on the original class may call it in turn.
+    def on_the_original(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        return (ours if is_intact(self, called) else inherited)(self, *args, **kwargs)
 
     def prepare_scriptable(self: nn.Module) -> nn.Module:
         # TorchScript reads source and runs no check, so it must be shown the class that has the replacement.
@@ -61,13 +70,23 @@ def stand_in(
 
     members |= {"__module__": ours.__module__, "__doc__": f"`{original.__name__}`, on Foretune's kernels."}
     kind: Any = type(original.__name__, (original,), members | {"__prepare_scriptable__": prepare_scriptable})
-    kind.forward = _passing_for(scripted or (inherited if isinstance(inherited, FunctionType) else ours), forward, kind)
+    source = scripted or (inherited if isinstance(inherited, FunctionType) else ours)
+    kind.forward = _passing_for(source, forward, kind)
+    _FOR_EVERY_INSTANCE[original] = lambda: _passing_for(source, on_the_original, kind)
     # Threads that make one at the same time must all get the same.
     return SUBCLASSES.setdefault(original, kind)
 
 
+def patch_every_instance(original: Any) -> None:
+    """Give our `forward` to a class that has a stand-in, unless the program has given it another."""
+    if own := as_shipped(original, "forward"):
+        _DISPLACED[original], original.forward = own, _FOR_EVERY_INSTANCE[original]()
+
+
 def forward_of(original: Any) -> Any:
-    """The `forward` of a class on which a program may have put our own."""
+    """The `forward` of a class on which we or the program may have put our own."""
+    if original in _DISPLACED:
+        return _DISPLACED[original]
     return getattr(original.forward, "__wrapped__", original.forward)
 
 

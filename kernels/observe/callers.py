@@ -30,9 +30,9 @@ def find_caller() -> tuple[str, str]:
     return next(known, None) or _name(modules[0], modules[-1]), "backward"
 
 
-def tag(result: Any, module: str) -> None:
-    """Let the backward pass of `result` know its module. The stack won't, and it may be another thread's."""
-    if module and (node := getattr(result, "grad_fn", None)):
+def tag(node: Any, module: str) -> None:
+    """Let an autograd node know its module. The stack won't say, and it may be another thread's."""
+    if module and node:
         node.metadata[_TAG] = module
 
 

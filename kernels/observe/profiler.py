@@ -115,7 +115,7 @@ class Profiler(Stopwatch):
 
     def count(self, observed: hook.ObservedCall, result: Any, host_ns: int) -> AddTime:
         module, stage = find_caller()
-        tag(result, module)
+        tag(getattr(result, "grad_fn", None), module)
         moved, parts = sum(map(_bytes_of, (*observed.arguments, result))), self._parts[module, observed.op, stage]
         for name, ns in ("lookup", observed.lookup_ns), ("compile", observed.compile_ns), ("kernel", 0):
             if ns is not None:

@@ -6,6 +6,7 @@ from torch.compiler import is_dynamo_compiling
 
 from foretune.kernels.ops.base import Backward, Forward, Gradients, LeastSizes, Op
 from foretune.kernels.ops.geometry import Tensors, as_tuple
+from foretune.kernels.torch_internals import torchs_own_kernels
 
 
 class ByOneKernel(Backward):
@@ -34,7 +35,7 @@ def by_reference(forward: Forward, grads: Gradients, tensors: Tensors) -> Gradie
         if needed and not has_graph:
             x.requires_grad_()
     # The forward call wasn't cast, wherever the backward pass is started from.
-    with torch.enable_grad(), torch.autocast(tensors[0].device.type, enabled=False):
+    with torch.enable_grad(), torch.autocast(tensors[0].device.type, enabled=False), torchs_own_kernels():
         results = as_tuple(forward.op.reference(*inputs, *forward.scalars, *forward.options))
     given = [(y, grad) for y, grad in zip(results, grads, strict=False) if grad is not None and y.requires_grad]
     if not given:

@@ -91,10 +91,10 @@ class InOutMatmul(Matmul):
             return tensors[0], tensors[1].t(), *tensors[2:]
 
         plain = super().arrange(turned(tensors), options) if tensors[1].dim() == 2 else None
-        if plain is None:
-            return None
-        gather = plain.gather
-        return plain._replace(gather=turned if gather is None else lambda tensors: gather(turned(tensors)))
+        # A launch reads only addresses, so the weight is turned only to be copied.
+        if plain is None or (gather := plain.gather) is None:
+            return plain
+        return plain._replace(gather=lambda tensors: gather(turned(tensors)))
 
     def variant_for(self, tensors: Tensors) -> Op:
         return _VARIANTS[len(tensors) == 3, _is_transposed(tensors[1].t())]

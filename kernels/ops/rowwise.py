@@ -19,6 +19,7 @@ from foretune.kernels.ops.broadcasting import broadcast_shape
 from foretune.kernels.ops.expression_op import ExpressionOp
 from foretune.kernels.ops.geometry import Arrangement, Output, Tensors, as_tuple, dense_copy, dense_strides
 from foretune.kernels.ops.parameters import Options
+from foretune.kernels.torch_internals import torchs_own_kernels
 
 MOST_COLUMNS = 2**24
 """Up to here float32 holds every position in a row exactly."""
@@ -147,7 +148,8 @@ class Rowwise(ExpressionOp):
     def keeps_axis(self) -> bool:
         """Whether a result that is per row has an axis of length 1 for the row. A reference may go either way."""
         tensors = [torch.ones(shape, dtype=torch.float32, device="cpu") for shape in self.example((2, 3)).shapes]
-        return all(y.dim() == 2 for y in as_tuple(self.reference(*tensors, *self.scalars)))
+        with torchs_own_kernels():
+            return all(y.dim() == 2 for y in as_tuple(self.reference(*tensors, *self.scalars)))
 
     def example(self, shape: Shape) -> Example:
         of = {Extent.ELEMENT: shape, Extent.ROW: (shape[0], 1), Extent.COLUMN: shape[1:]}

@@ -1,7 +1,7 @@
 """Python runs this as each process of `foretune run -- COMMAND` or `foretune tune -- COMMAND` starts.
 
-It imports nothing until the program imports Triton or Inductor, or in tuning torch, so a process with no use for them
-is left as it was. Then it hands over to the `sitecustomize` that it hides, if there is one.
+It imports nothing until the program imports Triton or Inductor, or torch in tuning and with `--patch`, so a process
+with no use for them is left as it was. Then it hands over to the `sitecustomize` that it hides, if any.
 """
 
 import importlib.machinery
@@ -13,6 +13,7 @@ from types import ModuleType
 from typing import Any
 
 _IS_TUNING = bool(os.environ.get("FORETUNE_SESSION"))
+_PATCHES = bool(os.environ.get("FORETUNE_PATCH"))
 _COMPILERS = ("triton", "torch._inductor.compile_fx")
 _WATCHED = ("torch", "torch._dynamo", "foretune", *_COMPILERS)
 
@@ -52,20 +53,24 @@ class _AfterImports:
 
 def _start() -> bool:
     """Do what the imports so far call for, and say whether that is all there will be to do."""
-    if not (_IS_TUNING or any(name in sys.modules for name in _COMPILERS)):
+    is_last = _IS_TUNING or any(name in sys.modules for name in _COMPILERS)
+    if not (is_last or _PATCHES):
         return False
     if importlib.util.find_spec("foretune") is None:
-        print(f"warning: {sys.executable} has no Foretune, so its Triton kernels are left as they are", file=sys.stderr)
+        print(f"warning: {sys.executable} has no Foretune, so its kernels are left as they are", file=sys.stderr)
         return True
+    import foretune
+    from foretune.kernels.nn.everywhere import patch_everywhere
+
+    if _PATCHES:
+        patch_everywhere()
     if _IS_TUNING:
         from foretune.autotune.drivers.program.tuner import start
 
         start()
-        return True
-    import foretune
-
-    foretune.patch_triton()
-    return True
+    elif is_last:
+        foretune.patch_triton()
+    return is_last
 
 
 def _run_hidden_one() -> None:
