@@ -132,4 +132,5 @@ def _largest_input(op: Op, shape: Shape) -> int:
 def _ladder(axes: int) -> list[Shape]:
     """Shapes of every proportion, close enough together that no step in a backend's defaults is missed."""
     sizes = [*_SMALL_SIZES, *(2**power for power in range(6, _LARGEST_POWER + 1, 1 if axes < 3 else 2))]
+    sizes = sizes if axes < 4 else [1, 2, 4, 16, *sizes[len(_SMALL_SIZES) :]]  # Or there would be 100,000s.
     return [shape for shape in itertools.product(sizes, repeat=axes) if math.prod(shape) <= 2**_LARGEST_POWER]

@@ -120,13 +120,15 @@ class Plan:
 def make_form(op: Op, tensors: Tensors, key: FormKey) -> CallForm | None:
     """The form of a call on strided tensors, or None if our kernels cover no call like it."""
     dtype, device = tensors[0].dtype, tensors[0].device
-    if dtype not in DTYPES or is_intercepted():
+    if dtype not in DTYPES or is_intercepted() or not op.takes_dtypes(tensors):
         return None
-    for x, wanted in zip(tensors, op.input_dtypes(dtype, len(tensors)), strict=True):
-        if not (x.dtype == wanted and x.device == device and is_plain(x)):
+    for x in tensors:
+        if not (x.device == device and is_plain(x)):
             return None
     backend = backends.backend_for(device)
-    if backend is None or (op.autocasts and torch.is_autocast_enabled(device.type)):
+    if backend is None or op.family not in backend.templates:
+        return None
+    if op.autocasts and torch.is_autocast_enabled(device.type):
         return None
     return CallForm(op, tensors, key, backend)
 
@@ -139,7 +141,7 @@ def make_plan(form: CallForm, tensors: Tensors, choose: Chooser) -> Plan | None:
             return None
     if (arrangement := op.arrange(tensors, form.options)) is None:
         return None
-    variant = op.variant_for(tensors)
+    variant = op.variant_for(tensors, form.options)
     if (choice := choose(variant, form.dtype, arrangement.shape, form.model)) is None:
         return None
     plan = Plan(form, guard_for(*tensors), variant, arrangement.shape, choice)

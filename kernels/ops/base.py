@@ -108,7 +108,7 @@ class Op(ABC):
     def arrange(self, tensors: Tensors, options: Options) -> Arrangement | None:
         """How a kernel would do the call, or None to leave its result or its error to torch.
 
-        The tensors are plain, not empty, of the `input_dtypes` and on one device. Only their shapes and strides count.
+        The tensors are plain, not empty, on one device and pass `takes_dtypes`. Only their shapes and strides count.
         """
 
     def covers(self, tensors: Tensors, options: Options) -> bool:
@@ -118,6 +118,10 @@ class Op(ABC):
     def input_dtypes(self, dtype: torch.dtype, count: int) -> tuple[torch.dtype, ...]:
         """What a kernel takes, in a call of `count` tensors whose first is of `dtype`."""
         return (dtype,) * count
+
+    def takes_dtypes(self, tensors: Tensors) -> bool:
+        """Whether a kernel takes tensors of these dtypes. By default they must be the `input_dtypes`."""
+        return tuple([x.dtype for x in tensors]) == self.input_dtypes(tensors[0].dtype, len(tensors))
 
     def inputs_for(self, out: Any, tensors: Tensors) -> Tensors:
         """The tensors as torch would convert them to compute into `out`."""
@@ -140,7 +144,7 @@ class Op(ABC):
             raise UsageError(f"a shape of {self.name} is [{', '.join(self.axes)}], not {given}")
         return shape
 
-    def variant_for(self, tensors: Tensors) -> Op:
+    def variant_for(self, tensors: Tensors, options: Options = ()) -> Op:
         """The op by whose name a call that `arrange` covers is looked up and recorded."""
         return self
 

@@ -59,7 +59,7 @@ class Matmul(Op):
         product, output = Product(m, k, n, bool(bias), transposed), Output(out_shape, dense_strides(out_shape))
         return Arrangement((m, k, n), product, (output,), None if all(ready) else gather)
 
-    def variant_for(self, tensors: Tensors) -> Op:
+    def variant_for(self, tensors: Tensors, options: Options = ()) -> Op:
         return _VARIANTS[len(tensors) == 3, _is_transposed(tensors[1])]
 
     def shares_verdict_with(self, name: str) -> bool:
@@ -96,7 +96,7 @@ class InOutMatmul(Matmul):
             return plain
         return plain._replace(gather=lambda tensors: gather(turned(tensors)))
 
-    def variant_for(self, tensors: Tensors) -> Op:
+    def variant_for(self, tensors: Tensors, options: Options = ()) -> Op:
         return _VARIANTS[len(tensors) == 3, _is_transposed(tensors[1].t())]
 
 

@@ -110,6 +110,18 @@ def cross_entropy(
     *,
     out: Tensor | None = None,
 ) -> Tensor: ...
+def scaled_dot_product_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    *,
+    out: Tensor | None = None,
+) -> Tensor: ...
 
 # An op that has no line above is still callable.
 def __getattr__(name: str) -> Callable[..., Any]: ...

@@ -120,6 +120,11 @@ class Reg:
         """What this pointer points at, however it is aligned."""
         return self.function.emit(type, f"load {type}, {self}, align 1")
 
+    def load_where(self, mask: Reg, type: str) -> Reg:
+        """The lanes that `mask` picks, and zeros. The others' places needn't be mapped."""
+        alignment, zeros = self.function.constant("i32", 1), self.function.constant(type, 0)
+        return self.function.call(type, f"llvm.masked.load.{_mangled(type)}.p0", self, alignment, mask, zeros)
+
     def prefetch(self, level: int = 1) -> None:
         """Bring the line here into the cache of that level. Any address will do, mapped or not."""
         read, keep, data = (self.function.constant("i32", number) for number in (0, 4 - level, 1))

@@ -46,11 +46,34 @@ def interleaved(values: Reg) -> Reg:
     return values.shuffle([lane // 2 + lane % 2 * (values.lanes // 2) for lane in range(values.lanes)])
 
 
+def transposed(rows: Sequence[Reg]) -> list[Reg]:
+    """The columns of a square of vectors. Each round swaps one bit of the row's number with that of the lane's."""
+    rows, lanes = list(rows), len(rows)
+    for bit in (1 << power for power in range(lanes.bit_length() - 1)):
+        picks = [lanes + lane - bit if lane & bit else lane for lane in range(lanes)]
+        for row in (row for row in range(lanes) if not row & bit):
+            a, b = rows[row], rows[row + bit]
+            rows[row], rows[row + bit] = a.shuffle(picks, b), a.shuffle([pick + bit for pick in picks], b)
+    return rows
+
+
 def lanes_below(count: Reg, lanes: int) -> Reg:
     """A mask of the first `count` lanes."""
     f = count.function
     numbers = f.pack([f.constant("i32", lane) for lane in range(lanes)])
     return numbers < count.min(lanes).cast("trunc", "i32").splat(lanes)
+
+
+def load_first(pointer: Reg, type: str, count: Reg) -> Reg:
+    """A vector whose lanes from `count` on are zero, and aren't read."""
+    f, lanes = pointer.function, split(type)[0]
+    values = f.variable(f.constant(type, 0))
+    # Before AVX-512, a masked load of narrow lanes takes them one by one.
+    with f.when(count >= lanes):
+        values.set(pointer.load(type))
+    with f.when(count < lanes):
+        values.set(pointer.load_where(lanes_below(count, lanes), type))
+    return values.get()
 
 
 def store_first(pointer: Reg, values: Reg, count: Reg) -> None:

@@ -29,8 +29,9 @@ from support.recording_driver import A100, H100, MI300X, recording
 HALF, GPU = torch.float16, torch.device("cuda", 0)
 
 
-def test_every_family_has_a_template_on_both_backends():
-    assert {op.family for op in all_ops()} == set(BACKEND.templates) == set(backend_named("cpu").templates)
+def test_every_family_has_a_template_on_both_backends_but_for_attention_on_gpus():
+    assert "attention" not in BACKEND.templates
+    assert {op.family for op in all_ops()} == {*BACKEND.templates, "attention"} == set(backend_named("cpu").templates)
 
 
 def test_models_are_told_apart():
@@ -200,7 +201,7 @@ def test_the_variants_that_the_checks_need_compile_in_the_parallel_step(recorded
     assert in_parallel >= needed
 
 
-@pytest.mark.parametrize("op", all_ops(), ids=lambda op: op.name)
+@pytest.mark.parametrize("op", [op for op in all_ops() if op.family in BACKEND.templates], ids=lambda op: op.name)
 def test_every_op_has_shapes_that_fill_a_gpu(op):
     sizes = [max(map(math.prod, op.example(op.stored_shape(shape)).shapes)) for shape in BACKEND.filling_shapes(op)]
     assert min(sizes) >= 2**26

@@ -24,7 +24,7 @@ SHAPES = {1: [(70001,)], 2: [(300, 16), (33, 1001)], 3: [(3, 1032, 1), (1, 5001,
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize("op", all_ops(), ids=lambda op: op.name)
+@pytest.mark.parametrize("op", [op for op in all_ops() if op.family != "attention"], ids=lambda op: op.name)
 def test_every_strategy_is_right_aligned_or_not(op, dtype):
     for shape in SHAPES[len(op.axes)]:
         case = make_case(op, dtype, shape, GPU, special=op.family == "elementwise")
