@@ -84,6 +84,7 @@ class TestValues:
     )
     def test_every_edge_is_right_and_stays_within_its_tensors(self, config):
         shapes = [(1, 1, 1), (3, 77, 67), (7, 3, 70), (4, 64, 64), (137, 261, 69), (43, 1032, 130), (3, 4500, 5)]
+        shapes.append((13, 2048, 50))  # The deepest panel, with copies of x.
         for number, (shape, transposed) in enumerate(itertools.product(shapes, (False, True))):
             tensors = operands(shape, transposed)
             assert_right_within_bounds("linear", config, tensors if number % 3 else tensors[:2])

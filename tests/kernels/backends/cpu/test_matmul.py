@@ -156,6 +156,14 @@ def test_no_bit_depends_on_the_threads(transposed, shape, strategy, monkeypatch)
     assert all(torch.equal(result, results[0]) for result in results)
 
 
+@pytest.mark.parametrize("running", [1, 2, 5])
+def test_threads_that_take_their_next_block_early_leave_none_out(running, monkeypatch):
+    pretend_to_have(monkeypatch, "x86_64-avx512")
+    tensors = [torch.randint(-3, 4, shape).float() for shape in [(50, 100), (200, 100)]]
+    config = Config("register_copy", 5, 32, block_m=16, block_k=32, block_n=32)
+    assert torch.equal(run_by_team(monkeypatch, running, "linear", config, *tensors), F.linear(*tensors))
+
+
 @each_strategy
 @pytest.mark.parametrize("transposed", [False, True])
 def test_a_pinned_config_gives_the_same_bits_whole_and_in_parts(transposed, config):
@@ -261,6 +269,9 @@ def test_x_is_read_in_place_only_where_a_copy_would_not_help(dtype, arch, width,
         ("linear_transposed", torch.bfloat16, "AMD x86_64-avx512-bf16", (64, 64, 4096), True),
         ("linear", torch.bfloat16, "AMD x86_64-avx512-bf16", (512, 4096, 64), False),
         ("linear", torch.bfloat16, "AMD x86_64-avx512-bf16", (2048, 768, 768), False),
+        ("linear", torch.bfloat16, "AMD x86_64-avx512-bf16", (256, 576, 8), True),
+        ("linear_transposed", torch.float32, "AMD x86_64-avx512-bf16", (256, 8, 576), True),
+        ("linear", torch.bfloat16, "AMD x86_64-avx512-bf16", (2048, 8, 576), False),
         ("linear", torch.float16, "AMD x86_64-avx512-bf16", (512, 576, 1536), True),
         ("linear", torch.bfloat16, "Intel x86_64-avx512-bf16", (1, 576, 1536), True),
         ("linear", torch.bfloat16, "Intel x86_64-avx512-bf16", (16, 576, 1536), False),

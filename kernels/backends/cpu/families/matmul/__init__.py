@@ -35,6 +35,8 @@ _BLOCKS = {
 _USUAL_BLOCKS = {"block_m": 128, "block_k": 256, "block_n": 256}
 # Each step of k is then on a page of its own, and a deeper panel outruns the caches of addresses and data.
 _USUAL_WHEN_TRANSPOSED = _USUAL_BLOCKS | {"block_k": 128}
+# The largest x that was measured to lose nothing by being read again for each tile of columns.
+_CACHED_BYTES = 2**21
 # Multiplications: a few microseconds, which is what waking a thread costs.
 _WORK_PER_THREAD = 200_000
 _LEAST_TRUSTED_WORK = 256
@@ -43,6 +45,8 @@ _LEAST_TRUSTED_WIDTH, _LEAST_WEIGHT_OF_A_MODEL = 64, 2**16
 _FEW_ROWS, _MOST_ROWS_ON_INTEL, _MOST_ROWS_ON_AMD, _WEIGHTS_PER_ROW = 16, 64, 512, 2048
 # With dot products, oneDNN catches up sooner on a weight with a short axis.
 _LEAST_WIDE, _MOST_NARROW_ROWS = 256, 64
+# The thin products of a low-rank adapter.
+_MOST_RANK, _LEAST_ADAPTED = 32, 128
 # Reading a weight takes as long as multiplying it by this many rows.
 _ROWS_PER_READ = 4
 # With more rows, copying the weights pays.
@@ -59,7 +63,7 @@ class MatmulTemplate(CpuTemplate[Matmul, Product]):
         default, lanes = self.default(op, dtype, shape, model), lanes_of(model.arch)
         counts = thread_counts(model.units)
         place = counts.index(default.threads)
-        config = functools.partial(_config, op, _can_pair(dtype, model.arch))
+        config = functools.partial(_config, _can_pair(dtype, model.arch))
         configs = [default, Config("direct", default.threads)]
         for threads in counts[max(place - 1, 0) : place + 2]:
             configs += [config(strategy, threads, 2 * lanes) for strategy in _TILED]
@@ -74,6 +78,9 @@ class MatmulTemplate(CpuTemplate[Matmul, Product]):
         ]
         # A wider tile loads less for each multiplication, as long as the registers leave it some height.
         widths = (2, 3, 4) if registers_of(model.arch) >= 32 else (2, 3)
+        if "block_n" in default.knobs:
+            narrow = {"block_k": MAX_BLOCK_K, "block_n": 2 * lanes}
+            configs += [config("register_copy", default.threads, vectors * lanes, **narrow) for vectors in widths]
         for vectors, sizes in itertools.product(widths, itertools.product(*choices)):
             knobs = {name: size for name, size in zip(_BLOCKS, sizes, strict=True) if size != _USUAL_BLOCKS[name]}
             if vectors == 2 or "block_n" not in knobs:
@@ -90,9 +97,17 @@ class MatmulTemplate(CpuTemplate[Matmul, Product]):
         # Short dot products spend their time on adding up lanes.
         in_place = min(m, n) <= min(most_rows, k // width)
         if in_place:
-            return _config(op, paired, "explicit_parallel", threads, width)
-        is_deep = is_zen_4 and not op.transposed and k > _USUAL_BLOCKS["block_k"]
-        return _config(op, paired, "register_copy", threads, width, **({"block_k": MAX_BLOCK_K} if is_deep else {}))
+            return _config(paired, "explicit_parallel", threads, width)
+        blocks = {}
+        if is_zen_4 and n <= width // 2:
+            width //= 2
+        if is_zen_4 and not op.transposed and k > _USUAL_BLOCKS["block_k"]:
+            blocks["block_k"] = MAX_BLOCK_K
+            # With narrow blocks, threads end together even if one is slowed. But each block reads x again.
+            is_cached = m * k * dtype.itemsize <= _CACHED_BYTES
+            if is_cached and reads_x_in_place(Storage(dtype, model.arch), width, k, paired):
+                blocks["block_n"] = width
+        return _config(paired, "register_copy", threads, width, **blocks)
 
     def trusts_default(self, op: Matmul, dtype: torch.dtype, shape: Shape, model: DeviceModel) -> bool:
         """Only on instruction sets where ours was measured to win. The rest is left to tuning."""
@@ -100,6 +115,8 @@ class MatmulTemplate(CpuTemplate[Matmul, Product]):
         # Torch is quicker to start, and quicker at a lone dot product, which leaves most of a tile idle.
         if math.prod(shape) < _LEAST_TRUSTED_WORK or max(m, n) < MAX_ROWS or "-avx" not in model.arch:
             return False
+        if is_like_zen_4(model) and min(k, n) <= _MOST_RANK and max(k, n) >= _LEAST_ADAPTED and m <= _MOST_ROWS_ON_AMD:
+            return True
         if dtype == torch.float32:
             return _beats_mkl(op, shape, model)
         if dtype == torch.bfloat16 and is_like_zen_4(model):
@@ -131,7 +148,8 @@ class MatmulTemplate(CpuTemplate[Matmul, Product]):
         knobs = (_USUAL_WHEN_TRANSPOSED if geometry.transposed else _USUAL_BLOCKS) | config.knobs
         widest = TRANSPOSED_BLOCK_N if isinstance(task, ScaledRows) else knobs["block_n"]
         threads = min(config.threads, usable_cores())
-        block_m, block_k, block_n = task.block_shape(m, k, n, [knobs["block_m"], knobs["block_k"], widest], threads)
+        deepest = knobs["block_k"] * (1 + task.paired)
+        block_m, block_k, block_n = task.block_shape(m, k, n, [knobs["block_m"], deepest, widest], threads)
         threads = min(threads, pieces_in(m, block_m) * pieces_in(n, block_n))
         scratch = threads * task.floats_per_thread(block_m, block_n) if isinstance(task, Packed) else 0
         parameters = (m, k, n, geometry.has_bias, block_m, block_k, block_n)
@@ -155,10 +173,8 @@ class MatmulTemplate(CpuTemplate[Matmul, Product]):
 TEMPLATE = MatmulTemplate()
 
 
-def _config(op: Matmul, paired: bool, strategy: str, threads: int, width: int, **blocks: int) -> Config:
-    # A transposed weight has no pairs along k where it lies.
-    pairs = {"dot_products": True} if paired and not (op.transposed and strategy == "explicit_parallel") else {}
-    return cached_config(strategy, threads, width, **blocks, **pairs)
+def _config(paired: bool, strategy: str, threads: int, width: int, **blocks: int) -> Config:
+    return cached_config(strategy, threads, width, **blocks, **({"dot_products": True} if paired else {}))
 
 
 def _can_pair(dtype: torch.dtype, arch: str) -> bool:

@@ -44,16 +44,22 @@ class ProductTask(Task):
         return round_up(pieces_in(m, down), self.height), depth, round_up(pieces_in(n, across), self.width)
 
     @contextlib.contextmanager
-    def blocks(self) -> Iterator[Block]:
-        """Each block that this thread gets. It takes another when it is free."""
-        down = pieces_in(self.m, self.block_m)
-        position = self.f.variable(self.worker)
-        with self.f.until(position, down * pieces_in(self.n, self.block_n)) as number:
+    def blocks(self, takes_next: bool = True) -> Iterator[Block]:
+        """Each block that this thread gets. It takes another when it is free, or else the body calls `take_next`."""
+        down = self._down = pieces_in(self.m, self.block_m)
+        self._number = self.f.variable(self.worker)
+        with self.f.until(self._number, down * pieces_in(self.n, self.block_n)) as number:
             # Down first, so that weights come from memory once.
             top, left = number % down * self.block_m, number // down * self.block_n
             rows = (self.m - top).min(self.block_m)
             yield Block(top, rows, left, (self.n - left).min(self.block_n))
-            position.set(self.count() + self.workers)
+            if takes_next:
+                self._number.set(self.count() + self.workers)
+
+    def take_next(self) -> Reg:
+        """Take this thread's next block early, and give its first column."""
+        self._number.set(number := self.count() + self.workers)
+        return number // self._down * self.block_n
 
     def row(self, matrix: Reg, index: Reg, count: Reg) -> Reg:
         """A row of x or of the weight. A tile that sticks out repeats the last row, and drops what it gets."""

@@ -39,11 +39,12 @@ class Packed(CopyingTask):
         # Lines of the next panel that a pass of the inner loop fetches. Tall tiles make few passes for a panel.
         self.fetches = 2 if self.is_wide else 1
         self.line_count = self._lines_in_panel(self.block_k)
-        self.lines = self.f.buffer(8 * (self._lines_in_panel(MAX_BLOCK_K) + MAX_BLOCK_K // UNROLL * self.fetches))
+        deepest = MAX_BLOCK_K * (1 + paired)
+        self.lines = self.f.buffer(8 * (self._lines_in_panel(deepest) + deepest // UNROLL * self.fetches))
         # A block that is written out at its end can use the panel, which is free by then, and long enough.
         self.biases = self.f.buffer(4 * (MAX_BLOCK_N + self.width)) if self.is_wide else self.panel
         self._list_lines()
-        with self.blocks() as block:
+        with self.blocks(takes_next=not self.is_wide) as block:
             if self.is_wide:
                 self._widen_biases(block)
             with f.loop(0, self.k, self.block_k) as start:
@@ -55,7 +56,15 @@ class Packed(CopyingTask):
                     is_last = column + width >= block.columns
                     next_left = is_last.select(block.left, block.left + column + width)
                     next_start = is_last.select(start + depth, start)
-                    self._sweep(_Panel(block, column, start, depth, start > 0), self.weight_at(next_left, next_start))
+                    panel = _Panel(block, column, start, depth, start > 0)
+                    upcoming = self.weight_at(next_left, next_start)
+                    if self.is_wide:
+                        # No block but the first waits for its weights, so blocks can be narrow.
+                        place = f.variable(upcoming)
+                        with f.when(is_last & self._ends_k(panel)):
+                            place.set(self.weight_at(self.take_next(), f.integer(0)))
+                        upcoming = place.get()
+                    self._sweep(panel, upcoming)
             if not self.is_wide:
                 self._widen_biases(block)
                 self._output_block(block)
