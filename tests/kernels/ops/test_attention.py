@@ -116,13 +116,13 @@ def test_large_scores_do_not_overflow():
     assert_like_torchs(ours, query.round() * 64, key.round() * 64, value, scale=1)
 
 
-@pytest.mark.parametrize(("queries", "keys"), [(1, 1000), (50, 50)])
+@pytest.mark.parametrize(("queries", "keys"), [(1, 65), (2, 1025), (50, 50)])
 def test_result_is_the_same_on_any_number_of_threads(queries, keys):
     tensors, results, before = inputs(queries, keys, batch=1, heads=3), [], torch.get_num_threads()
     try:
         for threads in (1, 2):
             torch.set_num_threads(threads)
-            results.append(kernel(torch.float32)(*tensors, enable_gqa=True))
+            results.append(assert_like_torchs(kernel(torch.float32, block_n=64), *tensors))
     finally:
         torch.set_num_threads(before)
     assert torch.equal(*results)

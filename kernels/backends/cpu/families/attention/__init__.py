@@ -8,7 +8,7 @@ from typing import ClassVar
 import torch
 
 from foretune.kernels.backends.base import cached_config, example_geometry
-from foretune.kernels.backends.cpu.families.attention.task import MASK_DTYPES, SHORT_TILE, AttentionTask
+from foretune.kernels.backends.cpu.families.attention.task import MASK_DTYPES, AttentionTask
 from foretune.kernels.backends.cpu.families.matmul.blocks import registers_of
 from foretune.kernels.backends.cpu.host import is_like_zen_4
 from foretune.kernels.backends.cpu.pieces import pieces_in, round_up
@@ -20,14 +20,18 @@ from foretune.kernels.errors import UsageError
 from foretune.kernels.ops.attention import Attention, Heads
 
 _STRATEGY = "register_copy"
+_HEIGHTS = (1, 3, 4)
+"""Those of the tiles that don't fill the registers. Each is code of its own."""
 _BLOCKS = (32, 64, 128, 256, 512)
 # With few rows, nothing repays copies that outgrow the first cache.
-_USUAL_BLOCK_M, _USUAL_BLOCK_N, _BLOCK_N_FOR_FEW_ROWS, _FEW_ROWS = 256, 128, 32, 16
+_USUAL_BLOCK_M, _USUAL_BLOCK_N, _BLOCK_N_FOR_FEW_ROWS, _FEW_ROWS = 256, 256, 32, 16
 # Copying a key and its value takes as long as using them for this many rows.
 _ROWS_PER_COPY = 4
 _WORK_PER_THREAD = 50_000
+# A thread takes about this much at a time. In a short call it then keeps to one stretch of memory, as in torch's ops.
+_WORK_PER_SHARE = 2_000_000
 # With fewer blocks of rows than this for each thread, some thread would idle for much of the call.
-_BLOCKS_PER_THREAD = 4
+_BLOCKS_PER_THREAD, _LEAST_ROWS = 4, 64
 
 
 class AttentionTemplate(CpuTemplate[Attention, Heads]):
@@ -45,14 +49,15 @@ class AttentionTemplate(CpuTemplate[Attention, Heads]):
         configs = [default, *(Config(_STRATEGY, count, **default.knobs) for count in threads)]
         # A larger block than the first that holds the whole axis is that block again.
         heights = [{}, *({"block_m": size} for size in (128, 512) if rows > min(size, _USUAL_BLOCK_M))]
-        widths = [size for size in (_BLOCKS[:3] if rows <= _FEW_ROWS else _BLOCKS[1:4]) if size < 2 * keys]
+        widths = [size for size in (_BLOCKS[:3] if rows <= _FEW_ROWS else _BLOCKS[2:]) if size < 2 * keys]
         for height, width, paired in itertools.product(heights, widths or _BLOCKS[:1], pairs):
             knobs = height | {"block_n": width} | ({"dot_products": True} if paired else {})
             configs.append(Config(_STRATEGY, default.threads, **knobs))
         return list(dict.fromkeys(configs))
 
     def trusts_default(self, op: Attention, dtype: torch.dtype, shape: Shape, model: DeviceModel) -> bool:
-        return "-avx" in model.arch
+        """Only where ours was measured to win. The rest is left to tuning."""
+        return "AMD" in model.name and "-avx" in model.arch
 
     def validate(self, op: Attention, dtype: torch.dtype, config: Config, model: DeviceModel) -> None:
         super().validate(op, dtype, config, model)
@@ -60,7 +65,7 @@ class AttentionTemplate(CpuTemplate[Attention, Heads]):
             raise UsageError(f"attention has only the strategy {_STRATEGY}, not {config.strategy}")
 
     def likely_geometries(self, op: Attention, dtype: torch.dtype, config: Config) -> list[Heads]:
-        return [example_geometry(op, dtype, (1, rows, 1, 1)) for rows in range(SHORT_TILE + 1, 0, -1)]
+        return [example_geometry(op, dtype, (1, rows, 1, 1)) for rows in (_FEW_ROWS + 1, *_HEIGHTS, max(_HEIGHTS) + 1)]
 
     def specimens(self, dtype: torch.dtype, arch: str) -> list[Config]:
         return [Config(_STRATEGY, 1, dot_products=paired) for paired in (False, True)[: 1 + _can_pair(dtype, arch)]]
@@ -68,28 +73,30 @@ class AttentionTemplate(CpuTemplate[Attention, Heads]):
     def bind(self, op: Attention, dtype: torch.dtype, config: Config, geometry: Heads, arch: str) -> Binding:
         batch, heads, group, queries, keys, width, value_width, is_causal, _, scale, mask_dtype, strides = geometry
         rows, knobs, threads = group * queries, config.knobs, config.threads
-        height = rows if rows <= SHORT_TILE else 8 if registers_of(arch) >= 32 else 6
+        height = next((each for each in _HEIGHTS if each >= rows), 8 if registers_of(arch) >= 32 else 6)
         paired = bool(knobs.get("dot_products")) and _can_pair(dtype, arch)
-        task = AttentionTask.written(Storage(dtype, arch), height, paired)
-        # A power of two, so that no block lies across an edge of torch's.
-        block_queries = min(1 << max(int(knobs.get("block_m", _USUAL_BLOCK_M)) // group, 1).bit_length() - 1, queries)
+        task = AttentionTask.written(Storage(dtype, arch), height, paired, rows <= height)
+        # The queries in a block are a power of two, so that no block lies across an edge of torch's.
+        fair = max(batch * heads * rows // (threads * _BLOCKS_PER_THREAD), _LEAST_ROWS)
+        most = min(int(knobs.get("block_m", _USUAL_BLOCK_M)), fair) // group or 1
+        block_queries = min(1 << most.bit_length() - 1, queries)
         usual = _BLOCK_N_FOR_FEW_ROWS if rows <= _FEW_ROWS else _USUAL_BLOCK_N
         block_keys = min(int(knobs.get("block_n", usual)), round_up(keys, _BLOCKS[0]))
         blocks = batch * heads * pieces_in(queries, block_queries)
         # Few blocks, as in generation, are shared out evenly by cutting their keys into spans.
         spans = 1 if is_causal or blocks >= _BLOCKS_PER_THREAD * threads else threads // math.gcd(blocks, threads)
-        span = round_up(pieces_in(keys, spans), _BLOCKS[0])
+        span = round_up(pieces_in(keys, spans), task.lanes)
         spans = pieces_in(keys, span)
-        threads = min(threads, blocks * spans)
+        threads, work = min(threads, blocks * spans), _work(batch * heads, rows, keys, width)
+        share = pieces_in(blocks * spans, threads * (work // (threads * _WORK_PER_SHARE) or 1))
         *own, state = task.sizes(block_queries * group, block_keys, width, value_width)
         scratch = threads * sum(own) + state * (threads if spans == 1 else blocks * spans)
         parameters = (
-            *(heads, group, queries, keys, width, value_width, block_queries, block_keys, span, blocks, threads),
-            *(is_causal, geometry.gives_logsumexp, MASK_DTYPES.index(mask_dtype), *strides),
+            *(heads, group, queries, keys, width, value_width, block_queries, block_keys, span, blocks, share),
+            *(threads, is_causal, geometry.gives_logsumexp, MASK_DTYPES.index(mask_dtype), *strides),
             *struct.unpack("i", struct.pack("f", scale)),
         )
-        work = _work(batch * heads, rows, keys, width) // _ROWS_PER_COPY
-        return Binding(task.source, threads, work, parameters, scratch, 1 + geometry.gives_logsumexp)
+        return Binding(task.source, threads, work // _ROWS_PER_COPY, parameters, scratch, 1 + geometry.gives_logsumexp)
 
 
 TEMPLATE = AttentionTemplate()
