@@ -260,6 +260,18 @@ def wrap_recomputations(wrap: Callable[[Callable[..., Any]], Callable[..., Any]]
         frame.__init__ = lambda self, recompute_fn, *args, **kwargs: init(self, wrap(recompute_fn), *args, **kwargs)
 
 
+def bypass_dispatcher(overload: Any, kernel: Callable[..., Any]) -> None:
+    """Have calls of a registered op from Python go straight to its CPU `kernel`, unless something is watching them."""
+
+    @never_compiled_alone
+    def call(*args: Any, **kwargs: Any) -> Any:
+        is_direct = args and type(args[0]) is Tensor and args[0].is_cpu and not (dispatch_modes() or function_modes())
+        return (kernel if is_direct else dispatch)(*args, **kwargs)
+
+    if dispatch := getattr(overload, "_op", None):
+        overload._op = call
+
+
 def constant_when_compiled(function: AFunction) -> AFunction:
     """What `torch.compiler.assume_constant_result` does, without importing the compiler, which takes seconds."""
     vars(function)["_dynamo_marked_constant"] = True

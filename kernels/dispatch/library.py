@@ -9,13 +9,12 @@ import functools
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from foretune.kernels import torch_internals
 from foretune.kernels.factory import graphs, node
 from foretune.kernels.factory.call_site import CallSite, run_shared
 from foretune.kernels.modes import chosen_mode
-from foretune.kernels.ops import FORWARD_OPS, GRAPH_OPS, Call, Op
+from foretune.kernels.ops import FORWARD_OPS, GRAPH_OPS, Call, Op, Options, Scalars
 from foretune.kernels.ops.geometry import Tensors
 from foretune.kernels.torch_internals import never_compiled_alone
 
@@ -91,19 +90,28 @@ def _register(name: str, op: Op) -> None:
         _library.impl(name, functools.partial(_by_reference, op), key)
 
 
+class _GraphSite(CallSite):
+    def by_torch(self, tensors: Tensors, scalars: Scalars, options: Options) -> Any:
+        """With the strides that the graph was built for."""
+        result = super().by_torch(tensors, scalars, options)
+        if not self.op.is_opaque:
+            return result.contiguous()
+        like = self.op.on_meta(Call(tensors, scalars, options))
+        return result if like.stride() == result.stride() else like.copy_(result)
+
+
 def _register_for_inference(name: str, op: Op) -> None:
-    site, overload = CallSite(op, graphs.choose_in_graph), f"{name}.inference"
+    site, overload = _GraphSite(op, graphs.choose_in_graph), f"{name}.inference"
     graphs.on_new_files.append(site.forget_plans)
-
-    @never_compiled_alone
-    def run(*tensors: Tensor) -> Any:
-        # The dispatcher leaves out a bias that is None.
-        return site.call(tensors).contiguous()
-
+    call = op.parameters.forwarding(name, site.call)
+    run = never_compiled_alone((lambda x: call(x).contiguous()) if op.is_local else call)
+    on_meta = (lambda *args: op.on_meta(op.bind(*args))) if op.is_opaque else functools.partial(_by_reference, op)
     _library.define(overload + op.parameters.schema())
     _library.impl(overload, run, "CPU")
     _library.impl(overload, torch.library.fallthrough_kernel, "Autograd")
-    _library.impl(overload, functools.partial(_by_reference, op), "Meta")
+    _library.impl(overload, on_meta, "Meta")
+    # The way through the dispatcher and back to Python takes longer than reading a small layer's weight.
+    torch_internals.bypass_dispatcher(getattr(torch.ops.foretune, name).inference, run)
 
 
 for _name, _op in ({op.name: op for op in FORWARD_OPS} | GRAPH_OPS).items():

@@ -23,7 +23,7 @@ from foretune.kernels.factory.plan import CallForm, FormKey
 from foretune.kernels.modes import call_in_mode, chosen_mode, current_mode
 from foretune.kernels.observe import callers, hook
 from foretune.kernels.observe.profiler import PROFILER
-from foretune.kernels.ops import Call, Op, Options, Scalars, activations, get_op, matmul, row_ops
+from foretune.kernels.ops import Call, Op, Options, Scalars, activations, attention, get_op, matmul, row_ops
 from foretune.kernels.ops.geometry import Tensors
 from foretune.kernels.torch_internals import PLAIN_TYPES, never_compiled_alone, replaces_torch, running_node
 
@@ -133,6 +133,7 @@ def _translations() -> dict[str, Translation]:
         "gelu_backward": _by_approximation(_gradient(ops["gelu"]), _gradient(ops["gelu_tanh"])),
         "_softmax": _softmax(row_ops.softmax),
         "_log_softmax": _softmax(row_ops.log_softmax),
+        "_scaled_dot_product_flash_attention_for_cpu": _like(attention.flash_attention, kind=_Site),
         # Torch makes these of other ops, whose results our kernels don't give. So they are taken above autograd.
         "selu": _like(ops["selu"], kind=_Site),
         "layer_norm": _like(norm, lambda *arguments: norm.bind(*arguments[:5]), _Site),

@@ -71,8 +71,8 @@ class CallSite:
     ) -> Any:
         """Do the call. All but the last argument are the fields of a `Call`."""
         if is_dynamo_compiling():
-            if self._may_stay_in_graphs and out is None and not inplace and graphs.keeps(self.op, tensors):
-                return graphs.node(self.op, tensors)
+            if self._may_stay_in_graphs and out is None and not inplace and graphs.keeps(self.op, tensors, options):
+                return graphs.node(self.op, tensors, options)
             return self.in_torch(tensors, scalars, options, out, inplace)
         if hook.active and not (is_reported or hook.thread.is_unseen):
             return self._report(tensors, scalars, options, out, inplace)

@@ -20,7 +20,7 @@ from foretune.kernels.configs.lookup import Choice, choose, has_verdict
 from foretune.kernels.dtypes import DTYPES
 from foretune.kernels.factory.autograd import gain_us, time_us
 from foretune.kernels.modes import current_mode
-from foretune.kernels.ops import GRAPH_OPS, Op
+from foretune.kernels.ops import GRAPH_OPS, Call, Op, Options
 from foretune.kernels.ops.geometry import Tensors
 
 # What the step from a graph to Python and back costs: for one call, and for a product with its two gradients.
@@ -33,6 +33,7 @@ _BYTES_PER_US = 30_000
 _LEAST_ELEMENTS = 2**15
 # What a weight may be applied to, where the number of rows is dynamic and no entry is near the first call's.
 _OTHER_ROWS = (4, 16, 64, 256, 1024, 4096)
+_MAY_BE_OURS = "()"
 
 on_new_files: list[Callable[[], None]] = []
 """Called when a graph finds that the files have changed."""
@@ -40,16 +41,21 @@ on_new_files: list[Callable[[], None]] = []
 _verdicts: "weakref.WeakKeyDictionary[object, dict[tuple[str, str], bool]]" = weakref.WeakKeyDictionary()
 
 
-def keeps(op: Op, tensors: Tensors) -> bool:
-    """Whether the call that is being traced should be `node`. It adds no guard on a size."""
+def keeps(op: Op, tensors: Tensors, options: Options) -> bool:
+    """Whether the call that is being traced should be `node`. A verdict on speed adds no guard on a size."""
     # An exported program must run where Foretune isn't installed.
     if is_exporting() or torch_internals.is_transformed() or torch.is_autocast_enabled("cpu"):
         return False
     first = tensors[0]
     for x in tensors:
-        if not torch_internals.is_strided(x) or x.dtype != first.dtype or x.dtype not in DTYPES or not x.is_cpu:
+        if not torch_internals.is_strided(x) or not x.is_cpu:
             return False
+    if first.dtype not in DTYPES or not op.takes_dtypes(tensors):
+        return False
     is_training = torch.is_grad_enabled()
+    if op.is_opaque:  # Nothing is lost by keeping it, so its entries can decide at each call.
+        needs_gradient = is_training and any(x.requires_grad for x in tensors)
+        return not needs_gradient and op.covers(tensors, options) and bool(getattr(_guarded, _MAY_BE_OURS))
     # Inductor fuses a local op into a convolution or a backward pass, and may lay images out as it likes.
     if op.is_local and (is_training or first.dim() > 3):
         return False
@@ -59,9 +65,11 @@ def keeps(op: Op, tensors: Tensors) -> bool:
     return bool(getattr(_guarded, repr((op.graph_name, DTYPES.index(first.dtype), layouts, is_dynamic, is_training))))
 
 
-def node(op: Op, tensors: Tensors) -> Any:
+def node(op: Op, tensors: Tensors, options: Options) -> Any:
     """The call as one node of a graph. Its config is looked up when the graph runs."""
     overloads = getattr(torch.ops.foretune, str(op.graph_name))
+    if op.is_opaque:
+        return overloads.inference(*op.arguments(Call(tensors, (), options)))
     return (overloads.default if torch.is_grad_enabled() else overloads.inference)(*tensors)
 
 
@@ -85,7 +93,7 @@ def _verdict(question: str) -> bool:
             notify()
     key = question, current_mode()
     if key not in known:
-        known[key] = _wins(model, *ast.literal_eval(question))
+        known[key] = key[1] != "torch" if question == _MAY_BE_OURS else _wins(model, *ast.literal_eval(question))
     return known[key]
 
 

@@ -11,6 +11,7 @@ from typing import Any
 from torch import nn
 
 from foretune.kernels.dispatch.takeover import take_over_everywhere
+from foretune.kernels.nn import foreign_attention
 from foretune.kernels.nn.foreign import difference, is_known, replacement_for
 from foretune.kernels.nn.norm_probe import may_be_rms_norm
 from foretune.kernels.nn.standing_in import patch_every_instance
@@ -35,6 +36,7 @@ def _on_new_class(kind: Any, /, **keywords: Any) -> None:
 
 
 def _adopt(kind: type[nn.Module]) -> None:
+    foreign_attention.install()
     if is_known(kind) and _is_as_we_know_it(kind):
         replacement_for(kind)
         patch_every_instance(kind)

@@ -13,6 +13,7 @@ from types import MethodType
 from torch import nn
 
 from foretune.kernels.errors import UsageError
+from foretune.kernels.nn import foreign_attention
 from foretune.kernels.nn.foreign import difference, is_known, replacement_for
 from foretune.kernels.nn.norm_probe import may_be_rms_norm
 from foretune.kernels.nn.outlook import Outlook, outlook_for
@@ -30,6 +31,8 @@ class PatchReport:
     """Why a module that is like one we know was left as it is."""
     left: dict[str, str] = field(default_factory=dict)
     """The class names of the modules that have no equivalent. One that only holds others isn't listed."""
+    attending: dict[str, str] = field(default_factory=dict)
+    """The class names of transformers' layers whose `sdpa` attention is changed. They keep their classes."""
 
     # Not a field, so that `dataclasses.asdict` gives plain data.
     @functools.cached_property
@@ -46,6 +49,8 @@ class PatchReport:
         lines, kernels = [f"swapped {_counted(self.swapped.values()) or 'nothing'}"], self.kernels
         for words in dict.fromkeys(kernels.values()):
             lines.append(f"  {_counted(self.swapped[name] for name in kernels if kernels[name] == words)}: {words}")
+        if self.attending:
+            lines.append(f"  and the attention of {_counted(self.attending.values())}, on a CPU with no gradients")
         for reason, count in Counter(self.skipped.values()).items():
             first = next(name for name, other in self.skipped.items() if other == reason) or "the model"
             lines.append(f"skipped {first}{f' and {count - 1} more' if count > 1 else ''}: {reason}")
@@ -68,6 +73,8 @@ def patch(model: nn.Module) -> PatchReport:
             kind, is_leaf = type(module), not list(module.children())
             if may_be_rms_norm(kind) and not is_leaf:
                 continue  # A whole layer, such as `Wav2Vec2EncoderStableLayerNorm`.
+            if foreign_attention.MARK not in vars(module) and foreign_attention.looks_attention_up(kind):
+                vars(module)[foreign_attention.MARK], report.attending[name] = foreign_attention.Mark(), kind.__name__
             known = next(filter(is_known, kind.__mro__), None)
             if known is None:
                 if is_leaf or list(module.parameters(recurse=False)):
@@ -90,6 +97,8 @@ def unpatch(model: nn.Module) -> PatchReport:
     """Give the modules that `patch` swapped their own classes back."""
     report = PatchReport()
     for name, module in _modules(model, "unpatch"):
+        if vars(module).pop(foreign_attention.MARK, None):
+            report.attending[name] = type(module).__name__
         if MARK not in vars(module):
             continue
         kind = type(module)

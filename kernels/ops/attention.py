@@ -53,6 +53,10 @@ class Attention(Op):
     family = "attention"
     axes = ("heads", "rows", "keys", "width")
     default_shapes = ((3, 3, 1024, 64), (12, 128, 128, 64))
+    is_opaque = True
+
+    def covers(self, tensors: Tensors, options: Options) -> bool:
+        return _is_plain(tensors, *options[:4]) and _is_fused(tensors)
 
     def takes_dtypes(self, tensors: Tensors) -> bool:
         mask_dtypes = torch.bool, torch.float32, tensors[0].dtype
@@ -74,8 +78,7 @@ class Attention(Op):
 
     def on_meta(self, call: Call) -> Any:
         # On the meta device torch takes its unfused path, whose result lies another way than a CPU's.
-        is_fused = _is_plain(call.tensors, *call.options[:4]) and _is_fused(call.tensors)
-        return torch.empty_like(call.tensors[0]) if is_fused else super().on_meta(call)
+        return torch.empty_like(call.tensors[0]) if self.covers(call.tensors, call.options) else super().on_meta(call)
 
     def variant_for(self, tensors: Tensors, options: Options = ()) -> Op:
         return _VARIANTS["masked" if len(tensors) == 4 else "causal" if options[1] else ""]
@@ -189,11 +192,12 @@ def _flash_attention(
     return results
 
 
-scaled_dot_product_attention = _plain = register(Attention.from_torch(_attention, "scaled_dot_product_attention"))
-flash_attention = FlashAttention.from_torch(_flash_attention, _plain.name)
+_NAME = "scaled_dot_product_attention"
+scaled_dot_product_attention = _plain = register(Attention.from_torch(_attention, _NAME, graph_name=_NAME))
+flash_attention = FlashAttention.from_torch(_flash_attention, _NAME)
 """Not registered: its calls have the problems of `scaled_dot_product_attention` and its variants."""
 
 _VARIANTS = {"": _plain} | {
-    form: register(replace(_plain, name=f"{_plain.name}_{form}", form=form, variant_of=_plain))
+    form: register(replace(_plain, name=f"{_NAME}_{form}", form=form, variant_of=_plain, graph_name=None))
     for form in ("causal", "masked")
 }

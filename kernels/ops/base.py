@@ -76,6 +76,9 @@ class Op(ABC):
 
     A kernel may then work in place, and a NaN in an input hides no other element from a check.
     """
+    is_opaque: ClassVar[bool] = False
+    """Whether a compiler only calls torch's kernel for it. Its graphs keep every call that the op `covers`, and the
+    result lies as `on_meta` says."""
     weight: ClassVar[int | None] = None
     """Which input a model reads once in a pass, so that it is timed as it comes from memory and not from a cache."""
     has_large_results: ClassVar[bool] = True

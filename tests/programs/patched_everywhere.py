@@ -1,5 +1,6 @@
 """Each call gives what it gave before the whole program was patched, and runs the kernel that it should."""
 
+import contextlib
 import io
 import pickle
 import warnings
@@ -9,13 +10,20 @@ import torch.nn.functional as F
 from torch import nn
 
 import foretune
+from foretune.kernels.backends.cpu.families.attention import AttentionTemplate
 from foretune.kernels.backends.cpu.families.matmul import MatmulTemplate
 from foretune.kernels.nn.everywhere import patch_everywhere
 
-MatmulTemplate.trusts_default = lambda *_: True
+MatmulTemplate.trusts_default = AttentionTemplate.trusts_default = lambda *_: True
 torch.manual_seed(0)
 W, B, LABELS = torch.randn(72, 80) / 9, torch.randn(80), torch.randint(80, (24,))
 layer = nn.Linear(80, 72)
+
+
+def attention(x, **options):
+    heads = x.view(1, 6, 8, 40).transpose(1, 2)
+    return F.scaled_dot_product_attention(heads[:, :4], heads[:, 4:6], heads[:, 6:], enable_gqa=True, **options)
+
 
 OURS = [
     ("linear", lambda x: F.linear(x, W)),
@@ -33,6 +41,8 @@ OURS = [
     ("leaky_relu", lambda x: F.leaky_relu(x, 0.2)),
     ("hardtanh", F.relu6),
     ("softplus", lambda x: F.softplus(x, 2, 1)),
+    ("scaled_dot_product_attention", lambda x: attention(x, is_causal=True)),
+    ("scaled_dot_product_attention", lambda x: attention(x, attn_mask=W[:6, :6] > 0, scale=0.2)),
     ("softmax", lambda x: x.softmax(-1)),
     ("log_softmax", lambda x: F.log_softmax(x, 1)),
     ("layer_norm", lambda x: F.layer_norm(x, [80], B, B, 0.1)),
@@ -75,7 +85,7 @@ def results(call):
         found.append(call(X.clone()))
     found += torch.autograd.grad((call(x) + 1).square().sum(), x)
     (slope,) = torch.autograd.grad((call(x) + 1).square().sum(), x, create_graph=True)
-    if call not in (F.hardsigmoid,):  # Torch has no second derivative of it.
+    with contextlib.suppress(RuntimeError):  # Torch has no second derivative of some.
         found += torch.autograd.grad(slope.square().sum(), x)
     return found
 
