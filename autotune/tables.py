@@ -18,6 +18,10 @@ def plain(value: object) -> str:
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
 def markdown_text(value: object) -> str:
     """`value` as inline Markdown that shows it literally."""
     escaped = _MARKDOWN_SYNTAX.sub(r"\\\g<0>", plain(value))

@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import sys
+from dataclasses import asdict
 from itertools import groupby
 from pathlib import Path
 
@@ -20,6 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("paths", metavar="PATH", nargs="*", type=Path, help="files or folders (default: your config folders)")
     add("--workload", metavar="FILE", type=Path, action="append", help="also fail where this isn't covered")
+    add("--exact", action="store_true", help="fail unless each of its problems has an entry of its own")
     add("--measure", action="store_true", help="time the entries here; fail if one loses to the default or torch")
     add_options(parser, "op", "dtype", "shape", "device", "import", "json")
 
@@ -27,14 +29,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if not args.measure and (args.op or args.dtype or args.shape or args.device):
         raise UsageError("--op, --dtype, --shape and --device say what to measure; add --measure")
+    if args.exact and not args.workload:
+        raise UsageError("--exact is about the problems of a workload; add --workload FILE")
     checker = Checker(imports=args.imports or ())
     import_modules(checker.imports)
     if not (paths := expand(args.paths, own_folders())):
         raise FileError(f"there is no file to check in {', '.join(map(str, args.paths or own_folders()))}")
     for path in paths:
         checker.check_file(path, in_folder=path not in args.paths)
-    for workload in expand(args.workload or ()):
-        checker.check_coverage(workload)
+    if not (workloads := expand(args.workload or ())) and args.workload:
+        raise FileError(f"there is no workload file in {', '.join(map(str, args.workload))}")
+    for workload in workloads:
+        checker.check_coverage(workload, args.exact)
     if args.measure:
         # Only now, since it loads the tuner.
         from foretune.autotune.drivers.listed.audit import measure_files
@@ -52,6 +58,8 @@ def _print_findings(checker: Checker, paths: list[Path]) -> None:
         for finding in findings:
             print_line(finding.message)
         print_line(f"  to mend: {mend}")
+    for each in checker.coverage:
+        print_line(f"{each.workload} on {each.device}: {each.exact} exact, {each.near} near, {each.missing} missing")
     measured = f", measured: {checker.entries_measured}" if checker.entries_measured else ""
     counts = f"entries checked: {checker.entries_checked}{measured}, faults: {len(checker.findings)}"
     print_line(f"files: {len(paths)}, {counts}")
@@ -60,4 +68,12 @@ def _print_findings(checker: Checker, paths: list[Path]) -> None:
 def _print_json(checker: Checker, paths: list[Path]) -> None:
     faults = [vars(each) | {"problem": each.problem and problem_fields(each.problem)} for each in checker.findings]
     counts = {"entries_checked": checker.entries_checked, "entries_measured": checker.entries_measured}
-    print_json({"files": paths, **counts, "faults": faults, "warnings": checker.notes})
+    print_json(
+        {
+            "files": paths,
+            **counts,
+            "coverage": [*map(asdict, checker.coverage)],
+            "faults": faults,
+            "warnings": checker.notes,
+        }
+    )

@@ -5,8 +5,7 @@ from pathlib import Path
 
 from foretune.autotune.arguments import add_options
 from foretune.autotune.review import moe_files
-from foretune.autotune.session.workload import counted
-from foretune.autotune.tables import print_json, print_line, print_warning
+from foretune.autotune.tables import counted, print_json, print_line, print_warning
 from foretune.kernels.config import DeviceModel
 from foretune.kernels.configs.config_file import save_entries
 from foretune.kernels.configs.entry import Entry

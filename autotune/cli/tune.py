@@ -19,6 +19,7 @@ from foretune.autotune.session import budget
 from foretune.autotune.session.folder import digest
 from foretune.autotune.session.report import report
 from foretune.autotune.session.task import Settings
+from foretune.autotune.session.workload import Recorded
 from foretune.kernels.errors import UsageError
 from foretune.kernels.folders import output_folder
 
@@ -79,7 +80,7 @@ def _tune_listed(args: argparse.Namespace, settings: Settings) -> int:
 
             tuners, errors = stack.enter_context(cluster_tuners(args.ray, args.device, imports))
         results = tune_listed(request, tuners)
-    return int(not report(results, errors, args.json, calls=request.calls))
+    return int(not report(results, errors, args.json, recorded=Recorded(request.calls, request.gradients)))
 
 
 def _tune_program(args: argparse.Namespace, settings: Settings) -> int:

@@ -1,7 +1,7 @@
 """Finding what is wrong with committed files, and the way to mend each thing."""
 
 import shlex
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -11,13 +11,14 @@ from foretune.autotune.review.figures import with_names
 from foretune.autotune.review.files import read_either
 from foretune.autotune.review.rules import rule_notes, rule_standing
 from foretune.kernels.catalog import find_spec
+from foretune.kernels.config import DeviceModel
 from foretune.kernels.configs.config_file import ConfigFile
 from foretune.kernels.configs.entry import Entry, Fault
 from foretune.kernels.configs.evidence import Objections
 from foretune.kernels.configs.in_force import InForce
 from foretune.kernels.configs.lookup import selecting_words
 from foretune.kernels.configs.text import CONFLICT, located
-from foretune.kernels.configs.validity import EntryState, state_of, typo_in
+from foretune.kernels.configs.validity import EntryState, is_for_other_torch, state_of, torch_version, typo_in
 from foretune.kernels.configs.workload import WorkloadFile, read_workload_file
 from foretune.kernels.errors import FileError, UsageError, quote
 from foretune.kernels.problem import Kind, Problem
@@ -35,6 +36,17 @@ class Finding:
     problem: Problem | None = None
 
 
+@dataclass(frozen=True)
+class Coverage:
+    """How many of a workload's problems have their own entry on a device, a near one that applies, or none."""
+
+    workload: Path
+    device: DeviceModel
+    exact: int = 0
+    near: int = 0
+    missing: int = 0
+
+
 @dataclass
 class Checker:
     """Gathers `findings`, which fail a check, and `notes`, which don't. Mends repeat `imports` to `tune`.
@@ -48,6 +60,7 @@ class Checker:
     entries_checked: int = 0
     entries_measured: int = 0
     servable: list[ConfigFile] = field(default_factory=list)
+    coverage: list[Coverage] = field(default_factory=list)
     _workloads: set[Path] = field(default_factory=set)
 
     def check_file(self, path: Path, *, in_folder: bool) -> None:
@@ -82,24 +95,42 @@ class Checker:
             message = located(path, 0, f"the entries can't be checked: {error}")
             self.findings.append(Finding("unchecked", path, message, "correct the device, or install its compiler"))
 
-    def check_coverage(self, workload: Path) -> None:
-        """Check that each device met so far has an entry that applies to each of a workload's problems."""
+    def check_coverage(self, workload: Path, exact: bool = False) -> None:
+        """Check that the workload's devices have files, and that every device has entries for all of its problems."""
         try:
             self._check_workload(workload, recorded := read_workload_file(workload))
         except FileError as error:
             self._unreadable(workload, error)
             return
-        words = "--workload", str(workload)
-        if not self.servable:
-            message = located(workload, 0, "there is no readable config file to cover it")
-            self.findings.append(Finding("uncovered", workload, message, shlex.join(["foretune", "tune", *words])))
-        for device in dict.fromkeys(file.device for file in self.servable):
+
+        def fail(kind: str, cause: str, mend: str, problem: Problem | None = None) -> None:
+            self.findings.append(Finding(kind, workload, located(workload, 0, cause), mend, problem))
+
+        words, devices = ("--workload", str(workload)), dict.fromkeys(file.device for file in self.servable)
+        tune = shlex.join(["foretune", "tune", *words])
+        if not (recorded.problems or recorded.faults):
+            fail("empty", "it has no problem, so nothing is checked", "record again, with the program patched")
+        elif not (devices or recorded.devices):
+            fail("uncovered", "there is no readable config file to cover it", tune)
+        for device in recorded.devices:
+            if device not in devices:
+                mend = f'run `{tune}` there, or take that device out of "recorded_on" if it will not serve'
+                fail("uncovered", f"it was recorded on {device}, and there is no readable {device.file_name}", mend)
+        for device in devices:
             in_force = InForce(files := [file for file in self.servable if file.device == device])
-            for problem in sorted(problem for problem in recorded.problems if not in_force.covers(problem)):
-                # `tune` skips a line with a typo, so it would mend nothing.
-                mend = _EDIT_LINE if typo_in(problem) else self._renew(files[0], problem, *words)
-                message = located(workload, 0, f"{problem}: no entry applies on {device}")
-                self.findings.append(Finding("uncovered", workload, message, mend, problem))
+            counts = Counter[str]()
+            for problem in sorted(recorded.problems):
+                has_own = in_force.entry_for(problem) is not None
+                counts[state := "missing" if not in_force.covers(problem) else "exact" if has_own else "near"] += 1
+                if state == "missing":
+                    # `tune` skips a line with a typo, so it would mend nothing.
+                    mend = _EDIT_LINE if typo_in(problem) else self._renew(files[0], problem, *words)
+                    fail("uncovered", f"{problem}: no entry applies on {device}", mend, problem)
+                elif state == "near" and exact:
+                    # By name, since a workload's near sizes share one entry.
+                    mend = self._renew(files[0], problem, *selecting_words(problem))
+                    fail("inexact", f"{problem}: only a near entry applies on {device}", mend, problem)
+            self.coverage.append(Coverage(workload, device, **counts))
 
     def note_loss(self, file: ConfigFile, entry: Entry, kind: str, cause: str) -> None:
         """Add what measuring an entry has found."""
@@ -124,6 +155,11 @@ class Checker:
             self.entries_checked += 1
             if state.kind != "current":
                 self._fail(file, entry, *state, _EDIT_LINE if state.kind == "unusable" else self._renew(file, problem))
+        # No fault, since only speed is at stake, and most verdicts outlast a release.
+        if outdated := [entry for entry in sound.entries.values() if is_for_other_torch(entry)]:
+            versions = f"torch {quote(str(outdated[0].torch_version))}, not {quote(torch_version())}"
+            what = f"{len(outdated)} of the entries chose between our kernel and {versions}"
+            self.notes.append(located(file.path, 0, f"{what}; to renew them: {self._tune(file, '--missing')}"))
         for cause, ops in unjudged.items():
             others = f" and {len(set(ops)) - 1} more kernels" if len(set(ops)) > 1 else ""
             what = f"the entries of {quote(ops[0])}{others} can't be judged ({len(ops)} in all)"

@@ -17,8 +17,8 @@ from foretune.autotune.failures import Failure
 from foretune.autotune.review.figures import ENTRY_HEADERS, RULE_HEADERS, entry_row, format_config, ratio, rule_row
 from foretune.autotune.session import budget
 from foretune.autotune.session.task import TuningOutcome, outcome_fields
-from foretune.autotune.session.workload import counted, print_workload, workload_fields
-from foretune.autotune.tables import print_json, print_line, print_table, say
+from foretune.autotune.session.workload import Recorded, print_workload, workload_fields
+from foretune.autotune.tables import counted, print_json, print_line, print_table, say
 from foretune.kernels.config import DeviceModel
 from foretune.kernels.configs.config_file import read_config_file
 from foretune.kernels.configs.fields import kind_fields, problem_fields
@@ -85,17 +85,18 @@ def report(
     errors: Sequence[str],
     as_json: bool,
     by_kernel: bool = False,
-    calls: Mapping[Problem, int] = {},
+    recorded: Recorded | None = None,
 ) -> bool:
-    """Print the results, what a workload's `calls` gain, and any advice. False if anything failed."""
+    """Print the results, what the `recorded` calls gain, and any advice. False if anything failed."""
+    gains = [workload_fields(recorded, each.model, each.path) if recorded and recorded.calls else {} for each in files]
     if as_json:
-        print_json({"files": [_file_fields(results, calls) for results in files]})
+        print_json({"files": [*map(_file_fields, files, gains)]})
     errors = list(errors)
-    for results in files:
+    for results, gain in zip(files, gains, strict=True):
         if not as_json:
             _print_tables(results, by_kernel)
-            if calls:
-                print_workload(workload_fields(calls, results.path))
+            if gain:
+                print_workload(gain)
         sys.stdout.flush()
         notes = dict.fromkeys(f"note: {each.problem.op}: {each.remark}" for each in results.tuned if each.remark)
         for line in (*notes, *(f"warning: {warning}" for warning in _warnings(results)), *_what_is_left(results)):
@@ -106,12 +107,12 @@ def report(
     return not errors
 
 
-def _file_fields(results: Results, calls: Mapping[Problem, int]) -> dict[str, Any]:
+def _file_fields(results: Results, gain: Mapping[str, Any]) -> dict[str, Any]:
     return {
         "device": asdict(results.model),
         "path": str(results.path),
         "results": [*map(outcome_fields, results.outcomes)],
-        **({"workload": workload_fields(calls, results.path)} if calls else {}),
+        **({"workload": gain} if gain else {}),
         "rules": [*map(rule_fields, results.rules)],
         "left": {
             "untuned": [*map(problem_fields, results.untuned)],

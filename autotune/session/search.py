@@ -25,6 +25,7 @@ from foretune.kernels.config import Shape
 from foretune.kernels.configs.entry import Entry
 from foretune.kernels.configs.evidence import Objections
 from foretune.kernels.configs.rejection import DISPUTED, TOO_LARGE, WRONG
+from foretune.kernels.configs.validity import torch_version
 
 # An entry that is this near the best of a short search needs no full one.
 _STILL_GOOD = 1.1
@@ -175,6 +176,7 @@ class _Search:
             torch_us=times.get(TORCH),
             kernel_hash=subject.kernel_hash(),
             compiler=subject.compiler(),
+            torch_version=torch_version() if TORCH in times and subject.spec.has_fallback else "",
             # Another config may have led the races, but only while the machine was slower than it had been.
             is_coarse=self._is_coarse or winner != series.leader(),
             example=self._device.attempt(subject.example, json.loads(winner)),

@@ -13,6 +13,7 @@ from foretune.kernels.backends.base import Timer
 from foretune.kernels.config import DeviceModel, Shape
 from foretune.kernels.configs.entry import Entry
 from foretune.kernels.configs.evidence import is_for_code
+from foretune.kernels.configs.validity import is_for_other_torch
 from foretune.kernels.ops.geometry import Tensors
 from foretune.kernels.problem import Problem
 from foretune.kernels.spec import KernelSpec, Knobs, Space
@@ -83,9 +84,9 @@ class DeviceProblem(ABC):
         return self.allows(config)
 
     def is_current(self, entry: Entry) -> bool:
-        """Whether `entry` was tuned with today's kernel, compiler and space."""
+        """Whether `entry` was tuned with today's kernel, compiler, space and torch."""
         same_code = is_for_code(entry.kernel_hash, self.kernel_hash()) and entry.compiler == self.compiler()
-        return same_code and self.allows(entry.config)
+        return same_code and self.allows(entry.config) and not is_for_other_torch(entry)
 
     def free_axes(self) -> list[int]:
         """The axes along which `probe` can try other sizes."""

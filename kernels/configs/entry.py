@@ -24,7 +24,7 @@ from foretune.kernels.errors import UsageError, quote
 from foretune.kernels.problem import Problem
 
 TIMES = ("time_us", "default_us", "torch_us")
-_OPTIONAL = (*TIMES, "kernel_hash", "compiler", "example")
+_OPTIONAL = (*TIMES, "kernel_hash", "compiler", "torch_version", "example")
 _KNOWN_FIELDS = frozenset((*PROBLEM_FIELDS, "config", "use", "coarse", "checked", *_OPTIONAL))
 
 
@@ -52,6 +52,8 @@ class Entry:
     is_coarse: bool = False
     checked: SizeRange | None = None
     example: Any = None
+    torch_version: Any = ""
+    """That of the torch which `use` was decided against. It may be anything, as older files left the name to users."""
 
 
 AKey = TypeVar("AKey", default=Problem)
@@ -110,6 +112,7 @@ def parse_entry(fields: Any, line: int = 0) -> Entry:
         is_coarse=take(fields, "coarse", "true or false", lambda value: isinstance(value, bool), False),
         checked=checked,
         example=fields.get("example"),
+        torch_version=fields.get("torch_version", ""),
         **optional,
     )
 

@@ -102,6 +102,7 @@ class OnDisk(InForce):
         self._folders, self._checks, self._checked_at = folders, 0, 0.0
         self.stamps: dict[str, _Stamp] = {}
         self.faults: list[list[str]] = []
+        self._model, self._read = model, list[str]()
         for path in (path for folder in folders for path in model.paths_in(folder)):
             self.stamps[str(path)] = stamp = _stamp(str(path))
             if stamp is None:
@@ -115,7 +116,15 @@ class OnDisk(InForce):
             if file is None:
                 break
             self._add_file(file)
+            self._read.append(str(path))
         self.misses = MissExplainer(model, self.entries(), {Path(path).name for path in self.stamps})
+
+    def __str__(self) -> str:
+        if self._read:
+            return f"configs from {', then '.join(self._read)}"
+        return (
+            f"no config file for {self._model}, so no call has an entry; `foretune tune` makes {self._model.file_name}"
+        )
 
     def is_current(self, folders: list[Path]) -> bool:
         for path, stamp in self.stamps.items():
@@ -150,6 +159,11 @@ def in_force(model: DeviceModel, may_lag: bool = False) -> OnDisk:
             if stamp is None and os.path.islink(path):
                 warn_once(f"{path}: it is a link to nothing, so it gives no entries")
     return known
+
+
+def files_read() -> list[str]:
+    """A line for each device model that this process has looked anything up for."""
+    return [*map(str, list(_in_force.values()))]
 
 
 def warn_of(faults: list[str]) -> None:

@@ -78,6 +78,16 @@ def _judge(spec: KernelSpec, entry: Entry, model: DeviceModel, in_space: bool) -
     return EntryState("current")
 
 
+def torch_version() -> str:
+    """As an entry records it. The build, such as `+cpu`, is left out, so that any machine can check any file."""
+    return torch.__version__.partition("+")[0]
+
+
+def is_for_other_torch(entry: Entry) -> bool:
+    """Whether its `use` was decided against another release of torch. A patch release counts as the same."""
+    return bool(entry.torch_version) and str(entry.torch_version).split(".")[:2] != torch_version().split(".")[:2]
+
+
 def _is_present(model: DeviceModel) -> bool:
     count = torch.cuda.device_count() if torch.cuda.is_available() else 0
     devices = [torch.device("cuda", index) for index in range(count)] or [torch.device("cpu")]

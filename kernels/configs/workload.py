@@ -45,19 +45,17 @@ class WorkloadFile:
 
     def add(self, fields: Any) -> None:
         problem, gradients = parse_problem(fields), Gradients()
-        calls = _calls_in(fields)
+        calls = _count(fields)
         for part in take(fields, "with_gradients", "a list of objects", _is_list_of_objects, ()):
             backward = take(part, "backward", 'a list of problems, or "torch"', _is_backward_pass)
-            gradients[problem, "torch" if backward == "torch" else tuple(map(parse_problem, backward))] += _calls_in(
-                part
-            )
+            gradients[problem, "torch" if backward == "torch" else tuple(map(parse_problem, backward))] += _count(part)
         self.gradients.update(gradients)
         known = self.problems.get(problem, {"calls": 0})
         leading = {**problem_fields(problem), "calls": min(known["calls"] + calls, _MAX_CALLS)}
         self.problems[problem] = leading | dict(sorted((fields | known).items())) | leading
 
 
-def _calls_in(fields: Any) -> int:
+def _count(fields: Any) -> int:
     return int(take(fields, "calls", "a whole number of 0 or more", is_count, 1))
 
 
@@ -85,7 +83,11 @@ def read_workload_file(path: Path) -> WorkloadFile:
 
 def read_workload(path: str | os.PathLike[str]) -> dict[Problem, int]:
     """The number of calls of each problem, or a `FileError`. Bad entries are skipped, with one warning."""
-    workload = read_workload_file(Path(path))
+    return calls_in(read_workload_file(Path(path)))
+
+
+def calls_in(workload: WorkloadFile) -> dict[Problem, int]:
+    """As `read_workload`, for a file that has been read."""
     if faults := workload.faults:
         skipped = "this entry is" if len(faults) == 1 else f"this entry and {len(faults) - 1} more are"
         warnings.warn(f"{faults[0]}; {skipped} skipped", ForetuneWarning, stacklevel=2)

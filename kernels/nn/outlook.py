@@ -1,12 +1,14 @@
 """Whose kernels a patched module will run, as far as that can be told without calling it."""
 
 import itertools
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
 from foretune.kernels import backends
+from foretune.kernels.configs.in_force import in_force
 from foretune.kernels.configs.lookup import explain_choice, has_verdict
 from foretune.kernels.dtypes import DTYPES, dtype_name
 from foretune.kernels.modes import current_mode
@@ -50,6 +52,13 @@ class Outlook(NamedTuple):
             return f"torch's kernels, {why}"
         spans = " or ".join(str(run[0]) if len(run) == 1 else f"{run[0]} to {run[-1]}" for run in runs)
         return f"our kernels at about {spans} row{'s' * (runs != [[1]])}; otherwise torch's, {why}"
+
+
+def files_for(outlooks: Iterable[Outlook]) -> list[str]:
+    """A line for each device, which names its config files."""
+    devices = dict.fromkeys(outlook.device for outlook in outlooks if current_mode() in ("tuned", "strict"))
+    models = (backend.identify(device) for device in devices if (backend := backends.backend_for(device)))
+    return [str(in_force(model)) for model in dict.fromkeys(models)]
 
 
 def outlook_for(module: nn.Module, model: nn.Module) -> Outlook:

@@ -16,8 +16,9 @@ from foretune.kernels.errors import UsageError
 from foretune.kernels.nn import foreign_attention
 from foretune.kernels.nn.foreign import difference, is_known, replacement_for
 from foretune.kernels.nn.norm_probe import may_be_rms_norm
-from foretune.kernels.nn.outlook import Outlook, outlook_for
+from foretune.kernels.nn.outlook import Outlook, files_for, outlook_for
 from foretune.kernels.nn.standing_in import MARK, SUBCLASSES
+from foretune.kernels.observe import hook
 from foretune.kernels.torch_internals import as_in_a_new_thread, never_compiled_alone
 
 
@@ -56,7 +57,7 @@ class PatchReport:
             lines.append(f"skipped {first}{f' and {count - 1} more' if count > 1 else ''}: {reason}")
         if self.left:
             lines.append(f"left to torch: {_counted(self.left.values())}")
-        return "\n".join(lines)
+        return "\n".join([*lines, *files_for(self._outlooks.values())])
 
 
 def _counted(names: Iterable[str]) -> str:
@@ -68,7 +69,7 @@ def patch(model: nn.Module) -> PatchReport:
     """Make the modules of `model` that Foretune has an equivalent for run its kernels, in place."""
     report = PatchReport()
     # Modules are tried on real numbers, which no tracer, fake mode or autocast of the caller's may touch.
-    with as_in_a_new_thread():
+    with as_in_a_new_thread(), hook.unseen():
         for name, module in _modules(model, "patch"):
             kind, is_leaf = type(module), not list(module.children())
             if may_be_rms_norm(kind) and not is_leaf:

@@ -1,1 +1,1 @@
-"""Watching calls: the hook that they check, the workload recorder and the profiler."""
+"""Watching calls: the hook that they check, the workload recorder, the profiler and a run's account."""

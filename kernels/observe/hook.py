@@ -60,6 +60,16 @@ active: set[Observer] = set()
 thread = _Thread()
 
 
+@contextlib.contextmanager
+def unseen() -> Iterator[None]:
+    """Hide this thread's calls from the observers."""
+    before, thread.is_unseen = thread.is_unseen, True
+    try:
+        yield
+    finally:
+        thread.is_unseen = before
+
+
 def start() -> int:
     """Mark the start of a call's lookup, for `report`."""
     thread.compile_ns = None

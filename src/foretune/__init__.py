@@ -9,6 +9,7 @@ from foretune.kernels.errors import ForetuneError, ForetuneWarning, NotTunedErro
 from foretune.kernels.factory import Kernel, get_kernel, search_space
 from foretune.kernels.modes import mode
 from foretune.kernels.nn.patching import patch, unpatch
+from foretune.kernels.observe import account as _account
 from foretune.kernels.observe.recording import record
 from foretune.kernels.triton_kernels.patching import patch_triton, unpatch_triton
 from foretune.kernels.tunable import tunable
@@ -27,3 +28,4 @@ __all__ += list(_FUNCTIONS)
 globals().update(_FUNCTIONS)
 
 _old_pickles.install_aliases()
+_account.follow_environment()

@@ -13,7 +13,7 @@ from foretune.kernels.catalog import find_spec, get_spec
 from foretune.kernels.config import DeviceModel
 from foretune.kernels.configs.size_range import SizeRange
 from foretune.kernels.configs.validity import typo_in, why_undefined
-from foretune.kernels.configs.workload import read_workload
+from foretune.kernels.configs.workload import Gradients, calls_in, read_workload_file
 from foretune.kernels.errors import UsageError, quote, warn
 from foretune.kernels.problem import Kind, Problem
 
@@ -24,13 +24,15 @@ _MOST_TYPOS_TOLD = 5
 class TuningRequest(Settings):
     """What one `tune` command asks for. With no `problems`, it is for whichever are on file already.
 
-    `calls` are those of a workload. With `rules_only` nothing is searched, and the problems' kernels get their rules.
+    `calls` and `gradients` are those of a workload. With `rules_only` nothing is searched, and the problems' kernels
+    get their rules.
     """
 
     selection: Selection = field(default_factory=Selection)
     problems: Sequence[Problem] | None = None
     ranges: Sequence[tuple[Kind, SizeRange]] = ()
     calls: Mapping[Problem, int] = field(default_factory=dict, repr=False)
+    gradients: Gradients = field(default_factory=Counter, repr=False)
     rules_only: bool = False
 
     def problems_for(self, file: OutputFile) -> list[Problem]:
@@ -56,9 +58,10 @@ class TuningRequest(Settings):
 
 
 def plan(settings: Settings, selection: Selection, workloads: Sequence[Path]) -> TuningRequest:
-    calls: Counter[Problem] = Counter()
+    calls, gradients = Counter[Problem](), Gradients()
     for path in workloads:
-        recorded = read_workload(path)
+        recorded = calls_in(workload := read_workload_file(path))
+        gradients += workload.gradients
         calls.update({problem: recorded[problem] for problem in tunable(recorded, path, selection)})
     problems = list(group_workload(calls)) if workloads else selection.problems() if selection.ops else None
     if problems is None and not settings.missing:
@@ -68,7 +71,9 @@ def plan(settings: Settings, selection: Selection, workloads: Sequence[Path]) ->
     if problems == []:
         raise UsageError("there is nothing to tune: no problem that can be tuned matches the options")
     ranges = () if workloads else selection.stored_ranges()
-    return TuningRequest(**vars(settings), selection=selection, problems=problems, ranges=ranges, calls=calls)
+    return TuningRequest(
+        **vars(settings), selection=selection, problems=problems, ranges=ranges, calls=calls, gradients=gradients
+    )
 
 
 def tunable(problems: Iterable[Problem], source: object, selection: Selection) -> list[Problem]:

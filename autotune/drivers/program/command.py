@@ -57,11 +57,15 @@ class RunningCommand:
     """
 
     def __init__(self, session: Session) -> None:
-        self._session, self.status, self.is_interrupted = session, 0, False
+        self._session, self.status, self._signals = session, 0, list[int]()
         self.deaths: dict[Step, Failure] = {}
         self.suspects: dict[Step, Process] = {}
         self._watchdogs: dict[Process, Watchdog] = defaultdict(lambda: Watchdog(_POLL_S))
         self._seen_alive: set[Process] = set()
+
+    @property
+    def is_interrupted(self) -> bool:
+        return any(number in _INTERRUPTIONS for number in self._signals)
 
     def run(
         self, command: Sequence[str], variables: dict[str, str], as_json: bool, on_poll: Callable[[], None]
@@ -75,7 +79,7 @@ class RunningCommand:
             with unpinned():
                 return subprocess.Popen(command, env=environment, stdout=2 if as_json else None, close_fds=False)
 
-        with self._passing_on_signals(start) as process:
+        with passing_on_signals(start, self._signals) as process:
             try:
                 while process.poll() is None and since_death_s < _WIND_DOWN_S:
                     with contextlib.suppress(subprocess.TimeoutExpired):
@@ -133,31 +137,34 @@ class RunningCommand:
         for rank in filter(_is_locked, self._watchdogs if self.deaths else ()):
             _kill(rank)
 
-    @contextlib.contextmanager
-    def _passing_on_signals(self, start: Callable[[], _Child]) -> Iterator[_Child]:
-        process, early = None, []
 
-        def pass_on(number: int, frame: object) -> None:
-            self.is_interrupted |= number in _INTERRUPTIONS
-            if process is None:
-                early.append(number)
-            # A terminal's Ctrl-C has reached it too.
-            elif number not in (signal.SIGINT, signal.SIGQUIT) or not _is_in_the_foreground():
-                process.send_signal(number)
+@contextlib.contextmanager
+def passing_on_signals(start: Callable[[], _Child], heard: list[int] | None = None) -> Iterator[_Child]:
+    """Start a child that gets the signals which are sent to this process. They are added to `heard`."""
+    process, early = None, []
 
-        # A scheduler sends the last two to warn a job of its end.
-        numbers = (*_INTERRUPTIONS, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
-        is_main = threading.current_thread() is threading.main_thread()
-        heeded = [number for number in numbers if is_main and signal.getsignal(number) != signal.SIG_IGN]
-        before = {number: signal.signal(number, pass_on) for number in heeded}
-        try:
-            process = start()
-            for number in early:
-                process.send_signal(number)
-            yield process
-        finally:
-            for number, handler in before.items():
-                signal.signal(number, handler)
+    def pass_on(number: int, frame: object) -> None:
+        if heard is not None:
+            heard.append(number)
+        if process is None:
+            early.append(number)
+        # A terminal's Ctrl-C has reached it too.
+        elif number not in (signal.SIGINT, signal.SIGQUIT) or not _is_in_the_foreground():
+            process.send_signal(number)
+
+    # A scheduler sends the last two to warn a job of its end.
+    numbers = (*_INTERRUPTIONS, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
+    is_main = threading.current_thread() is threading.main_thread()
+    heeded = [number for number in numbers if is_main and signal.getsignal(number) != signal.SIG_IGN]
+    before = {number: signal.signal(number, pass_on) for number in heeded}
+    try:
+        process = start()
+        for number in early:
+            process.send_signal(number)
+        yield process
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
 
 
 def _is_in_the_foreground() -> bool:

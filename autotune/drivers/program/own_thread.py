@@ -18,6 +18,7 @@ from foretune.autotune.drivers.program.steps import ProgramSteps
 from foretune.autotune.failures import Stopped
 from foretune.kernels.backends import forks
 from foretune.kernels.backends.cpu.host import openmp_functions
+from foretune.kernels.observe import hook
 
 _POLL_S = 0.5
 # How long the step in progress gets to end: when the program is to go on, to fork, and to exit.
@@ -63,7 +64,8 @@ class TuningThread(threading.Thread):
     def run(self) -> None:
         try:
             assert self._work is not None
-            self._work()
+            with hook.unseen():
+                self._work()
         except BaseException as error:
             self._error = Stopped() if isinstance(error, Stopped) else error  # Its traceback holds the copies.
         finally:

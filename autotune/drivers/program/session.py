@@ -40,6 +40,16 @@ class Session(Settings):
     def folder(self) -> RunFolder:
         return RunFolder(Path(self.path))
 
+    @property
+    def calls_path(self) -> Path:
+        """The workload of this start. Each process that imports torch records to it."""
+        return Path(self.steps, "calls.json")
+
+    @property
+    def lookup_mark(self) -> Path:
+        """It exists once a process has called a kernel that can be tuned."""
+        return Path(self.steps, "looked-up")
+
     def as_variable(self) -> dict[str, str]:
         """The deadline travels as a time of day, which is all that machines have in common."""
         return {_VARIABLE: json.dumps(asdict(self) | {"deadline": self.deadline - time.monotonic() + time.time()})}

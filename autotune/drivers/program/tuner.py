@@ -1,5 +1,6 @@
 """In each of the command's processes: tuning a problem when it is first looked up."""
 
+import contextlib
 import os
 import socket
 import threading
@@ -17,7 +18,9 @@ from foretune.kernels import torch_overrides
 from foretune.kernels.config import DeviceModel
 from foretune.kernels.configs import lookup
 from foretune.kernels.configs.shape_index import ShapeIndex
+from foretune.kernels.errors import FileError
 from foretune.kernels.factory import forget_plans
+from foretune.kernels.observe import recording
 from foretune.kernels.ops.registry import base_name
 from foretune.kernels.problem import Kind, Problem
 from foretune.kernels.triton_kernels.patching import patch_triton
@@ -30,6 +33,8 @@ def start() -> None:
         lookup.tuner = tuner = ProgramTuner(session)
         os.register_at_fork(after_in_child=tuner.start_afresh)
         own_thread.heed_forks_and_exits()
+        with contextlib.suppress(FileError):  # Only the estimate of the gain is lost.
+            recording.join(session.calls_path, is_temporary=True)
     else:
         cause = f"it can't write to {session.out}; give an --out that every node shares"
         say(f"warning: {socket.gethostname()} takes no part in tuning, as {cause}")
@@ -44,7 +49,7 @@ class ProgramTuner:
         self._met: set[tuple[DeviceModel, Problem]] = set()
         self._op_shapes: dict[tuple[DeviceModel, Kind], ShapeIndex] = defaultdict(ShapeIndex)
         self._callers: set[int] = set()
-        self._was_forked_while_busy = False
+        self._was_forked_while_busy = self._has_seen_a_kernel = False
         self.start_afresh()
 
     def start_afresh(self) -> None:
@@ -59,6 +64,10 @@ class ProgramTuner:
 
     def tune(self, chooser: lookup.ConfigChooser[Any]) -> None:
         model, ops, caller = chooser.model, self._session.ops, threading.get_ident()
+        if model and chooser.is_real and not self._has_seen_a_kernel:
+            self._has_seen_a_kernel = True
+            with contextlib.suppress(OSError):
+                self._session.lookup_mark.touch()
         if model is None or (ops and "all" not in ops and not self.names(chooser.problem.op)):
             return
         # A caller comes again only from a signal handler.

@@ -1,11 +1,13 @@
 """`foretune tune -- COMMAND`, from the first start of the command to the table of results."""
 
+import contextlib
 import json
 import os
 import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 from foretune.autotune.arguments import matches
 from foretune.autotune.drivers.program.command import RunningCommand, environment_for
@@ -17,16 +19,32 @@ from foretune.autotune.processes.steps import Step
 from foretune.autotune.review.figures import format_config
 from foretune.autotune.session.folder import digest, forget_run, remove_abandoned
 from foretune.autotune.session.report import Results, report
+from foretune.autotune.session.workload import Recorded
 from foretune.autotune.tables import say
 from foretune.autotune.targets.base import OPEN, SCREEN
+from foretune.kernels.configs.workload import WorkloadFile, calls_in, read_workload_file
 from foretune.kernels.errors import FileError
+from foretune.kernels.ops.registry import find_op
 
 _PREFIX = ".foretune-run-"
 _LONG_WAIT_S = 10
 
 
+class Seen(NamedTuple):
+    """What a start of the command did. `workload` is None if none of its processes imported torch."""
+
+    has_kernels: bool
+    workload: WorkloadFile | None
+
+    @classmethod
+    def after(cls, session: Session) -> "Seen":
+        with contextlib.suppress(FileError):
+            return cls(session.lookup_mark.exists(), read_workload_file(session.calls_path))
+        return cls(session.lookup_mark.exists(), None)
+
+
 def tune_command(command: Sequence[str], session: Session, restarts: int, as_json: bool) -> int:
-    """`session` has no folders yet. Gives the command's exit status, or 1 if a problem failed."""
+    """`session` has no folders yet. Gives the command's exit status, or 1 if a problem failed or none was seen."""
     environment = environment_for(command, session.patches)
     if (mode := environment.pop("FORETUNE_MODE", "").strip().lower()) not in ("", "tuned"):
         say(f"note: FORETUNE_MODE={mode} is not passed on to the command, since tuning needs mode tuned")
@@ -45,9 +63,14 @@ def tune_command(command: Sequence[str], session: Session, restarts: int, as_jso
         # The name is new with each folder, since a run that has finished can't remove its studies from other nodes.
         session = replace(session, run=digest(mark.readlines()[:2]))
         outcomes = Outcomes(session)
-        program = _run(command, environment, session, outcomes, restarts, as_json)
+        program, seen = _run(command, environment, session, outcomes, restarts, as_json)
         results = outcomes.results()
-        is_complete = conclude(session, results, as_json)
+        is_complete = conclude(session, results, as_json, seen)
+        if not (seen.has_kernels or results):
+            # A command that has failed or was told to end may not have got that far, and keeps its status.
+            is_cut_short = bool(program.status) or program.is_interrupted
+            is_complete &= is_cut_short
+            say(f"{'warning' if is_cut_short else 'error'}: {_nothing_seen(session, seen)}")
         _explain_ending(program, results)
         has_suspect = any(not session.folder.recorded(step.key) for step in program.suspects)
     if not (program.deaths or has_suspect or (program.status and results)) and session.folder.remove():
@@ -62,7 +85,7 @@ def _run(
     outcomes: Outcomes,
     restarts: int,
     as_json: bool,
-) -> RunningCommand:
+) -> tuple[RunningCommand, Seen]:
     """Start the command, and again for as long as a config ends it and `restarts` allows. Gives the last start."""
     outcomes.save()
     while True:
@@ -70,12 +93,13 @@ def _run(
         with tempfile.TemporaryDirectory(
             prefix=f"{session.run}-", dir=session.path, ignore_cleanup_errors=True
         ) as steps:
-            program = RunningCommand(replace(session, steps=steps))
+            program = RunningCommand(start := replace(session, steps=steps))
             try:
                 program.run(command, environment, as_json, outcomes.poll)
             finally:
                 outcomes.poll()
                 outcomes.save()
+            seen = Seen.after(start)
         goes_on = (program.deaths or (program.suspects and program.status)) and restarts and not program.is_interrupted
         for step, failure in program.deaths.items():
             level = "warning" if goes_on else "error"
@@ -84,30 +108,45 @@ def _run(
             blame = "which is blamed only if that happens again"
             say(f"warning: in {step.problem}, a process died for no known reason during {_describe(step)}, {blame}")
         if not goes_on:
-            return program
+            return program, seen
         restarts -= 1
         say(f"starting the command again{' without it' * bool(program.deaths)} ({restarts} more restarts are allowed)")
 
 
-def conclude(session: Session, files: Sequence[Results], as_json: bool) -> bool:
-    """Learn the rules and print the results. False if anything failed."""
+def conclude(session: Session, files: Sequence[Results], as_json: bool, seen: Seen | None = None) -> bool:
+    """Learn the rules, and print the results and what the command's calls of our ops gain. False if anything failed."""
     for results in files:
         learn_rules(session, results)
-    is_complete = report(files, [*unmatched_exemptions(session)], as_json, by_kernel=True)
-    for line in _unused_options(session, {outcome.problem.op for results in files for outcome in results.outcomes}):
-        say(line)
+    kernels = {outcome.problem.op for results in files for outcome in results.outcomes}
+    workload = (seen and seen.workload) or WorkloadFile()
+    if calls := {problem: count for problem, count in calls_in(workload).items() if find_op(problem.op)}:
+        # Where nothing was missing, there is still a gain to tell.
+        others = [model for model in workload.devices if all(results.model != model for results in files)]
+        files = [*files, *(Results(model, Path(session.out, model.file_name), []) for model in others)]
+    errors = [*unmatched_exemptions(session)]
+    is_complete = report(files, errors, as_json, by_kernel=True, recorded=Recorded(calls, workload.gradients))
+    if kernels or seen is None or seen.has_kernels:
+        for line in _unused_options(session, kernels, bool(files)):
+            say(line)
     return is_complete
 
 
-def _unused_options(session: Session, kernels: set[str]) -> Iterator[str]:
+def _unused_options(session: Session, kernels: set[str], has_tables: bool) -> Iterator[str]:
     if session.missing:
-        yield from ["nothing is missing"] * (not kernels)
+        yield from ["nothing is missing"] * (not has_tables)
         return
-    unmatched = [op for op in session.ops if op != "all" and not any(matches(op, name) for name in kernels)]
-    for pattern in unmatched:
-        yield f"warning: --op {pattern} matches no kernel that the command launched with configs to choose from"
-    if not (kernels or unmatched):
-        yield "warning: the command launched nothing to tune; a plain triton.jit kernel must be named with --op"
+    for pattern in session.ops:
+        if pattern != "all" and not any(matches(pattern, name) for name in kernels):
+            yield f"warning: --op {pattern} matches no kernel that the command launched with configs to choose from"
+
+
+def _nothing_seen(session: Session, seen: Seen) -> str:
+    advice = "a plain triton.jit kernel must be named with --op"
+    if seen.workload is None:
+        advice = "none of its processes imported torch or Triton in a Python that has Foretune and reads PYTHONPATH"
+    elif not session.patches:
+        advice = f"to tune its calls of torch, add --patch; {advice}"
+    return f"the command launched nothing to tune; {advice}"
 
 
 def _explain_ending(program: RunningCommand, files: Sequence[Results]) -> None:

@@ -7,7 +7,10 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
+import torch
 
+import foretune
+from foretune.kernels.backends.cpu.host import host_model
 from foretune.kernels.configs.config_file import save_entries
 from foretune.kernels.configs.workload import add_to_workload
 from foretune.kernels.ops import registry
@@ -100,6 +103,32 @@ def test_workload_is_covered_only_where_a_valid_entry_applies(command, tmp_path)
         ("relu", 16385),
     ]
     assert uncovered[0]["mend"].startswith(f"foretune tune --workload {workload} --missing")
+
+
+def test_problems_are_counted_and_exact_demands_an_entry_for_each(command, tmp_path):
+    save_entries(tmp_path, DEVICE, [made_up_entry(4096, **CURRENT)])
+    add_to_workload(workload := tmp_path / "w.json", {made_up_entry(size).problem: 1 for size in (4096, 5000, 6000)})
+    status, out, _ = command("check", tmp_path, "--workload", workload)
+    assert (status, f"{workload} on {DEVICE}: 1 exact, 2 near, 0 missing" in out) == (0, True)
+    faults = faults_of(command("check", tmp_path, "--workload", workload, "--exact", "--json"))
+    assert [fault["kind"] for fault in faults] == ["inexact"] * 2
+    assert "--op relu --dtype float16 --shape 5000" in faults[0]["mend"]
+    add_to_workload(workload, {made_up_entry(op="gelu").problem: 1})
+    [counts] = json.loads(command("check", tmp_path, "--workload", workload, "--json").out)["coverage"]
+    assert (counts["exact"], counts["near"], counts["missing"]) == (1, 2, 1)
+    assert command("check", tmp_path, "--exact").status == 2
+
+
+def test_empty_workload_fails_and_so_does_one_from_a_device_with_no_file(command, tmp_path):
+    save_entries(tmp_path, DEVICE, [made_up_entry(64, **CURRENT)])
+    check = "check", tmp_path, "--workload", (workload := tmp_path / "w.json"), "--json"
+    with foretune.record(workload):
+        pass
+    assert [fault["kind"] for fault in faults_of(command(*check))] == ["empty"]
+    with foretune.record(workload):
+        foretune.relu(torch.ones(64, dtype=torch.float16))
+    [fault] = faults_of(command(*check))
+    assert f"recorded on {host_model()}, and there is no readable {host_model().file_name}" in fault["message"]
 
 
 def test_near_size_is_not_covered_for_an_unknown_kernel_that_only_shares_a_knobs_name_with_ops(command, tmp_path):

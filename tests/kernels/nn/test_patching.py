@@ -96,7 +96,7 @@ def test_scripting_and_tracing_give_torchs_modules(convert):
         torch.testing.assert_close(convert(module)(X * 0.5), expected)
 
 
-def test_report_names_what_was_swapped_and_a_second_patch_swaps_nothing():
+def test_report_names_what_was_swapped_and_a_second_patch_swaps_nothing(config_dir):
     model = mlp()
     report = foretune.patch(model)
     assert report.swapped == {"0": "Linear", "1": "GELU", "2.0": "Linear", "2.1": "ReLU"}
@@ -106,7 +106,10 @@ def test_report_names_what_was_swapped_and_a_second_patch_swaps_nothing():
         "  2 Linear: torch's kernels, until tuning finds ours faster",
         "  1 GELU, 1 ReLU: our kernels, except at sizes where tuning has found torch's faster",
         "left to torch: 1 Dropout",
+        f"no config file for {host_model()}, so no call has an entry; `foretune tune` makes {host_model().file_name}",
     ]
+    path = save_entries(config_dir, host_model(), [Entry(Problem("tanh", "float32", (8,)), {})])
+    assert str(report).endswith(f"\nconfigs from {path}")
     assert str(foretune.patch(model)) == "swapped nothing\nleft to torch: 1 Dropout"
 
 

@@ -1,7 +1,10 @@
 import json
+from dataclasses import replace
 
 import pytest
+import torch
 
+import foretune
 from foretune.autotune.targets.registry import on_device
 from foretune.kernels.backends.cpu.host import host_model
 from foretune.kernels.configs.config_file import read_config_file, save_entries
@@ -14,9 +17,10 @@ PRODUCT, NEAR_PRODUCT = (Problem("linear_no_bias", "float32", (m, 1000, 1000)) f
 RELU = Problem("relu", "float32", (64,))
 
 
-def current_entry(problem, use, time_us, torch_us):
+def current_entry(problem, use, time_us, torch_us, default_us=None):
     subject = on_device(problem, host_model(), None)
-    return Entry(problem, subject.default(), use, time_us, None, torch_us, subject.kernel_hash(), subject.compiler())
+    times = time_us, default_us, torch_us
+    return Entry(problem, subject.default(), use, *times, subject.kernel_hash(), subject.compiler())
 
 
 @pytest.fixture
@@ -38,6 +42,41 @@ def test_groups_and_the_gain_of_all_the_calls_are_reported(cli, command):
     printed = cli(*command).out
     assert "3 recorded problems in 2 groups" in printed
     assert "expected gain on the recorded calls: 2.87x" in printed
+
+
+@pytest.mark.usefixtures("in_process")
+@pytest.mark.parametrize(
+    ("torch_us", "ours", "time_us"), [(30, [1, 0], 10 + 5 * 30), (210, [3, 2], 5 * 10 + 2 * 50 + 210)]
+)
+def test_calls_that_need_a_gradient_gain_only_where_our_node_will_pay(cli, tmp_path, torch_us, ours, time_us):
+    forward, backward = (Problem(op, "float32", (64,)) for op in ("silu", "silu_backward"))
+    entries = [current_entry(each, "kernel", 10.0, torch_us, 20.0) for each in (forward, backward)]
+    save_entries(out := tmp_path / "not searched", host_model(), entries)
+    x = torch.ones(64, requires_grad=True)
+    for _ in range(2):  # The counts of two recordings add up.
+        with foretune.record(path := tmp_path / "w.json"):
+            foretune.silu(x).sum().backward()
+    with foretune.record(path):
+        foretune.silu(x.detach())
+        foretune.silu(x + 1, inplace=True)
+    said = cli("tune", "--workload", path, "--missing", "--device", "cpu", "--out", out, "--json")
+    workload = json.loads(said.out)["files"][0]["workload"]
+    assert [group["our_calls"] for group in workload["groups"]] == ours
+    # With no file, only the call that needs no gradient is ours at this size.
+    expected = time_us, 20 + 5 * torch_us, 6 * torch_us
+    assert (workload["time_us"], workload["default_us"], workload["torch_us"]) == pytest.approx(expected)
+
+
+@pytest.mark.usefixtures("in_process")
+@pytest.mark.parametrize(("version", "is_renewed"), [("", False), ("{}.{}.99", False), ("1.13.0", True)])
+def test_entry_that_was_timed_against_another_torch_is_noted_and_renewed(cli, config_dir, version, is_renewed):
+    version = version.format(*torch.__version__.split("."))
+    path = save_entries(config_dir, host_model(), [replace(current_entry(RELU, "torch", 9, 2), torch_version=version)])
+    checked = cli("check", path)
+    assert (checked.status, 'our kernel and torch "1.13.0"' in checked.err) == (0, is_renewed)
+    assert cli("tune", "--missing", "--device", "cpu", "--trials", "1").status == 0
+    expected = torch.__version__.partition("+")[0] if is_renewed else version
+    assert read_config_file(path).entries[RELU].torch_version == expected
 
 
 @pytest.mark.usefixtures("in_process")

@@ -203,7 +203,9 @@ def test_run_keeps_a_sitecustomize_imports_nothing_early_and_leaves_signals_to_t
         (["tune", "relu"], 2, "unexpected argument 'relu'"),
         (["tune", "--restarts", "1", "--op", "relu"], 2, "are for tuning a program"),
         (["tune", "--shape", "4", "--", "true"], 2, "--shape can't go with a command"),
-        (["tune", "--", "true"], 0, "launched nothing to tune"),
+        (["tune", "--", "true"], 1, "error: the command launched nothing to tune; none of its processes"),
+        (["tune", "--missing", "--", "true"], 1, "launched nothing to tune"),
+        (["tune", "--budget", "1m", "--", "true"], 1, "launched nothing to tune"),
         (["tune", "--restarts", "2", "--", "sh", "-c", "exit 5"], 5, "exited with status 5"),
     ],
 )
