@@ -21,6 +21,7 @@ killed, faults, exits = lambda: os.kill(os.getpid(), 9), lambda: ctypes.string_a
 
 def die(end):
     session = Session.from_variable()
+    session.lookup_mark.touch()
     if not session.deaths(KEY):
         steps = ProgramSteps(session, lambda: False)
         with steps.about(KEY, "a problem"), steps.noting_signals():
