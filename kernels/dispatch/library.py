@@ -6,16 +6,22 @@ overloads, which skip autograd's Python kernel.
 
 import contextlib
 import functools
+from collections import defaultdict
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from foretune.kernels import torch_internals
+from foretune.kernels.compiler_internals import when_inductor_is_imported
 from foretune.kernels.factory import graphs, node
 from foretune.kernels.factory.call_site import CallSite, run_shared
+from foretune.kernels.inductor.lowering import lower_product
 from foretune.kernels.modes import chosen_mode
+from foretune.kernels.observe import hook
 from foretune.kernels.ops import FORWARD_OPS, GRAPH_OPS, Call, Op, Options, Scalars
 from foretune.kernels.ops.geometry import Tensors
+from foretune.kernels.ops.matmul import Matmul
 from foretune.kernels.torch_internals import never_compiled_alone
 
 _library = torch.library.Library("foretune", "DEF")
@@ -91,6 +97,19 @@ def _register(name: str, op: Op) -> None:
 
 
 class _GraphSite(CallSite):
+    def __init__(self, op: Op) -> None:
+        super().__init__(op, graphs.choose_in_graph)
+        graphs.on_new_files.append(self.forget_plans)
+
+    @never_compiled_alone
+    def into(self, *tensors: Tensor, out: Tensor) -> None:
+        """Do a call of Inductor's code, whose tensors are plain, and whose `out` is dense and its own."""
+        plan = self._recent
+        if plan and plan.launch and not hook.active and plan.form.mode == chosen_mode.get() and plan.fits(*tensors):
+            plan.launch(out, tensors, ())
+        else:
+            out.copy_(self.call(tensors))
+
     def by_torch(self, tensors: Tensors, scalars: Scalars, options: Options) -> Any:
         """With the strides that the graph was built for."""
         result = super().by_torch(tensors, scalars, options)
@@ -101,9 +120,7 @@ class _GraphSite(CallSite):
 
 
 def _register_for_inference(name: str, op: Op) -> None:
-    site, overload = _GraphSite(op, graphs.choose_in_graph), f"{name}.inference"
-    graphs.on_new_files.append(site.forget_plans)
-    call = op.parameters.forwarding(name, site.call)
+    overload, call = f"{name}.inference", op.parameters.forwarding(name, _GraphSite(op).call)
     run = never_compiled_alone((lambda x: call(x).contiguous()) if op.is_local else call)
     on_meta = (lambda *args: op.on_meta(op.bind(*args))) if op.is_opaque else functools.partial(_by_reference, op)
     _library.define(overload + op.parameters.schema())
@@ -111,7 +128,13 @@ def _register_for_inference(name: str, op: Op) -> None:
     _library.impl(overload, torch.library.fallthrough_kernel, "Autograd")
     _library.impl(overload, on_meta, "Meta")
     # The way through the dispatcher and back to Python takes longer than reading a small layer's weight.
-    torch_internals.bypass_dispatcher(getattr(torch.ops.foretune, name).inference, run)
+    overloads = getattr(torch.ops.foretune, name)
+    torch_internals.bypass_dispatcher(overloads.inference, run)
+    if isinstance(op, Matmul):
+        # Graphs in Inductor's cache on disk name this. Each layout has a site, whose last plan then fits.
+        overloads.into = defaultdict(lambda: _GraphSite(op).into)
+        table = f"torch.ops.foretune.{name}.into"
+        when_inductor_is_imported(lambda: lower_product(overloads.inference, table, op.transposed))
 
 
 for _name, _op in ({op.name: op for op in FORWARD_OPS} | GRAPH_OPS).items():

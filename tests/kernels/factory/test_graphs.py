@@ -220,3 +220,23 @@ def test_exported_program_has_only_torchs_ops_whatever_the_entries_say(tune, str
 @pytest.mark.parametrize(("name", "shapes"), [("linear", [(2, 3, 5), (4, 5), (4,)]), ("silu", [(3, 5)])])
 def test_inference_overload_passes_opcheck(name, shapes):
     torch.library.opcheck(getattr(torch.ops.foretune, name).inference, tuple(map(torch.randn, shapes)))
+
+
+def test_inductor_calls_kept_products_into_its_own_buffers_at_every_size_and_verdict(tune):
+    from torch._inductor.utils import run_and_get_code
+
+    for op in ("linear", "linear_transposed"):
+        tune((8, K, N), op=op)
+        tune((512, K, N), op=op, use="torch")
+    site, weight, bias = site_of(matmul.linear_in_out), whole(N, K), whole(N)
+
+    def both(x, weight, turned, bias):
+        return foretune.linear(x, weight, bias), site.call((x, turned, bias))
+
+    compiled = torch.compile(both, dynamic=True, fullgraph=True)
+    others = weight, weight.t().contiguous(), bias
+    _, (code,) = run_and_get_code(compiled, whole(2, 4, K), *others)
+    assert code.count(".into[") == 2
+    for rows in (4, 5, 5, 256, 256, 4):
+        x = whole(2, rows, K)
+        assert all(torch.equal(y, F.linear(x, weight, bias)) for y in compiled(x, *others))
