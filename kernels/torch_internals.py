@@ -66,7 +66,6 @@ _is_zero_tensor = _need("torch:Tensor._is_zerotensor")
 _is_functional = _need("torch:_is_functional_tensor")
 _is_wrapped = _need("torch._C:_functorch.is_functorch_wrapped_tensor")
 _is_legacy_batched = _need("torch._C:_functorch.is_legacy_batchedtensor")
-_is_tracing = _need("torch._C:_is_tracing")
 _are_transforms_on = _need("torch._C:_are_functorch_transforms_active")
 _is_key_on = _need("torch._C:_dispatch_tls_is_dispatch_key_included")
 _PRE_DISPATCH = _need("torch._C:DispatchKey.PreDispatch")
@@ -96,6 +95,9 @@ dispatch_modes: Callable[[], int] = _need("torch._C:_len_torch_dispatch_stack")
 
 function_modes: Callable[[], int] = _need("torch._C:_len_torch_function_stack")
 """How many `TorchFunctionMode`s are on."""
+
+is_tracing: Callable[[], bool] = _need("torch._C:_is_tracing")
+"""Whether `torch.jit.trace` is on."""
 
 is_any_autocast_on: Callable[[], bool] = _need("torch._C:_is_any_autocast_enabled")
 
@@ -150,7 +152,7 @@ def is_batched(grad: Tensor) -> bool:
 
 def is_intercepted() -> bool:
     """Whether a tracer, a transform such as vmap, or a dispatch mode needs to see this thread's ops."""
-    return bool(dispatch_modes() or _is_tracing() or _are_transforms_on() or _is_key_on(_PRE_DISPATCH))
+    return bool(dispatch_modes() or is_tracing() or _are_transforms_on() or _is_key_on(_PRE_DISPATCH))
 
 
 def is_transformed() -> bool:
@@ -268,7 +270,8 @@ def bypass_dispatcher(overload: Any, kernel: Callable[..., Any]) -> None:
         is_direct = args and type(args[0]) is Tensor and args[0].is_cpu and not (dispatch_modes() or function_modes())
         return (kernel if is_direct else dispatch)(*args, **kwargs)
 
-    if dispatch := getattr(overload, "_op", None):
+    dispatch: Any = getattr(overload, "_op", None)
+    if dispatch:
         overload._op = call
 
 

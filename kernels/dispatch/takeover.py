@@ -25,7 +25,7 @@ from foretune.kernels.observe import callers, hook
 from foretune.kernels.observe.profiler import PROFILER
 from foretune.kernels.ops import Call, Op, Options, Scalars, activations, attention, get_op, matmul, row_ops
 from foretune.kernels.ops.geometry import Tensors
-from foretune.kernels.torch_internals import PLAIN_TYPES, never_compiled_alone, replaces_torch, running_node
+from foretune.kernels.torch_internals import PLAIN_TYPES, is_tracing, never_compiled_alone, replaces_torch, running_node
 
 ByTorch = Callable[[], Any]
 Translation = Callable[..., Any]
@@ -142,7 +142,7 @@ def _translations() -> dict[str, Translation]:
     }
 
 
-_PRODUCTS = {"mm": _mm, "addmm": _addmm}
+_PRODUCTS: dict[str, Translation] = {"mm": _mm, "addmm": _addmm}
 _COMPOSITES = ("selu", "layer_norm", "rms_norm", "cross_entropy_loss")
 
 
@@ -183,7 +183,7 @@ def is_for_training(x: Any, weight: Any, bias: Any) -> bool:
         return False
     needs_gradient = x.requires_grad or weight.requires_grad or getattr(bias, "requires_grad", False)
     is_wanted = needs_gradient or torch.is_autocast_enabled("cpu")
-    return is_wanted and current_mode() != "torch" and not torch.jit.is_tracing()
+    return is_wanted and current_mode() != "torch" and not is_tracing()
 
 
 def below_autograd(product: Callable[..., Tensor], *arguments: Any) -> Tensor:

@@ -50,8 +50,8 @@ def looks_attention_up(kind: type[nn.Module]) -> bool:
 
 
 def install() -> bool:
-    table = getattr(sys.modules.get("transformers.modeling_utils"), _TABLE, None)
-    return table is not None and _install(type(table))
+    table: Any = getattr(sys.modules.get("transformers.modeling_utils"), _TABLE, None)
+    return table is not None and _install(table.__class__)
 
 
 @functools.cache
