@@ -124,7 +124,7 @@ def print_workload(fields: Mapping[str, Any]) -> None:
     if total_us:
         untimed = sum("time_us" not in group for group in groups)
         ours, calls = (sum(group[name] for group in groups) for name in ("our_calls", "calls"))
-        print_line(f"{ours:,} of {counted(calls, 'call')} will run our kernels, and the rest gain nothing")
+        print_line(f"{ours:,} of {counted(calls, 'call')} will run our kernels, and only those count as a gain")
         default_us, torch_us = fields["default_us"], fields["torch_us"]
         print_line(
             f"expected gain on the recorded calls: {torch_us / total_us:.2f}x over torch, "

@@ -148,13 +148,10 @@ class CallSite:
             backward = autograd.backward_pass(plan, tensors) if is_fresh else "torch"
             if not (why or (is_fresh and autograd.takes(plan, tensors))):
                 why = "needs a gradient"
-        problem, source = None if plan.choice.source == "explicit" else plan.problem, plan.choice.source
-        result = hook.report(
-            problem, "torch" if why else source, tensors, started, run, self.op.name, why=why, backward=backward
-        )
-        if problem and why and isinstance(backward, tuple):
-            autograd.note_backward(backward, result)
-        return result
+        problem = None if plan.choice.source == "explicit" else plan.problem
+        source = "torch" if why else plan.choice.source
+        then = functools.partial(autograd.note_backward, backward) if why and isinstance(backward, tuple) else None
+        return hook.report(problem, source, tensors, started, run, self.op.name, then, why=why, backward=backward)
 
     def _run_alike(self, op: Op, tensors: Tensors, scalars: Scalars, options: Options, out: Any = None) -> Any:
         """Do a call for this site's backward pass, with its config if that can run `op`."""

@@ -93,11 +93,13 @@ def report(
     started: int,
     run: Callable[[], T],
     op: str = "",
+    then: Callable[[T], None] | None = None,
     **details: Any,
 ) -> T:
     """Do a call by `run()`, in sight of the observers. The tensors in `arguments` are its traffic.
 
     `problem` is None where no entry could apply: our kernels don't cover the call, or its caller fixed the config.
+    `then` gets the result of a call whose problem has been noted. `details` are further fields of an `ObservedCall`.
     """
     compile_ns, name = thread.compile_ns, op or (problem.op if problem else "")
     observed = ObservedCall(
@@ -109,6 +111,8 @@ def report(
     result = run()
     if problem and not came_back(observed):
         note([problem])
+        if then:
+            then(result)
     thread.reported_ns, thread.last_op = reported_ns + now() - started, name
     return result
 

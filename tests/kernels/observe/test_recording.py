@@ -208,3 +208,10 @@ def test_calls_whose_last_save_is_interrupted_twice_are_saved_at_exit(path, monk
         program(patch)
     recording._save_all()
     assert read_workload(path) == {RELU: 3}
+
+
+def test_call_that_comes_back_from_below_autograd_is_counted_once_with_no_backward_pass_of_ours(path):
+    followed = []
+    with foretune.record(path):
+        hook.report(RELU, "torch", [X], hook.start(), lambda: relus(1), "relu", followed.append, backward=(RELU,))
+    assert (read_workload(path), followed, "with_gradients" in path.read_text()) == ({RELU: 1}, [], False)
