@@ -1,7 +1,7 @@
 """The models that the `models` suite times. Each one's `feed` says what a step of so many tokens takes."""
 
-import copy
 import inspect
+import itertools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -15,6 +15,7 @@ MLP_WIDTH, MLP_HIDDEN = 1024, 2816
 # With GPT-2's other defaults, this is distilbert/distilgpt2. Speed doesn't depend on the weights' values.
 DISTILGPT2 = {"n_layer": 6}
 SMOLLM2, MINILM = "HuggingFaceTB/SmolLM2-135M", "sentence-transformers/all-MiniLM-L6-v2"
+LONG_CONTEXT, GENERATED = 1024, 32
 
 _SENTENCES = (
     "The ferry leaves at noon.",
@@ -29,7 +30,7 @@ _SENTENCES = (
 )
 
 Arguments = Callable[[], tuple[Any, ...]]
-"""Gives the arguments of one step. Every step gets equal ones."""
+"""Gives the arguments of the next step. A deep copy gives the same ones in the same order."""
 
 
 class GatedMLP(nn.Module):
@@ -73,7 +74,7 @@ class DistilGPT2(nn.Module):
 class Prefill(nn.Module):
     """SmolLM2, from tokens that follow those in `cache` to the logits of the next one."""
 
-    token_counts = (64,)
+    token_counts = (64, LONG_CONTEXT)
 
     def __init__(self) -> None:
         super().__init__()
@@ -84,11 +85,14 @@ class Prefill(nn.Module):
     def forward(self, tokens: Tensor, cache: Any) -> Any:
         return self.model(tokens, use_cache=True, logits_to_keep=1, **{self.keyword: cache}).logits
 
+    def prose(self, count: int) -> Tensor:
+        tokens = itertools.cycle(_load("AutoTokenizer", SMOLLM2)(" ".join(_SENTENCES)).input_ids)
+        return torch.tensor([list(itertools.islice(tokens, count))], device=self.model.device)
+
     def feed(self, count: int) -> Arguments:
         from transformers import DynamicCache
 
-        prose = _load("AutoTokenizer", SMOLLM2)(" ".join(_SENTENCES)).input_ids
-        tokens = torch.tensor([(prose * math.ceil(count / len(prose)))[:count]], device=self.model.device)
+        tokens = self.prose(count)
         return lambda: (tokens, DynamicCache(config=self.model.config))
 
     def greedy_tokens(self, prompt_length: int, count: int) -> list[int]:
@@ -99,19 +103,25 @@ class Prefill(nn.Module):
 
 
 class Decode(Prefill):
-    """One token after a prompt."""
+    """Each of the tokens that follow a prompt."""
 
     def feed(self, count: int) -> Arguments:
         prompt, cache = super().feed(count)()
-        token = self(prompt, cache).argmax(-1)
+        self(prompt, cache)
+        return _Generation(cache, [token.reshape(1, 1).clone() for token in self.prose(count + GENERATED)[0, count:]])
 
-        def arguments() -> tuple[Any, ...]:
-            # A step gives each layer longer tensors, and changes none of those that it had.
-            own = copy.copy(cache)
-            own.layers = [copy.copy(layer) for layer in cache.layers]
-            return token, own
 
-        return arguments
+class _Generation:
+    """As in `generate`, each step leaves the cache a token longer. After the last it is cut back to the prompt."""
+
+    def __init__(self, cache: Any, tokens: list[Tensor]) -> None:
+        self._cache, self._tokens, self._prompt_length = cache, tokens, cache.get_seq_length()
+
+    def __call__(self) -> tuple[Any, ...]:
+        written = self._cache.get_seq_length() - self._prompt_length
+        for layer in self._cache.layers if written == len(self._tokens) else ():
+            layer.keys, layer.values = (x[:, :, :-written].clone() for x in (layer.keys, layer.values))
+        return self._tokens[written % len(self._tokens)], self._cache
 
 
 class SentenceEncoder(nn.Module):

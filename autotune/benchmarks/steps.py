@@ -14,6 +14,8 @@ Step = Callable[[], Tensor]
 
 # Quick steps get more rounds, which they need for a gap of a few percent to show.
 _ROUND_US, _MOST_REPEATS = 400_000, 20
+# Steps of seconds even out the noise by themselves.
+_MOST_US, _FEWEST_ROUNDS = 30_000_000, 5
 # A longer step hardly feels what ran before it.
 _SETTLED_US = 100_000
 # CPython keeps frames in chunks of 16 KiB, and from 3.11 may map and unmap one at each call across a chunk's end. At
@@ -31,7 +33,7 @@ def timed(step: Step) -> tuple[float, Tensor]:
 
 
 def time_steps(steps: Mapping[str, Step], rounds: int) -> dict[str, Timing]:
-    """Steps that have all run before, in at least `rounds` interleaved rounds, each at its own depth of the stack."""
+    """Steps that have all run before, in about `rounds` interleaved rounds, each at its own depth of the stack."""
     first = {name: timed(step)[0] for name, step in steps.items()}
 
     def sampler(name: str) -> Sampler:
@@ -47,5 +49,7 @@ def time_steps(steps: Mapping[str, Step], rounds: int) -> dict[str, Timing]:
 
         return lambda: sample(depths.randrange(_DEPTHS))
 
-    repeats = int(_ROUND_US / sum(first.values()))
-    return interleave({name: sampler(name) for name in steps}, rounds * min(max(repeats, 1), _MOST_REPEATS))
+    round_us = sum(first.values())
+    repeats = min(max(int(_ROUND_US / round_us), 1), _MOST_REPEATS)
+    affordable = max(int(_MOST_US / round_us), _FEWEST_ROUNDS)
+    return interleave({name: sampler(name) for name in steps}, min(rounds * repeats, affordable))

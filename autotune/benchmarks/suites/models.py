@@ -1,9 +1,7 @@
 """The suite that times whole models."""
 
-import contextlib
 import copy
 import math
-import sys
 import tempfile
 from collections.abc import Iterator, Sequence
 from importlib.util import find_spec
@@ -11,13 +9,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from foretune.autotune.benchmarks.compare import compiled
 from foretune.autotune.benchmarks.harness import Bench, Case, Function
-from foretune.autotune.benchmarks.networks import PRETRAINED, RANDOM, Arguments, Prefill, SentenceEncoder
+from foretune.autotune.benchmarks.networks import LONG_CONTEXT, PRETRAINED, RANDOM, Arguments, Decode, Prefill
 from foretune.autotune.benchmarks.results import Chart, Row, Summary, mean_and_worst, suite, title, versus
+from foretune.autotune.benchmarks.runtimes import in_llama_cpp, in_onnx_runtime
 from foretune.autotune.benchmarks.steps import Step, time_steps
+from foretune.autotune.measure.timing import Timing
 from foretune.autotune.tables import say
 from foretune.kernels.configs.workload import read_workload
 from foretune.kernels.dtypes import dtype_name
@@ -30,12 +29,19 @@ NAMES = (*RANDOM, *PRETRAINED, "pretrained")
 GREEDY_TOKENS = 32
 
 
+def _decodes(row: Row) -> bool:
+    return PRETRAINED.get(row["model"]) is Decode
+
+
 @suite(
     Chart("vs_torch", "A patched model's speed over eager torch", "{model} {tokens}", logarithmic=True),
     Summary("{model} {dtype} over eager torch, geometric mean", "vs_torch"),
     Summary("lowest ratio to eager torch", "vs_torch", min),
     *mean_and_worst("untuned over eager torch,", "vs_torch_untuned"),
     *mean_and_worst("over the best alternative,", "vs_best"),
+    Summary("decode over llama.cpp, worst case", "vs_llama.cpp", min, _decodes),
+    Summary("uncompiled decode over llama.cpp, worst case", "vs_llama.cpp_uncompiled", min, _decodes),
+    Summary("decode and prefill over llama.cpp, geometric mean", "vs_llama.cpp"),
 )
 def models(bench: Bench) -> Iterator[Row]:
     """How much faster is a whole model for being patched, with the configs that are in force?"""
@@ -44,13 +50,17 @@ def models(bench: Bench) -> Iterator[Row]:
         torch.manual_seed(0)
         built: Any = (RANDOM | PRETRAINED)[name]().eval()
         for dtype in bench.dtypes or (torch.float32, torch.bfloat16):
-            eager = copy.deepcopy(built).to(bench.device, dtype)
+            eager = copy.deepcopy(built).to(bench.device)
+            # Not the buffers: a loaded model keeps its rotary frequencies in float32.
+            for weight in eager.parameters():
+                weight.data = weight.data.to(dtype)
             # The two share their weights, so that neither has luckier addresses.
             patched = copy.deepcopy(eager, {id(weight): weight for weight in eager.parameters()})
             patch(patched)
+            graphs: dict[Function, Function] = {}
             for tokens in list(map(math.prod, bench.shapes)) or built.token_counts:
                 labels = {"model": name, "dtype": dtype_name(dtype), "tokens": str(tokens)}
-                yield (row := _compare(bench, labels, patched, eager, tokens))
+                yield (row := _compare(bench, labels, patched, eager, tokens, graphs))
                 lacks_entries |= row.get("of_calls_tuned", 1) < 1
     if lacks_entries:
         say("some calls had no entry: run this with FORETUNE_RECORD=w.json, then `foretune tune --workload w.json`")
@@ -66,45 +76,83 @@ def _chosen(asked: Sequence[str]) -> list[str]:
 
 
 @torch.no_grad()
-def _compare(bench: Bench, labels: Row, patched: Any, eager: Any, tokens: int) -> Row:
+def _compare(bench: Bench, labels: Row, patched: Any, eager: Any, tokens: int, graphs: dict[Function, Function]) -> Row:
+    """`graphs` keeps each model's compiled decode step, which serves every context."""
     arguments, is_float32 = eager.feed(tokens), labels["dtype"] == "float32"
     facts = _shares_of_calls(bench, _step(patched, arguments))
     sides: dict[str, Function] = {"ours": patched, "torch": eager}
-    if labels["model"] in PRETRAINED:
+    # A compile takes a minute, and a long prefill seconds. So a long context is for the comparison with llama.cpp.
+    meets_all = labels["model"] in PRETRAINED and tokens < LONG_CONTEXT
+    if meets_all:
         sides["untuned"] = mode("default")(patched.__call__)
-        if bench.compiles:
-            sides |= {"compiled": _frozen(eager, arguments()), "time_compiled": _frozen(patched, arguments())}
-    if bench.compiles and isinstance(eager, SentenceEncoder) and is_float32 and bench.device.type == "cpu":
-        sides |= _in_onnx_runtime(eager, arguments())
+    for name, model in {"time_compiled": patched, **({"compiled": eager} if meets_all else {})}.items():
+        if bench.compiles and _decodes(labels):
+            sides[name] = graphs[model] = graphs.get(model) or _frozen(model, _growing(copy.deepcopy(arguments)()))
+        elif bench.compiles and meets_all:
+            sides[name] = _frozen(model, arguments())
     steps = {name: _step(model, arguments) for name, model in sides.items()}
-    results = {name: step() for name, step in steps.items()}
-    expected = results["torch"].double()
+    if bench.device.type == "cpu" and isinstance(eager, Prefill):
+        steps |= in_llama_cpp(eager, tokens)
+    elif bench.device.type == "cpu" and "compiled" in steps and is_float32:
+        steps |= in_onnx_runtime(eager, arguments())
+    # A second graph would not be frozen.
+    with torch.compiler.set_stance("fail_on_recompile"):
+        facts["relative_difference"] = _check(labels, steps)
+        times = time_steps(steps, bench.rounds)
+    if isinstance(patched, Prefill) and is_float32:
+        facts["greedy_tokens"] = patched.greedy_tokens(tokens, GREEDY_TOKENS)
+        if facts["greedy_tokens"] != eager.greedy_tokens(tokens, GREEDY_TOKENS):
+            raise ForetuneError(f"{title(labels)}: the greedy tokens are not torch's")
+    return labels | _figures(times) | facts
+
+
+def _check(labels: Row, steps: dict[str, Step]) -> float:
+    """Fail unless every step gives torch's output. Gives how far ours is from that."""
+    # A second decode step shows that the first one wrote its cache.
+    for _ in range(1 + _decodes(labels)):
+        results = {name: step() for name, step in steps.items()}
+    expected, eps = results["torch"].double(), torch.finfo(results["torch"].dtype).eps
     differences = {name: ((result - expected).norm() / expected.norm()).item() for name, result in results.items()}
     for name, difference in differences.items():
         # Both sides round at every layer, so this only catches a model that is broken. Kernels have finer tests.
-        if not difference < max(1e-4, 8 * torch.finfo(results[name].dtype).eps):
+        least = 8 * torch.finfo(torch.float16).eps if name == "llama.cpp" else 1e-4  # The dtype of its cache.
+        if not difference < max(least, 8 * eps):
             raise ForetuneError(f"{title(labels)}: the output ({name}) is {difference:.1%} away from torch's")
-    if isinstance(patched, Prefill) and is_float32:
-        facts["greedy_tokens"] = patched.greedy_tokens(tokens, GREEDY_TOKENS)
-        is_next_alike = all(torch.equal(result.argmax(-1), expected.argmax(-1)) for result in results.values())
-        if facts["greedy_tokens"] != eager.greedy_tokens(tokens, GREEDY_TOKENS) or not is_next_alike:
-            raise ForetuneError(f"{title(labels)}: the greedy tokens are not torch's")
-    times = time_steps(steps, bench.rounds)
-    row = labels | versus(times["ours"], times["torch"])
+        is_greedy = labels["model"].startswith("smollm2") and labels["dtype"] == "float32"
+        if is_greedy and results[name].argmax() != expected.argmax():
+            raise ForetuneError(f"{title(labels)}: the greedy tokens ({name}) are not torch's")
+    return differences["ours"]
+
+
+def _figures(times: dict[str, Timing]) -> Row:
+    def over(rivals: Sequence[str], owns: Sequence[str] = ("ours", "time_compiled")) -> float:
+        """The speed of the quickest of `owns` over that of the quickest rival."""
+        theirs = [times[name] for name in rivals if name in times]
+        return max(min(rival.over(times[own]).median for rival in theirs) for own in owns if own in times)
+
+    row = versus(times["ours"], times["torch"])
     if "untuned" in times:
-        row["vs_torch_untuned"] = times["torch"].over(times["untuned"]).median
+        row["vs_torch_untuned"] = over(["torch"], ["untuned"])
+    others = ("compiled", "onnx", "llama.cpp", "time_compiled")
+    row |= {f"{name}_us": times[name].median for name in others if name in times}
     if "compiled" in times:
-        row |= {f"{name}_us": times[name].median for name in ("compiled", "onnx", "time_compiled") if name in times}
-        row["vs_compiled"] = times["compiled"].over(times["time_compiled"]).median
-        rivals = [times[name] for name in ("torch", "compiled", "onnx") if name in times]
-        row["vs_best"] = max(
-            min(rival.over(times[own]).median for rival in rivals) for own in ("ours", "time_compiled")
-        )
-    return row | facts | {"relative_difference": differences["ours"]}
+        row |= {"vs_compiled": over(["compiled"], ["time_compiled"]), "vs_best": over(["torch", "compiled", "onnx"])}
+    if "llama.cpp" in times:
+        row |= {"vs_llama.cpp": over(["llama.cpp"]), "vs_llama.cpp_uncompiled": over(["llama.cpp"], ["ours"])}
+    return row
 
 
 def _step(model: Function, arguments: Arguments) -> Step:
-    return lambda: model(*arguments())
+    own = copy.deepcopy(arguments)
+    return lambda: model(*own())
+
+
+def _growing(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+    """A decode step's arguments, marked as `torch.compile` would mark them once it had seen the cache grow."""
+    for layer in arguments[1].layers:
+        torch._dynamo.mark_dynamic(layer.keys, 2)
+        torch._dynamo.mark_dynamic(layer.values, 2)
+    return arguments
 
 
 def _frozen(model: Function, arguments: Sequence[Any]) -> Function:
@@ -113,29 +161,6 @@ def _frozen(model: Function, arguments: Sequence[Any]) -> Function:
 
     with config.patch(freezing=True):
         return compiled(model, *arguments)
-
-
-def _in_onnx_runtime(model: torch.nn.Module, tensors: Sequence[Tensor]) -> dict[str, Function]:
-    """`model` exported for these shapes, with all graph optimisations on, and as many threads as torch has."""
-    if not all(map(find_spec, ("onnx", "onnxscript", "onnxruntime"))):
-        say("ONNX Runtime is left out: it needs the `bench` extra, or `pip install onnxruntime onnxscript`")
-        return {}
-    import onnxruntime
-
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = torch.get_num_threads()
-    # Its threads spin within a run as usual. After it, they would take the cores from the next contender.
-    options.add_session_config_entry("session.force_spinning_stop", "1")
-    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(sys.stderr):
-        path = Path(folder, "model.onnx")
-        torch.onnx.export(model, tuple(tensors), path, dynamo=True, external_data=False, verbose=False)
-        session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
-    names = [each.name for each in session.get_inputs()]
-
-    def run(*tensors: Tensor) -> Tensor:
-        return torch.from_numpy(session.run(None, {name: x.numpy() for name, x in zip(names, tensors, strict=True)})[0])
-
-    return {"onnx": run}
 
 
 def _shares_of_calls(bench: Bench, step: Step) -> Row:

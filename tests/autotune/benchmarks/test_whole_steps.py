@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import foretune
-from foretune.autotune.benchmarks import networks, steps
+from foretune.autotune.benchmarks import networks, runtimes, steps
 from foretune.autotune.benchmarks.suites import models, training
 from foretune.autotune.cli import main
 
@@ -34,10 +34,17 @@ def rows_of(timer, capsys, monkeypatch):
 
 
 def test_each_round_runs_at_its_own_depth_of_the_stack_which_all_steps_share(monkeypatch):
-    monkeypatch.setattr(steps, "timed", lambda step: (1e6 * len(traceback.extract_stack()), step()))
+    monkeypatch.setattr(steps, "timed", lambda step: (1e3 * len(traceback.extract_stack()), step()))
+    monkeypatch.setattr(steps, "_MOST_REPEATS", 1)
     timings = steps.time_steps({"ours": list, "torch": list}, 21)
     assert timings["ours"].samples == timings["torch"].samples
     assert len(set(timings["ours"].samples)) > 15
+
+
+@pytest.mark.parametrize(("seconds", "rounds"), [(1, 21), (3, 10), (60, 5)])
+def test_slow_steps_get_fewer_rounds(seconds, rounds, monkeypatch):
+    monkeypatch.setattr(steps, "timed", lambda step: (seconds * 1e6, step()))
+    assert len(steps.time_steps({"ours": list}, 21)["ours"].samples) == rounds
 
 
 def test_training_runs_our_kernels_for_a_first_step_and_five_replays_with_torchs_losses(rows_of):
@@ -88,7 +95,10 @@ def small_pretrained(monkeypatch):
     monkeypatch.setattr(networks, "_load", load)
     monkeypatch.setattr(models, "GREEDY_TOKENS", 4)
     monkeypatch.setattr(models, "_frozen", lambda model, arguments: model)
-    monkeypatch.setattr(models, "_in_onnx_runtime", lambda model, tensors: {})
+    monkeypatch.setattr(models, "in_onnx_runtime", lambda model, tensors: {})
+    monkeypatch.setattr(
+        models, "in_llama_cpp", lambda model, count: {"llama.cpp": models._step(model, model.feed(count))}
+    )
 
 
 def test_pretrained_models_are_set_beside_every_alternative(rows_of, small_pretrained):
@@ -98,12 +108,39 @@ def test_pretrained_models_are_set_beside_every_alternative(rows_of, small_pretr
     assert [len(row.get("greedy_tokens", ())) for row in rows] == [4, 4, 0]
 
 
-def test_every_decode_step_starts_from_the_same_cache(small_pretrained):
+def test_a_long_context_meets_llama_cpp_and_compiles_nothing_more(rows_of, small_pretrained, monkeypatch):
+    graphs = []
+    monkeypatch.setattr(models, "_frozen", lambda model, arguments: graphs.append(model) or model)
+    monkeypatch.setattr(models, "LONG_CONTEXT", 5)
+    rows = rows_of("models", "--model", "smollm2-decode,smollm2-prefill", "--shape=3", "--shape=5", "--dtype=float32")
+    assert [(row["vs_llama.cpp"], row.get("vs_best")) for row in rows] == [(3, 3), (3, None)] * 2
+    assert ["time_compiled_us" in row for row in rows] == [True, True, True, False]
+    assert len(graphs) == 4
+
+
+@torch.no_grad()
+def test_decode_steps_grow_one_cache_and_then_start_again(small_pretrained):
     model = networks.Decode().eval()
-    with torch.no_grad():
-        arguments = model.feed(5)
-        assert torch.equal(model(*arguments()), model(*arguments()))
-    assert arguments()[1].get_seq_length() == 5
+    arguments = model.feed(5)
+    logits = torch.cat([model(*arguments()) for _ in range(networks.GENERATED + 2)], 1)
+    torch.testing.assert_close(logits[:, :-2], model.model(model.prose(5 + networks.GENERATED)).logits[:, 5:])
+    assert torch.equal(logits[:, -2:], logits[:, :2])
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("kind", [networks.Decode, networks.Prefill])
+def test_llama_cpp_takes_the_same_steps_with_the_same_weights(kind, small_pretrained):
+    pytest.importorskip("llama_cpp"), pytest.importorskip("gguf")
+    torch.manual_seed(0)
+    model = kind().eval()
+    arguments, step = model.feed(5), runtimes.in_llama_cpp(model, 5)["llama.cpp"]
+    for _ in range(networks.GENERATED + 2):
+        torch.testing.assert_close(step(), model(*arguments()), rtol=0, atol=0.02)
+
+
+def test_models_fails_if_llama_cpp_computes_something_else(rows_of, small_pretrained, monkeypatch):
+    monkeypatch.setattr(models, "in_llama_cpp", lambda *_: {"llama.cpp": lambda: torch.zeros(1, 1, 64)})
+    assert "(llama.cpp) is 100.0% away" in rows_of("models", "--model", "smollm2-prefill", "--shape", "3", status=1)
 
 
 def test_models_fails_if_the_greedy_tokens_differ(rows_of, small_pretrained, monkeypatch):
