@@ -111,14 +111,18 @@ def _check(labels: Row, steps: dict[str, Step]) -> float:
     # A second decode step shows that the first one wrote its cache.
     for _ in range(1 + _decodes(labels)):
         results = {name: step() for name, step in steps.items()}
-    expected, eps = results["torch"].double(), torch.finfo(results["torch"].dtype).eps
+    eps, is_logits = torch.finfo(results["torch"].dtype).eps, labels["model"].startswith("smollm2")
+    is_greedy = is_logits and labels["dtype"] == "float32"
+    if is_logits and not is_greedy:
+        # Rounding shifts all of a token's logits alike, torch's too, by up to 5%. That changes no probability.
+        results = {name: result.double() - result.double().mean() for name, result in results.items()}
+    expected = results["torch"].double()
     differences = {name: ((result - expected).norm() / expected.norm()).item() for name, result in results.items()}
     for name, difference in differences.items():
         # Both sides round at every layer, so this only catches a model that is broken. Kernels have finer tests.
         least = 8 * torch.finfo(torch.float16).eps if name == "llama.cpp" else 1e-4  # The dtype of its cache.
         if not difference < max(least, 8 * eps):
             raise ForetuneError(f"{title(labels)}: the output ({name}) is {difference:.1%} away from torch's")
-        is_greedy = labels["model"].startswith("smollm2") and labels["dtype"] == "float32"
         if is_greedy and results[name].argmax() != expected.argmax():
             raise ForetuneError(f"{title(labels)}: the greedy tokens ({name}) are not torch's")
     return differences["ours"]
