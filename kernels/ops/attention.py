@@ -142,8 +142,8 @@ def _is_plain(tensors: Tensors, dropout_p: Any, is_causal: Any, scale: Any, enab
     query, key, value, *masks = tensors
     if not (query.dim() == key.dim() == value.dim() == 4 and type(is_causal) is type(enable_gqa) is bool):
         return False
-    # Torch scales the -inf of a causal call's hidden scores too, so any other scale gives it NaN.
-    if dropout_p != 0 or not (scale is None or (type(scale) in (int, float) and 2**-126 < scale < 2**127)):
+    # Torch scales the -inf of a causal call's hidden scores too, so a scale of 0 or less gives it NaN.
+    if dropout_p != 0 or not (scale is None or (type(scale) in (int, float) and 2**-126 < scale < 2**32)):
         return False
     (batch, query_heads, queries, width), (_, heads, keys, _) = query.shape, key.shape
     if key.shape != (batch, heads, keys, width) or value.shape[:3] != (batch, heads, keys):

@@ -116,6 +116,14 @@ def test_large_scores_do_not_overflow():
     assert_like_torchs(ours, query.round() * 64, key.round() * 64, value, scale=1)
 
 
+@pytest.mark.parametrize("queries", [1, 9])
+@pytest.mark.parametrize("sizes", [(1e-39, 3e38), (3e38, 1e-39)], ids=str)
+def test_dot_products_lose_no_subnormal_factor(queries, sizes):
+    query, key, value = inputs(queries, 40, torch.bfloat16)
+    query.fill_(sizes[0]), key.zero_()[..., 3, :].fill_(sizes[1])
+    assert_like_torchs(kernel(torch.bfloat16, dot_products=True), query, key, value, scale=0.5)
+
+
 @pytest.mark.parametrize(("queries", "keys"), [(1, 65), (2, 1025), (50, 50)])
 def test_result_is_the_same_on_any_number_of_threads(queries, keys):
     tensors, results, before = inputs(queries, keys, batch=1, heads=3), [], torch.get_num_threads()

@@ -23,7 +23,6 @@ _STRATEGY = "register_copy"
 _HEIGHTS = (1, 3, 4)
 """Those of the tiles that don't fill the registers. Each is code of its own."""
 _BLOCKS = (32, 64, 128, 256, 512)
-# With few rows, nothing repays copies that outgrow the first cache.
 _USUAL_BLOCK_M, _USUAL_BLOCK_N, _BLOCK_N_FOR_FEW_ROWS, _FEW_ROWS = 256, 256, 32, 16
 # Copying a key and its value takes as long as using them for this many rows.
 _ROWS_PER_COPY = 4
@@ -49,15 +48,18 @@ class AttentionTemplate(CpuTemplate[Attention, Heads]):
         configs = [default, *(Config(_STRATEGY, count, **default.knobs) for count in threads)]
         # A larger block than the first that holds the whole axis is that block again.
         heights = [{}, *({"block_m": size} for size in (128, 512) if rows > min(size, _USUAL_BLOCK_M))]
-        widths = [size for size in (_BLOCKS[:3] if rows <= _FEW_ROWS else _BLOCKS[2:]) if size < 2 * keys]
-        for height, width, paired in itertools.product(heights, widths or _BLOCKS[:1], pairs):
-            knobs = height | {"block_n": width} | ({"dot_products": True} if paired else {})
+        # With few rows, a longer block gains 4% on keys in the cache, as they are when timed, and loses 15% on others.
+        widths = [{}, *({"block_n": size} for size in (64, 128, 512) if keys > min(size, _USUAL_BLOCK_N))]
+        for height, width, paired in itertools.product(heights, widths if rows > _FEW_ROWS else [{}], pairs):
+            knobs = height | width | ({"dot_products": True} if paired else {})
             configs.append(Config(_STRATEGY, default.threads, **knobs))
         return list(dict.fromkeys(configs))
 
     def trusts_default(self, op: Attention, dtype: torch.dtype, shape: Shape, model: DeviceModel) -> bool:
         """Only where ours was measured to win. The rest is left to tuning."""
-        return "AMD" in model.name and "-avx" in model.arch
+        # With one row for each key head, torch's float32 reads the keys once too, and AVX2 is slow to turn them.
+        is_close = dtype == torch.float32 and shape[1] == 1 and "avx512" not in model.arch
+        return "AMD" in model.name and "-avx" in model.arch and not is_close
 
     def validate(self, op: Attention, dtype: torch.dtype, config: Config, model: DeviceModel) -> None:
         super().validate(op, dtype, config, model)

@@ -15,12 +15,13 @@ import torch
 
 from foretune.kernels.backends.approximations import Precision
 from foretune.kernels.backends.cpu import pieces
+from foretune.kernels.backends.cpu.families.matmul.subnormals import may_lose_terms
 from foretune.kernels.backends.cpu.host import lanes_of
 from foretune.kernels.backends.cpu.ir import CACHE_LINE, Reg, vector
 from foretune.kernels.backends.cpu.lowering import PRIMITIVES, decompose, work_out
 from foretune.kernels.backends.cpu.pieces import Count, folded, lanes_below, load_first, pieces_in, round_up
 from foretune.kernels.backends.cpu.runtime import Task
-from foretune.kernels.backends.cpu.storage import Storage, add_pair_products
+from foretune.kernels.backends.cpu.storage import Storage, add_pair_products, widen_pairs
 from foretune.kernels.expression import Step, Value
 from foretune.kernels.expression import functions as fn
 from foretune.kernels.expression.program import trace
@@ -35,6 +36,7 @@ _LEAST = torch.finfo(torch.float32).min
 
 Columns = dict[tuple[int, int], Reg]
 """Registers of a product's right side, by their step and their first lane."""
+Source = Callable[[Reg], Columns]
 
 _greater = PRIMITIVES["at_least"]
 
@@ -118,11 +120,14 @@ class AttentionTask(Task):
 
     def _attend(self, state: Reg, begin: Reg, end: Reg) -> None:
         f, rows = self.f, round_up(self.rows, self.height)
+        self.is_risky = f.variable(f.constant("i1", 0))
         with f.loop(0, rows) as row:
             query, (greatest, total, _) = self._address(_QUERY, *self._place(row)), self._state(state, row)
             with f.loop(0, self.depth, self.lanes) as word:
-                words = self._words(self._load(query, word * self.pack, self.width, self.pack))
-                self.query_copy.at(row * self.depth + word, "float").store(words)
+                bits = self._load(query, word * self.pack, self.width, self.pack)
+                self.query_copy.at(row * self.depth + word, "float").store(self._words(bits))
+                if self.paired:
+                    self.is_risky.set(self.is_risky.get() | may_lose_terms(bits))
             greatest.store(f.constant(self.floats, _LEAST))
             total.store(f.constant(self.floats, 0))
         edge = round_up(self.first + 1, _TORCHS_BLOCK).min(self.keys)
@@ -201,24 +206,29 @@ class AttentionTask(Task):
         queries, steps = self.query_copy.at(top * self.depth, "float"), pieces_in(self.width, self.pack)
         with f.loop(0, count, lanes if self.in_place else self.panel) as key:
             keys = partial(self._keys, key) if self.in_place else partial(self._copied, self.key_copy, key * self.depth)
-            for (i, part), scores in self._multiply(queries, self.depth, keys, steps, each).items():
-                self.scores.at(self.block_keys * i + key + part, "float").store(scores)
+            # A lost term of a score could change the whole result. One of a value can't.
+            for careful in (False, True)[: self.pack]:
+                with f.when(self.is_risky.get().compare("eq", careful)):
+                    for (i, part), scores in self._multiply(queries, self.depth, keys, steps, each, careful).items():
+                        self.scores.at(self.block_keys * i + key + part, "float").store(scores)
         with f.loop(0, self.height) as row:
             fading = self._weigh(state, top + row, self.scores.at(self.block_keys * row, "float"), count)
             self.fadings.at(row * lanes, "float").store(fading)
         with f.loop(0, self.padded, self.panel) as column:
             copied = partial(self._copied, self.value_copy, column * (self.block_keys // self.pack))
             values = partial(self._values, column) if self.in_place else copied
-            for (j, part), sums in self._multiply(self.scores, self.block_keys, values, self._steps(count), 1).items():
+            for (j, part), sums in self._multiply(self.scores, self.block_keys, values, self._steps(count)).items():
                 place = self._state(state, top + j)[2].at(column + part, "float")
                 fading = self.fadings.at(j * lanes, "float").load(self.floats)
                 place.store(place.load(self.floats).intrinsic("fmuladd", fading, sums))
 
-    def _multiply(self, rows: Reg, stride: Reg, columns: Callable[[Reg], Columns], steps: Reg, each: int) -> Columns:
+    def _multiply(
+        self, rows: Reg, stride: Reg, columns: Source, steps: Reg, each: int = 1, careful: bool = False
+    ) -> Columns:
         """A tile of `rows` times what `columns` gives, `each` steps at a time. The result is by row and first lane."""
         f, tile = self.f, itertools.product(range(self.height), (0, self.lanes) if each == 1 else (0,))
         sums = {place: f.variable(f.constant(self.floats, 0)) for place in tile}
-        add = add_pair_products if self.paired else lambda so_far, a, b: a.intrinsic("fmuladd", b, so_far)
+        add = _add_widened_pairs if careful else add_pair_products if self.paired else _add_product
         with f.loop(0, steps, each) as step:
             found = columns(step)
             for later, i in itertools.product(range(each), range(self.height)):
@@ -285,6 +295,15 @@ class AttentionTask(Task):
                 index = (self.batch * self.queries + position) * self.heads * self.group + head
                 results = self.tensor((self.mask_kind > 0).cast("zext", "i64") + _MASK)
                 results.at(index, "float").store(is_seen.select(greatest.load("float") + _apply(fn.log, weight), 0))
+
+
+def _add_product(sums: Reg, a: Reg, b: Reg) -> Reg:
+    return a.intrinsic("fmuladd", b, sums)
+
+
+def _add_widened_pairs(sums: Reg, a: Reg, b: Reg) -> Reg:
+    even, odd = zip(*(widen_pairs(x.cast("bitcast", "i32")) for x in (a, b)), strict=True)
+    return _add_product(_add_product(sums, *even), *odd)
 
 
 def _falling_exp(x: Value) -> Value:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from foretune.kernels.backends.base import Launch
 from foretune.kernels.backends.cpu import compiler
-from foretune.kernels.backends.cpu.ir import Function, module_of
+from foretune.kernels.backends.cpu.ir import Function, Reg, module_of
 from foretune.kernels.ops.geometry import Product, Tensors
 
 _SUBNORMAL, _HUGE = 1, 2
@@ -38,6 +38,13 @@ def with_subnormals(paired: Launch, widening: Callable[[], Launch], product: Pro
                     ctypes.memmove(out.data_ptr() + 2 * n * row, whole.data_ptr() + 2 * n * row, 2 * n)
 
     return launch
+
+
+def may_lose_terms(numbers: Reg) -> Reg:
+    """Whether any of a vector of bfloat16 numbers is subnormal or huge."""
+    magnitudes = numbers & 0x7FFF
+    found = (magnitudes - 1).compare("ult", _LEAST_NORMAL - 1) | (magnitudes >= _LEAST_HUGE)
+    return found.cast("bitcast", f"i{numbers.lanes}", 1).compare("ne", 0)
 
 
 @functools.cache
