@@ -125,7 +125,7 @@ def _check(labels: Row, steps: dict[str, Step]) -> float:
             raise ForetuneError(f"{title(labels)}: the output ({name}) is {difference:.1%} away from torch's")
         if is_greedy and results[name].argmax() != expected.argmax():
             raise ForetuneError(f"{title(labels)}: the greedy tokens ({name}) are not torch's")
-    return differences["ours"]
+    return float(differences["ours"])
 
 
 def _figures(times: dict[str, Timing]) -> Row:
