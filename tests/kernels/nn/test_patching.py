@@ -244,4 +244,5 @@ def test_report_follows_a_rule_as_calls_do_and_has_nothing_tuned(config_dir, mon
 
 def test_fields_of_a_report_are_plain_data():
     report = foretune.patch(nn.Sequential(nn.Linear(8, 8), nn.Dropout()))
-    assert dataclasses.asdict(report) == {"swapped": {"0": "Linear"}, "skipped": {}, "left": {"1": "Dropout"}}
+    fields = {"swapped": {"0": "Linear"}, "skipped": {}, "left": {"1": "Dropout"}, "attending": {}}
+    assert dataclasses.asdict(report) == fields
