@@ -61,6 +61,7 @@ class _Remarks:
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run `foretune` with the arguments `argv`, and return its exit status."""
+    os.environ.pop("FORETUNE_PATCH", None)  # Under `run --patch`, our workers must still time torch's own kernels.
     with contextlib.ExitStack() as stack, warnings.catch_warnings(), contextlib.suppress(BrokenPipeError):
         # Python has None for a stream that was closed before it started. Read-only, its stand-in fails like any other.
         closed = stack.enter_context(open(os.open(os.devnull, os.O_RDONLY), "w"))

@@ -128,7 +128,7 @@ def make_form(op: Op, tensors: Tensors, key: FormKey) -> CallForm | None:
     backend = backends.backend_for(device)
     if backend is None or op.family not in backend.templates:
         return None
-    if op.autocasts and torch.is_autocast_enabled(device.type):
+    if op.is_cast(device):
         return None
     return CallForm(op, tensors, key, backend)
 

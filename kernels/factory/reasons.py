@@ -1,7 +1,5 @@
 """Why a call goes to torch, in the words of `foretune run --report`. Only an observed call asks."""
 
-import torch
-
 from foretune.kernels import backends
 from foretune.kernels.configs.lookup import has_verdict
 from foretune.kernels.dtypes import DTYPES
@@ -10,13 +8,15 @@ from foretune.kernels.factory.plan import Plan
 from foretune.kernels.modes import current_mode
 from foretune.kernels.ops import Op, Scalars
 from foretune.kernels.ops.geometry import Tensors
-from foretune.kernels.torch_internals import PLAIN_TYPES, dispatch_modes, is_intercepted
+from foretune.kernels.torch_internals import PLAIN_TYPES, dispatch_modes, is_intercepted, replaces_torch
 
 INTERCEPTED = "under a transform, tracer or dispatch mode"
 
 
 def is_real(tensors: Tensors, scalars: Scalars) -> bool:
-    """False for a call inside another op's definition, or on a compiler's fake tensors."""
+    """False for a probe of ours, a call inside another op's definition, and one on a compiler's fake tensors."""
+    if replaces_torch.get() is False:
+        return False
     types = {*map(type, tensors)}
     return Value not in (*types, *map(type, scalars)) and not (dispatch_modes() and types.difference(PLAIN_TYPES))
 
@@ -28,9 +28,9 @@ def why_no_plan(op: Op, tensors: Tensors) -> str:
         return INTERCEPTED
     if backends.backend_for(device) is None or any(x.device != device for x in tensors):
         return "device not covered"
-    if op.autocasts and torch.is_autocast_enabled(device.type):
+    if op.is_cast(device):
         return "under autocast"
-    if dtype not in DTYPES or [x.dtype for x in tensors] != list(op.input_dtypes(dtype, len(tensors))):
+    if dtype not in DTYPES or not op.takes_dtypes(tensors):
         return "dtype not covered"
     return "shape or layout not covered"
 

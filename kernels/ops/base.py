@@ -76,6 +76,8 @@ class Op(ABC):
 
     A kernel may then work in place, and a NaN in an input hides no other element from a check.
     """
+    autocasts_on_cpus: ClassVar[bool] = True
+    """False where only a GPU's autocast acts on the reference."""
     is_opaque: ClassVar[bool] = False
     """Whether a compiler only calls torch's kernel for it. Its graphs keep every call that the op `covers`, and the
     result lies as `on_meta` says."""
@@ -121,6 +123,11 @@ class Op(ABC):
     def input_dtypes(self, dtype: torch.dtype, count: int) -> tuple[torch.dtype, ...]:
         """What a kernel takes, in a call of `count` tensors whose first is of `dtype`."""
         return (dtype,) * count
+
+    def is_cast(self, device: torch.device) -> bool:
+        """Whether autocast is on, and may change a call on `device`."""
+        acts = self.autocasts and (device.type != "cpu" or self.autocasts_on_cpus)
+        return acts and torch.is_autocast_enabled(device.type)
 
     def takes_dtypes(self, tensors: Tensors) -> bool:
         """Whether a kernel takes tensors of these dtypes. By default they must be the `input_dtypes`."""

@@ -58,6 +58,8 @@ def _built_in(
 
 
 class _Softmax(Rowwise):
+    autocasts_on_cpus = False
+
     def express(self, call: Call) -> Any:
         return super().express(call._replace(options=()) if call.options[0] == -1 else call)
 
@@ -85,6 +87,8 @@ def log_softmax(input: Value, dim: int | None = None, _stacklevel: int = 3, dtyp
 
 class _Norm(Rowwise):
     """Its options are the `normalized_shape`, unless that is always the last axis, and then what a call left out."""
+
+    autocasts_on_cpus = False
 
     def covers(self, tensors: Tensors, options: Options) -> bool:
         whole = tensors[0].shape

@@ -4,6 +4,8 @@ import collections
 import contextlib
 import copy
 import functools
+import re
+import sys
 import threading
 from pathlib import Path
 
@@ -13,7 +15,9 @@ from torch import nn
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 import foretune
+from foretune.autotune.cli import main
 from foretune.kernels.backends.cpu.families.matmul import MatmulTemplate
+from foretune.kernels.configs.config_file import read_config_file
 from support.programs import run_after_torch
 
 _selective = functools.partial(create_selective_checkpoint_contexts, lambda *_, **__: CheckpointPolicy.PREFER_RECOMPUTE)
@@ -134,3 +138,36 @@ def test_a_checkpoint_may_run_again_under_another_mode(monkeypatch):
 def test_a_whole_program_is_patched_and_computes_what_it_did():
     program = Path(__file__).parents[2] / "programs" / "patched_everywhere.py"
     assert run_after_torch(f"import runpy; runpy.run_path({str(program)!r})") == "done"
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("kind", [nn.RMSNorm, nn.LayerNorm, lambda _: nn.Softmax(-1), lambda _: nn.LogSoftmax(-1)])
+def test_what_a_cpus_autocast_leaves_alone_stays_ours(kind, dtype):
+    torchs, x = kind(96).to(dtype), torch.randn(4, 96).to(dtype)
+    foretune.patch(ours := copy.deepcopy(torchs))
+    with torch.no_grad(), torch.autocast("cpu", torch.bfloat16), counting() as counts:
+        torch.testing.assert_close(ours(x), torchs(x))
+    assert counts.total() == 1
+
+
+def test_an_unedited_program_and_its_child_are_tuned_and_then_served(tmp_path, config_dir, capfd, monkeypatch):
+    (program := tmp_path / "serve.py").write_text("""
+import multiprocessing, torch, torch.nn.functional as F
+
+child = multiprocessing.get_context("fork").Process(target=lambda: F.gelu(torch.ones(4096)))
+child.start(), child.join()
+with torch.no_grad():
+    print(torch.nn.SiLU()(torch.full([4096], 32.0)).sum().item(), child.exitcode)
+""")
+    command = "--patch", "--", sys.executable, str(program)
+    assert main(["tune", "--trials", "1", "--out", str(config_dir), *command]) == 0
+    assert {problem.op for problem in read_config_file(next(config_dir.glob("*.json"))).entries} == {"gelu", "silu"}
+    assert "expected gain" in capfd.readouterr().out
+    monkeypatch.setenv("FORETUNE_MODE", "strict")
+    assert main(["run", "--report", *command]) == 0
+    out, err = capfd.readouterr()
+    assert out == "131072.0 0\n"
+    assert sorted(re.findall(r"^(\w+) +(?:an exact entry|torch: tuning found it faster) +1 ", err, re.M)) == [
+        "gelu",
+        "silu",
+    ]

@@ -193,7 +193,7 @@ UNCOVERED = {
     "empty": lambda module, x: module(x[:0]),
     "keyword": lambda module, x: module(hidden_states=x),
     "meta": lambda module, x: module.to("meta")(x.to("meta")),
-    "autocast": inside(lambda: torch.autocast("cpu")),
+    "autocast with a wider weight": lambda module, x: inside(lambda: torch.autocast("cpu"))(module.float(), x),
     "mode torch": inside(lambda: foretune.mode("torch")),
     "vmap": lambda module, x: torch.vmap(module)(x),
     "make_fx": lambda module, x: make_fx(module)(x)(x),
