@@ -97,6 +97,10 @@ class KernelSpec(ABC):
     def check_device(self, model: DeviceModel) -> None:  # noqa: B027
         """Raise a `UsageError` if it can't be tuned for `model`."""
 
+    def tune_command(self, problem: Problem) -> str | None:
+        """What would give `problem` an entry, unless it is enough to name that on the command line."""
+        return None
+
     def cost(self, problem: Problem) -> float:
         """A guess at the microseconds that a call takes. It only puts work in order."""
         return 2 + math.prod(problem.shape) / 5e3

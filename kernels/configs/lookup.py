@@ -180,7 +180,7 @@ class ConfigChooser(Generic[AConfig]):
     def tune_command(self) -> str:
         """The command that would give this call an entry."""
         words = ["--", "COMMAND"] if self.problem.unkeyed else selecting_words(self.problem)
-        return shlex.join(["foretune", "tune", *words])
+        return self.spec.tune_command(self.problem) or shlex.join(["foretune", "tune", *words])
 
     def kernel_hash(self) -> str:
         """A digest of the kernel's code as it is now."""

@@ -108,7 +108,7 @@ class FunctionSpec(KernelSpec):
         backend = backends.backend_for(device)
         if backend is None or 0 in problem.shape or not self._free(problem):
             return None
-        chooser = _FunctionChooser(
+        chooser = ConfigChooser[Knobs](
             self, problem, backend.identify(device), arguments or {}, device, arguments is not None
         )
         return next(chooser.choices(mode))
@@ -216,10 +216,3 @@ class FunctionSpec(KernelSpec):
             arguments = self.arguments(problem, device)
             with own_random_stream():
                 self.run(config, arguments)
-
-
-class _FunctionChooser(ConfigChooser[Knobs]):
-    spec: FunctionSpec
-
-    def tune_command(self) -> str:
-        return self.spec.tune_command(self.problem)

@@ -27,6 +27,9 @@ class InductorSpec(KernelSpec):
     def __init__(self, name: str) -> None:
         self.name = name
 
+    def tune_command(self, problem: Problem) -> str:
+        return "foretune tune --missing -- COMMAND"
+
     def space(self, problem: Problem, model: DeviceModel) -> Space:
         return []
 
@@ -77,9 +80,6 @@ class _Chooser(lookup.ConfigChooser[Knobs]):
     def defaults(self, mode: str, reason: str) -> Any:
         """The default is what the others were checked against, so nothing can have been found against it."""
         yield lookup.Choice(self.spec.default(self.problem, self.model), "default", reason=reason)  # type: ignore[arg-type]
-
-    def tune_command(self) -> str:
-        return "foretune tune --missing -- COMMAND"
 
 
 def problem_of(

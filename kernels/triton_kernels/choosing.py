@@ -128,9 +128,6 @@ class LaunchChooser(ConfigChooser[TritonConfig]):
             )
         yield from (Choice(config, "default", reason=reason) for config in by_objection.get("doubtful", ()))
 
-    def tune_command(self) -> str:
-        return self.spec.tune_command(self.problem)
-
     def _is_valid(self, config: TritonConfig) -> bool:
         if not (is_valid := self.spec.is_valid(config, self.arguments)):
             self.ruled_out.append(config)
