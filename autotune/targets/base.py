@@ -62,7 +62,7 @@ class DeviceProblem(ABC):
 
     def example(self, config: Knobs) -> Any:
         """What the spec's `prepare` needs beside the problem, as plain data for the entry. Ask only after `open`."""
-        return None
+        return self.spec.example(config)
 
     def launched(self, config: Knobs) -> tuple[Problem, ...]:
         """The problems of the kernels that a call with `config` launches. Ask only after `open`."""

@@ -27,9 +27,6 @@ class CallProblem(DeviceProblem):
     def __post_init__(self) -> None:
         self.may_draw_random = self.spec.may_draw_random
 
-    def example(self, config: Knobs) -> Any:
-        return self.spec.example(config)
-
     def open(self) -> None:
         self._memory = Guarded(self.arguments or self.spec.arguments(self.problem, self.device))
         ran = self._run(lambda arguments: self.spec.run_reference(self.problem, self.model, arguments))

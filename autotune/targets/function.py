@@ -9,9 +9,10 @@ from typing import Any
 from foretune.autotune.failures import Failure, failure_of
 from foretune.autotune.targets.base import DeviceProblem, Timed
 from foretune.autotune.targets.function_case import FunctionCase
-from foretune.autotune.targets.triton_kernel import PoisonUninitialised, with_extreme_ends
+from foretune.autotune.targets.triton_kernel import with_extreme_ends
 from foretune.autotune.verify.agreement import nudge
 from foretune.autotune.verify.guarded import Guarded, without_repeats
+from foretune.autotune.verify.tolerance import poison
 from foretune.kernels.config import Shape
 from foretune.kernels.errors import DefinitionError
 from foretune.kernels.functions.spec import FunctionSpec
@@ -19,7 +20,7 @@ from foretune.kernels.observe import hook
 from foretune.kernels.problem import Problem
 from foretune.kernels.spec import Arguments, Knobs, knobs_key
 from foretune.kernels.torch_internals import PLAIN_TYPES
-from foretune.kernels.torch_overrides import storages_among
+from foretune.kernels.torch_overrides import on_trial, storages_among
 from foretune.kernels.triton_kernels.tunable_spec import all_objects
 
 
@@ -35,7 +36,7 @@ class FunctionProblem(DeviceProblem):
     time_limit_s = 180.0
 
     def _new_case(self, **options: Any) -> FunctionCase:
-        with PoisonUninitialised():
+        with on_trial({}, poison):
             arguments = self.spec.arguments(self.problem, self.device) if self.arguments is None else self.arguments
         return FunctionCase(self.spec, self, arguments, self.exempt, self._programs, **options)
 

@@ -204,12 +204,7 @@ class FunctionCase:
 
             return step
 
-        return timed_on_copies(make, self._arenas_to_time)
-
-    @functools.cached_property
-    def _arenas_to_time(self) -> list[Tensor]:
-        """One copy for all configs, since the finals time many at once."""
-        return self._memory.copy()
+        return timed_on_copies(make, self._memory.to_time)
 
 
 class _Computed(torch.autograd.Function):

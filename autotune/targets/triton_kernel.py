@@ -11,7 +11,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from foretune.autotune.failures import CandidateError, Failure, failure_of
 from foretune.autotune.targets.base import SCREEN, DeviceProblem, Timed
@@ -24,6 +23,7 @@ from foretune.kernels.config import Shape
 from foretune.kernels.configs.entry import Entry
 from foretune.kernels.errors import DefinitionError, UsageError
 from foretune.kernels.spec import Arguments, Knobs, Space, knobs_key
+from foretune.kernels.torch_overrides import on_trial
 from foretune.kernels.triton_kernels.candidates import describe
 from foretune.kernels.triton_kernels.definition import TritonSpec
 from foretune.kernels.triton_kernels.examples import example_of, has_other_helpers
@@ -33,7 +33,6 @@ from foretune.kernels.triton_kernels.tunable_spec import TunableSpec
 
 _CANDIDATE_RUNS, _WINNER_RUNS, _DEFAULT_RUNS = 2, 4, 6
 _MOST_COMPILERS = 16
-_UNINITIALISED = (torch.empty, torch.empty_like, torch.empty_strided, Tensor.new_empty, Tensor.new_empty_strided)
 
 
 @dataclass(eq=False)
@@ -94,7 +93,7 @@ class InputsProblem(TritonProblem):
         return "" if self.spec.reference else "with no reference, candidates were only checked against each other"
 
     def _inputs(self, shape: Shape) -> Launch:
-        with PoisonUninitialised():
+        with on_trial({}, poison):
             return self.spec.arguments(self.problem.at(shape), self.device)
 
     def _new_case(self) -> LaunchCase:
@@ -234,13 +233,3 @@ def with_extreme_ends(arguments: Arguments) -> dict[str, Any]:
                 row[-2:-1] = 2 * low if low < 0 else low / 2
                 row[-1] = 4 * high if high > 0 else high / 2
     return copy
-
-
-class PoisonUninitialised(TorchFunctionMode):
-    """Fresh memory may still hold a right answer, and then a kernel that writes nothing would pass."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        if func in _UNINITIALISED:
-            result.detach().fill_(poison(result.dtype))
-        return result

@@ -1,7 +1,6 @@
 """Running a user's kernel on copies of its arguments, with its hooks, as Triton's autotuner would."""
 
 import contextlib
-import functools
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
@@ -73,18 +72,13 @@ class Runner:
             with self._hooks(config, arguments):
                 self._launch(config, arguments)
 
-        return Timed(call, tuple(self._arenas_to_time))
+        return Timed(call, tuple(self.memory.to_time))
 
     def warm_up_arguments(self, config: TritonConfig) -> dict[str, Any]:
         """The arguments of a launch that only compiles. The hooks may change what is compiled."""
-        arguments = self.memory.bind(self._arenas_to_time)
+        arguments = self.memory.bind(self.memory.to_time)
         with self._hooks(config, arguments):
             return {**arguments, **config.all_kwargs(), "warmup": True}
-
-    @functools.cached_property
-    def _arenas_to_time(self) -> list[Tensor]:
-        """One copy for all configs, since the finals time many at once."""
-        return self.memory.copy()
 
     @contextlib.contextmanager
     def _hooks(self, config: TritonConfig, arguments: Arguments, unzeroed: Collection[Tensor] = ()) -> Iterator[None]:

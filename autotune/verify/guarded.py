@@ -1,6 +1,7 @@
 """The check of every kernel: run it on guarded copies of its tensors, and look at all that it changed."""
 
 import copy
+import functools
 import math
 from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -94,6 +95,11 @@ class Guarded:
             after.fill_(_guard_byte(index))
             arenas.append(arena)
         return arenas
+
+    @functools.cached_property
+    def to_time(self) -> list[Tensor]:
+        """One copy for all configs, since the finals time many at once."""
+        return self.copy()
 
     def bind(self, arenas: Sequence[Tensor]) -> dict[str, Any]:
         """The arguments, with their tensors in `arenas`."""
