@@ -51,7 +51,8 @@ def looks_attention_up(kind: type[nn.Module]) -> bool:
 
 def install() -> bool:
     table: Any = getattr(sys.modules.get("transformers.modeling_utils"), _TABLE, None)
-    return table is not None and _install(table.__class__)
+    # In older releases it is a plain dict.
+    return hasattr(table, "register") and _install(table.__class__)
 
 
 @functools.cache
@@ -82,6 +83,8 @@ def _may_replace(module: Any, query: Any, key: Any, value: Any, mask: Any) -> bo
     if is_watched or F.scaled_dot_product_attention is not _SHIPPED or (function_modes() and is_rewritten()):
         return False
     if type(query) not in PLAIN_TYPES or not query.is_cpu or query.dim() != 4:
+        return False
+    if mask is not None and mask.shape[-1] != key.shape[2]:  # Some releases cut a longer mask to size.
         return False
     needs_gradient = torch.is_grad_enabled() and (query.requires_grad or key.requires_grad or value.requires_grad)
     return not needs_gradient and query.shape[1] == key.shape[1] * getattr(module, "num_key_value_groups", 1)

@@ -89,6 +89,20 @@ def test_a_release_whose_attention_is_another_function_is_not_replaced():
     assert not foreign_attention._computes_ours(lambda *args, is_causal, **rest: theirs(*args, is_causal=False, **rest))
 
 
+def test_a_release_whose_table_is_a_plain_dict_is_patched_but_for_attention(monkeypatch):
+    _, torchs = llamas()
+    monkeypatch.setattr(transformers.modeling_utils, "ALL_ATTENTION_FUNCTIONS", {"sdpa": None})
+    report = foretune.patch(torchs)
+    assert report.swapped
+    assert not report.attending
+
+
+def test_a_mask_that_is_longer_than_the_keys_is_left_to_transformers():
+    layer, x = llamas()[0].model.layers[0].self_attn, torch.randn(1, 4, 5, 16)
+    masks = torch.ones(1, 1, 5, 5), torch.ones(1, 1, 5, 6)
+    assert [foreign_attention._may_replace(layer, x, x[:, :2], x[:, 2:], mask) for mask in masks] == [True, False]
+
+
 @pytest.mark.parametrize(("mode", "calls"), [("tuned", 1), ("torch", 0)])
 def test_a_compiled_model_keeps_our_attention(mode, calls):
     ours, torchs = llamas()
