@@ -107,6 +107,9 @@ running_node: Callable[[], Any] = _need("torch._C:_current_autograd_node")
 below_autograd: Callable[[], Any] = _need("torch._C:_AutoDispatchBelowAutograd")
 """Gives a context in which a registered op's call skips its autograd kernel."""
 
+keys_after: Callable[[Any], Any] = _need("torch._C:_dispatch_keyset_full_after")
+"""The set of dispatch keys that follow this one."""
+
 assert_on_device: Callable[[Tensor, str], None] = _need("torch:_assert_async")
 """Fails as torch's own device-side asserts do, and doesn't make the host wait."""
 
@@ -260,6 +263,16 @@ def wrap_recomputations(wrap: Callable[[Callable[..., Any]], Callable[..., Any]]
     if frame := _find("torch.utils.checkpoint:_CheckpointFrame"):
         init = frame.__init__
         frame.__init__ = lambda self, recompute_fn, *args, **kwargs: init(self, wrap(recompute_fn), *args, **kwargs)
+
+
+def hide_cpu_kernels(names: Sequence[str]) -> None:
+    """Have torch's tracers decompose these composite ops as before. They keep an op whole if it has a CPU kernel."""
+
+    def has_torchs_kernel(name: str, key: Any) -> bool:
+        return not (name in names and key in ("CPU", torch.DispatchKey.CPU)) and has_kernel(name, key)
+
+    if has_kernel := _find("torch._C:_dispatch_has_kernel_for_dispatch_key"):
+        vars(torch._C)["_dispatch_has_kernel_for_dispatch_key"] = has_torchs_kernel
 
 
 def bypass_dispatcher(overload: Any, kernel: Callable[..., Any]) -> None:

@@ -14,9 +14,11 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, is_grad_enabled
+from torch import DispatchKey, Tensor, is_grad_enabled
 from torch.compiler import is_dynamo_compiling
+from torch.overrides import has_torch_function
 
+from foretune.kernels import torch_internals
 from foretune.kernels.dtypes import DTYPES
 from foretune.kernels.factory import CallSite
 from foretune.kernels.factory.plan import CallForm, FormKey
@@ -35,6 +37,7 @@ is_everywhere = False
 """Whether the whole program is patched."""
 
 _TAG = "foretune.mode"
+_GENERIC = DispatchKey.CompositeExplicitAutogradNonFunctional
 _REDUCTIONS = ("none", "mean", "sum")
 _library, _taken, _lock = torch.library.Library("aten", "IMPL"), set[str](), threading.Lock()
 
@@ -120,7 +123,8 @@ def _cross_entropy(x: Tensor, y: Tensor, weight: Any = None, how: int = 1, ignor
 
 def _translations() -> dict[str, Translation]:
     """By ATen op."""
-    ops, norm, table = activations.ACTIVATIONS, row_ops.layer_norm, dict[str, Translation]()
+    ops, norm, flash = activations.ACTIVATIONS, row_ops.layer_norm, attention.flash_attention
+    table: dict[str, Translation] = {}
     for name in ops.keys() - {"gelu", "gelu_tanh", "selu", "elu"}:
         table[name] = _like(op := ops[name])
         if "inplace" in op.parameters.signature.parameters:
@@ -133,7 +137,7 @@ def _translations() -> dict[str, Translation]:
         "gelu_backward": _by_approximation(_gradient(ops["gelu"]), _gradient(ops["gelu_tanh"])),
         "_softmax": _softmax(row_ops.softmax),
         "_log_softmax": _softmax(row_ops.log_softmax),
-        "_scaled_dot_product_flash_attention_for_cpu": _like(attention.flash_attention, kind=_Site),
+        _ATTENTION: _like(flash, lambda x, *rest, **named: flash.bind(x, *rest, **named) if x.is_cpu else None, _Site),
         # Torch makes these of other ops, whose results our kernels don't give. So they are taken above autograd.
         "selu": _like(ops["selu"], kind=_Site),
         "layer_norm": _like(norm, lambda *arguments: norm.bind(*arguments[:5]), _Site),
@@ -143,6 +147,7 @@ def _translations() -> dict[str, Translation]:
 
 
 _PRODUCTS: dict[str, Translation] = {"mm": _mm, "addmm": _addmm}
+_ATTENTION = "_scaled_dot_product_flash_attention_for_cpu"
 _COMPOSITES = ("selu", "layer_norm", "rms_norm", "cross_entropy_loss")
 
 
@@ -150,6 +155,7 @@ def take_over_everywhere() -> None:
     """From now on, send every thread's calls of torch's CPU kernels to ours."""
     global is_everywhere
     _take_over(_PRODUCTS | _translations())
+    torch_internals.hide_cpu_kernels([f"aten::{name}" for name in _COMPOSITES])
     is_everywhere = True
 
 
@@ -157,16 +163,35 @@ def _take_over(translations: dict[str, Translation]) -> None:
     with _lock, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
         for name in translations.keys() - _taken:
-            kernel = _kernel(torch.library.get_kernel(f"aten::{name}", "CPU").call_boxed, translations[name])
-            for key in ["AutogradCPU"] * (name in _COMPOSITES) + ["CPU"]:
-                _library.impl(name, kernel, key, with_keyset=True)
+            keys, torchs = _place_of(name)
+            for key in keys:
+                _library.impl(name, _kernel(torchs, translations[name]), key, with_keyset=True)
             _taken.add(name)
+
+
+def _place_of(name: str) -> tuple[list[str], Callable[..., Any]]:
+    """The dispatch keys for our kernel, and the way from there to torch's.
+
+    A kernel that is called directly keeps the GIL, and so stops the program's other threads. The dispatcher frees it.
+    """
+    op, kernel = getattr(torch.ops.aten, name).default, torch.library.get_kernel(f"aten::{name}", "CPU")
+    # Only a CPU has this op, so ours can sit above torch's kernel at no cost to a GPU.
+    if name == _ATTENTION and (below := torch_internals.keys_after(DispatchKey.BackendSelect)):
+        return ["BackendSelect"], lambda keys, *args, **kwargs: op.redispatch(keys & below, *args, **kwargs)
+    places, no_keys = ["AutogradCPU"] * (name in _COMPOSITES) + ["CPU"], torch.DispatchKeySet(DispatchKey.Undefined)
+    # With no keys an op runs its generic kernel, which reaches the CPU's by `out=`. That would miss an extension's.
+    is_generic = name in _COMPOSITES or op.has_kernel_for_dispatch_key(_GENERIC)
+    if is_generic and "ATen/Register" in repr(kernel):
+        return places, lambda _, *args, **kwargs: op.redispatch(no_keys, *args, **kwargs)
+    return places, kernel.call_boxed
 
 
 def _kernel(torchs: Callable[..., Any], translate: Translation) -> Callable[..., Any]:
     @never_compiled_alone
     def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
         by_torch, is_ours = functools.partial(torchs, keys, *args, **kwargs), replaces_torch.get()
+        if has_torch_function(args):  # A subclass or a mode would see our questions about sizes, and may refuse them.
+            return by_torch()
         # A node's own products have gradients off. With them on, a checkpoint may be running its whole block again.
         if is_ours is None and not is_grad_enabled() and (node := running_node()) and _TAG in node.metadata:
             return call_in_mode(node.metadata[_TAG], functools.partial(translate, by_torch, *args, **kwargs))

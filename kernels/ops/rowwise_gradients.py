@@ -27,7 +27,13 @@ from foretune.kernels.ops.parameters import Options, Reference
 from foretune.kernels.ops.reductions import sum_to
 from foretune.kernels.ops.rowwise import Extent, RowForm, RowProgram, Rowwise
 from foretune.kernels.ops.torchs_graph import adjustments_for
-from foretune.kernels.torch_internals import PLAIN_TYPES, constant_when_compiled, is_intercepted, is_plain
+from foretune.kernels.torch_internals import (
+    PLAIN_TYPES,
+    constant_when_compiled,
+    is_intercepted,
+    is_plain,
+    torchs_own_kernels,
+)
 
 Positions = tuple[int, ...]
 
@@ -205,7 +211,7 @@ def _by_autograd(
     function: Reference, tensors: dict[int, Tensor], count: int, scalars: Any, wanted: Positions
 ) -> Tensors:
     inputs = {i: x.detach().requires_grad_(i in wanted) for i, x in tensors.items() if i < count}
-    with torch.enable_grad(), torch.autocast(inputs[0].device.type, enabled=False):
+    with torch.enable_grad(), torch.autocast(inputs[0].device.type, enabled=False), torchs_own_kernels():
         results = as_tuple(function(*map(inputs.get, range(count)), *scalars))
     pairs = [(y, tensors[i].reshape(y.shape).to(y.dtype)) for i, y in enumerate(results, count) if i in tensors]
     outputs, seeds = zip(*[pair for pair in pairs if pair[0].requires_grad], strict=True)

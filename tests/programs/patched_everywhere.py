@@ -3,18 +3,26 @@
 import contextlib
 import io
 import pickle
+import sys
+import threading
+import time
+import traceback
 import warnings
 
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils._python_dispatch import autograd_would_have_decomposed
 
 import foretune
 from foretune.kernels.backends.cpu.families.attention import AttentionTemplate
 from foretune.kernels.backends.cpu.families.matmul import MatmulTemplate
+from foretune.kernels.backends.cpu.template import CpuTemplate
 from foretune.kernels.nn.everywhere import patch_everywhere
+from foretune.kernels.torch_internals import torchs_own_kernels
 
 MatmulTemplate.trusts_default = AttentionTemplate.trusts_default = lambda *_: True
+CpuTemplate.trusts_default = lambda self, op, *_: op.name != "layer_norm_backward"
 torch.manual_seed(0)
 W, B, LABELS = torch.randn(72, 80) / 9, torch.randn(80), torch.randint(80, (24,))
 layer = nn.Linear(80, 72)
@@ -121,6 +129,55 @@ with torch.no_grad():
     for name, call in OURS:
         assert ran(lambda: call(X)) == {name}, name  # noqa: B023
 assert {"silu", "silu_backward"} == ran(lambda: F.silu(X.clone().requires_grad_()).backward(X))
+
+# A node of ours that leaves its gradient to torch must not be given a node of ours again.
+with foretune.mode("default"):
+    x, grad = torch.randn(512, 80, requires_grad=True), torch.randn(512, 80)
+    y, torchs = F.layer_norm(x, [80], B), torch.native_layer_norm(x, [80], B, None, 1e-5)[0]
+    assert "Foretune" in y.grad_fn.name()
+    torch.testing.assert_close(torch.autograd.grad(y, x, grad), torch.autograd.grad(torchs, x, grad))
+
+# Export asks this, and leaves the op in a graph of core ops if the answer is no.
+assert autograd_would_have_decomposed(torch.ops.aten.layer_norm.default, [X])
+assert not autograd_would_have_decomposed(torch.ops.aten.silu_backward.default, [X])
+
+
+class OnlyMultiplies(torch.Tensor):
+    @classmethod
+    def __torch_function__(cls, function, types, args=(), kwargs=None):
+        if function is not torch.mm:
+            return NotImplemented
+        with torch._C.DisableTorchFunctionSubclass():
+            return function(*args)
+
+
+torch.mm(X.as_subclass(OnlyMultiplies), W.t().requires_grad_()).sum().backward()
+
+
+def lets_other_threads_run(call):
+    """While torch has a call that we handed back. No thread is made to give the GIL up."""
+    main, done, interval = threading.get_ident(), threading.Event(), sys.getswitchinterval()
+
+    def watch():
+        while not done.is_set():
+            if any(frame.f_code.co_name == "kernel" for frame, _ in traceback.walk_stack(sys._current_frames()[main])):
+                done.set()
+            time.sleep(0)
+
+    sys.setswitchinterval(60)
+    threading.Thread(target=watch).start()
+    try:
+        with torchs_own_kernels():
+            return any(call() is not None and done.is_set() for _ in range(5000))
+    finally:
+        done.set()
+        sys.setswitchinterval(interval)
+
+
+square = torch.randn(1, 1, 256, 256)
+assert lets_other_threads_run(lambda: square[0, 0] @ square[0, 0])
+assert lets_other_threads_run(lambda: F.layer_norm(square, [256]))
+assert lets_other_threads_run(lambda: F.scaled_dot_product_attention(square, square, square))
 
 # Modules keep their types, and what is saved of them needs no Foretune.
 assert type(layer) is nn.Linear
