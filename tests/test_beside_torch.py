@@ -19,6 +19,7 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 from support.beside_torch import LOSS, MODULES, OPS, WIDTH, Calling, Subject, on_our_kernels, quarters, with_products
 
 SUBJECTS = [*OPS, *MODULES, LOSS]
+LAYERS = [subject for subject in MODULES if subject.has_products]
 CASES = []
 
 
@@ -238,11 +239,24 @@ def _selective(*saved):
 
 
 # Both runs of a checkpoint must save the same tensors, whatever the mode of each, so these go to torch.
-@condition("plain", "selective", launches="neither")
+@condition("plain", "selective", launches="neither", subjects=[s for s in SUBJECTS if s not in LAYERS])
 def other_checkpoint(module, how):
     options = {"context_fn": _selective("mm", "addmm")} if how == "selective" else {}
     y = checkpoint(module, x := leaf(), use_reentrant=False, **options)
     return y, gradients(module, x, y)
+
+
+# Torch saves the tensors of a layer, whose kernels are ours below autograd.
+@condition("plain", subjects=LAYERS)
+@condition("selective", subjects=[s for s in LAYERS if s.name == "Linear"])
+def other_checkpoint_of_a_layer(module, how):
+    return other_checkpoint(module, how)
+
+
+# Under any dispatch mode, a class of transformers runs its own `forward`.
+@condition(launches="neither", subjects=[s for s in LAYERS if s.name == "Conv1D"])
+def selective_checkpoint_of_a_foreign_layer(module):
+    return other_checkpoint(module, "selective")
 
 
 @contextlib.contextmanager

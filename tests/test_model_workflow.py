@@ -44,7 +44,11 @@ def test_tuned_model_writes_the_same_greedy_tokens(kind, ops, tmp_path, monkeypa
     foretune.patch(model)
     with foretune.record(workload):
         assert generate() == before
-    assert {problem.op for problem in read_workload(workload)} == {*ops, "linear_no_bias"}
+    assert {problem.op for problem in read_workload(workload)} == {
+        *ops,
+        "linear_no_bias",
+        "scaled_dot_product_attention",
+    }
     with foretune.mode("strict"), pytest.raises(foretune.NotTunedError):
         generate()
 

@@ -40,7 +40,7 @@ class CallForm:
         _, self.mode, self.options = key
         self.fits = guard_for(*tensors, any_size=True)
         self.dtype, self.device = tensors[0].dtype, tensors[0].device
-        self.has_gradients = any(x.requires_grad for x in tensors)
+        self.has_gradients = True in [x.requires_grad for x in tensors]
         self.backend, self.model = backend, backend.identify(self.device)
         self.template: Template[Any, Any] = backend.template(op)
 

@@ -28,6 +28,7 @@ def host_model() -> DeviceModel:
     return DeviceModel("cpu", _model_name() or cpu, _arch(triple, features), usable_cores())
 
 
+@functools.cache
 def lanes_of(arch: str) -> int:
     """How many float32 values a vector register holds."""
     return 16 if "avx512" in arch else 8 if "avx2" in arch else 4
