@@ -17,12 +17,11 @@ from torch.utils._python_dispatch import autograd_would_have_decomposed
 import foretune
 from foretune.kernels.backends.cpu.families.attention import AttentionTemplate
 from foretune.kernels.backends.cpu.families.matmul import MatmulTemplate
-from foretune.kernels.backends.cpu.template import CpuTemplate
 from foretune.kernels.nn.everywhere import patch_everywhere
+from foretune.kernels.ops import get_op
 from foretune.kernels.torch_internals import torchs_own_kernels
 
 MatmulTemplate.trusts_default = AttentionTemplate.trusts_default = lambda *_: True
-CpuTemplate.trusts_default = lambda self, op, *_: op.name != "layer_norm_backward"
 torch.manual_seed(0)
 W, B, LABELS = torch.randn(72, 80) / 9, torch.randn(80), torch.randint(80, (24,))
 layer = nn.Linear(80, 72)
@@ -130,12 +129,14 @@ with torch.no_grad():
         assert ran(lambda: call(X)) == {name}, name  # noqa: B023
 assert {"silu", "silu_backward"} == ran(lambda: F.silu(X.clone().requires_grad_()).backward(X))
 
-# A node of ours that leaves its gradient to torch must not be given a node of ours again.
+# A node of ours may leave its gradient to torch. If that made a node of ours in turn, it would never end.
+gradient = get_op("layer_norm_backward")
+tensors, scalars = gradient.example((512, 80))[:2]
 with foretune.mode("default"):
-    x, grad = torch.randn(512, 80, requires_grad=True), torch.randn(512, 80)
-    y, torchs = F.layer_norm(x, [80], B), torch.native_layer_norm(x, [80], B, None, 1e-5)[0]
-    assert "Foretune" in y.grad_fn.name()
-    torch.testing.assert_close(torch.autograd.grad(y, x, grad), torch.autograd.grad(torchs, x, grad))
+    assert not ran(lambda: gradient.reference(*map(torch.randn, tensors), *scalars))
+
+with torch.device("cpu"):
+    assert ran(lambda: X @ W.t()) == {"linear"}
 
 # Export asks this, and leaves the op in a graph of core ops if the answer is no.
 assert autograd_would_have_decomposed(torch.ops.aten.layer_norm.default, [X])
