@@ -4,6 +4,7 @@ import itertools
 import math
 import types
 from collections.abc import Hashable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -118,7 +119,7 @@ def in_force(bench: Bench, case: Case, mode: str = "tuned") -> Row:
     return {"config": choice.config.as_dict(), "source": choice.source}
 
 
-def compiled(function: Function, *arguments: object) -> Function:
+def compiled(function: Function, *arguments: object, **options: Any) -> Function:
     """`torch.compile` at its best: compiled whole for these arguments, and never quietly eager."""
 
     def call(*tensors: Tensor) -> Tensor:
@@ -130,7 +131,7 @@ def compiled(function: Function, *arguments: object) -> Function:
     # Dynamo keeps guards and counts recompiles by code object. With a shared one, each case would pay for
     # checking the earlier cases' guards, and the ninth would pass the recompile limit.
     alone = types.FunctionType(call.__code__.replace(), call.__globals__, closure=call.__closure__)
-    ready = torch.compile(alone, fullgraph=True, dynamic=False)
+    ready = torch.compile(alone, fullgraph=True, dynamic=False, options=options or None)
     ready(*arguments)  # A timer would take the compile for a slow call.
     return ready
 

@@ -87,7 +87,7 @@ def _compare(bench: Bench, labels: Row, patched: Any, eager: Any, tokens: int, g
         sides["untuned"] = mode("default")(patched.__call__)
     for name, model in {"time_compiled": patched, **({"compiled": eager} if meets_all else {})}.items():
         if bench.compiles and _decodes(labels):
-            sides[name] = graphs[model] = graphs.get(model) or _frozen(model, _growing(copy.deepcopy(arguments)()))
+            sides[name] = graphs[model] = graphs.get(model) or _for_decoding(model, copy.deepcopy(arguments)())
         elif bench.compiles and meets_all:
             sides[name] = _frozen(model, arguments())
     steps = {name: _step(model, arguments) for name, model in sides.items()}
@@ -151,20 +151,22 @@ def _step(model: Function, arguments: Arguments) -> Step:
     return lambda: model(*own())
 
 
-def _growing(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
-    """A decode step's arguments, marked as `torch.compile` would mark them once it had seen the cache grow."""
+def _for_decoding(model: Function, arguments: Sequence[Any]) -> Function:
+    """One graph for every length of the cache, with torch's options for a step that is mostly small ops."""
     for layer in arguments[1].layers:
         torch._dynamo.mark_dynamic(layer.keys, 2)
         torch._dynamo.mark_dynamic(layer.values, 2)
-    return arguments
+    # Frozen modules are constants, and checking all of them at each step takes over a millisecond.
+    unguarded = torch.compiler.skip_guard_on_all_nn_modules_unsafe
+    return _frozen(model, arguments, guard_filter_fn=unguarded, force_pointwise_cat=True, size_asserts=False)
 
 
-def _frozen(model: Function, arguments: Sequence[Any]) -> Function:
+def _frozen(model: Function, arguments: Sequence[Any], **options: Any) -> Function:
     """Compiled with its weights as constants, which Inductor may then merge and pack."""
     from torch._inductor import config
 
     with config.patch(freezing=True):
-        return compiled(model, *arguments)
+        return compiled(model, *arguments, **options)
 
 
 def _shares_of_calls(bench: Bench, step: Step) -> Row:
