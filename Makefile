@@ -29,10 +29,10 @@ test-oldest: install
 test-avx2:
 	ATEN_CPU_CAPABILITY=avx2 ONEDNN_MAX_CPU_ISA=AVX2 MKL_ENABLE_INSTRUCTIONS=AVX2 $(MAKE) test
 
-# Inductor's hooks are private, and differ between releases of torch.
+# Inductor's hooks and the dispatcher's keys are private, and differ between releases of torch.
 test-torch: install
 	test -d .venv/torch-$(TORCH) || $(BIN)/pip install -q --target .venv/torch-$(TORCH) torch==$(TORCH)
-	PYTHONPATH=$(SOURCE):$(abspath .venv/torch-$(TORCH)) $(PYTEST) tests/kernels/inductor
+	PYTHONPATH=$(SOURCE):$(abspath .venv/torch-$(TORCH)) $(PYTEST) tests/kernels/inductor tests/kernels/dispatch tests/kernels/factory/test_graphs.py
 
 lint: install
 	$(BIN)/ruff check
