@@ -17,6 +17,7 @@ from torch._inductor import config, ir, utils
 from torch._inductor.async_compile import AsyncCompile
 from torch._inductor.choices import InductorChoices
 from torch._inductor.codecache import BypassFxGraphCache, FxGraphHashDetails, PyCodeCache
+from torch._inductor.codegen import cpp_template_kernel
 from torch._inductor.codegen.common import KernelTemplate
 from torch._inductor.fx_passes import pad_mm
 from torch._inductor.runtime.benchmarking import benchmarker
@@ -36,6 +37,7 @@ _HOOKED: list[tuple[Any, str, tuple[str, ...]]] = [
     (CachingAutotuner, "_precompile_config", ("cfg",)),
     (CoordescTuner, "autotune_single_field", ("fn", "init_val")),
     (KernelTemplate, "_template_from_string", ("source",)),
+    (cpp_template_kernel, "parse_expr_with_index_symbols", ("expr",)),
     (pad_mm, "should_pad", ()),
     *((InductorChoices, name, ()) for name in _FLEX_CONFIGS),
 ]
@@ -116,9 +118,7 @@ def hook_choices(
 
     _wrap(AlgorithmSelectorCache, "__call__", choose, is_on)
     _wrap(AsyncCompile, "triton", triton, is_on)
-    # Inductor parses a C++ template's text again for each layer, which is much of a served compile's time.
-    templates: Any = KernelTemplate
-    templates._template_from_string = staticmethod(functools.cache(templates._template_from_string))
+    _parse_templates_once()
     _wrap(pad_mm, "should_pad", should_pad, is_on)
     # The split of a reduction along both axes, as in a norm's backward pass, is timed before there is a kernel.
     _wrap(CoordescTuner, "autotune_single_field", lambda torchs, fn, init_val, *limits, **named: init_val, is_on)
@@ -127,6 +127,15 @@ def hook_choices(
     for owner, name in [*((benchmarker, name) for name in _TIMERS), (utils, "_do_bench_using_profiling")]:
         if hasattr(owner, name):
             _wrap(owner, name, time, is_on)
+
+
+def _parse_templates_once() -> None:
+    """Inductor parses a C++ template and each index in it again for each layer, which is much of a served compile."""
+    templates: Any = KernelTemplate
+    templates._template_from_string = staticmethod(functools.cache(templates._template_from_string))
+    parse = cpp_template_kernel.parse_expr_with_index_symbols
+    once = functools.cache(parse)
+    cpp_template_kernel.parse_expr_with_index_symbols = lambda expr: (once if type(expr) in (str, int) else parse)(expr)
 
 
 def _what_is_timed() -> str:
