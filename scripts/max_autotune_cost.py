@@ -2,7 +2,7 @@
 
     python scripts/max_autotune_cost.py sentence-transformers/all-MiniLM-L6-v2 --tokens 128
 
-Each compile is in a new process with empty caches. The steps of Inductor's own choices and of ours are interleaved.
+Each compile is in a new process with empty caches. The compiles are interleaved, and so are the steps.
 """
 
 import argparse
@@ -20,7 +20,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-_ROUNDS, _STEPS, _SERVED_RUNS = 60, 3, 3
+_ROUNDS, _STEPS, _COMPILES = 60, 3, 3
 
 
 def run_model(name: str, tokens: int, mode: str) -> None:
@@ -56,46 +56,46 @@ def run_model(name: str, tokens: int, mode: str) -> None:
 
 
 @contextlib.contextmanager
-def started(command: list[str], **variables: str) -> Iterator[tuple[Any, dict[str, Any]]]:
+def started(command: list[str], **variables: str) -> Iterator[dict[str, Any]]:
     with tempfile.TemporaryDirectory() as cache:
         environment = os.environ | {"TORCHINDUCTOR_CACHE_DIR": cache, "TORCHINDUCTOR_FREEZING": "1", **variables}
         pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
         with subprocess.Popen([sys.executable, *command], env=environment, **pipes) as process:
             assert process.stdout is not None
-            yield process, json.loads(process.stdout.readline() or sys.exit(f"{' '.join(command)} failed"))
+            facts = json.loads(process.stdout.readline() or sys.exit(f"{' '.join(command)} failed"))
+            yield facts | {"process": process}
             process.communicate()
 
 
-def step_time(process: Any) -> float:
-    print(file=process.stdin, flush=True)
-    return float(process.stdout.readline())
+def step_time(run: dict[str, Any]) -> float:
+    print(file=run["process"].stdin, flush=True)
+    return float(run["process"].stdout.readline())
 
 
 def compare(name: str, tokens: int) -> None:
     program = [__file__, name, "--tokens", str(tokens), "--mode"]
     with tempfile.TemporaryDirectory() as configs, contextlib.ExitStack() as running:
         tuned = [sys.executable, *program, "max-autotune"]
-        with started(["-m", "foretune", "tune", "--out", configs, "--", *tuned]) as (_, tuning):
+        with started(["-m", "foretune", "tune", "--out", configs, "--", *tuned]) as tuning:
             pass
-        with started([*program, "default"]) as (_, default):
-            pass
-        inductors, own = running.enter_context(started([*program, "max-autotune"]))
-        serve, strict = (
-            ["-m", "foretune", "run", "--", *tuned],
-            {"FORETUNE_CONFIG_DIR": configs, "FORETUNE_MODE": "strict"},
-        )
-        processes, served = zip(
-            *(running.enter_context(started(serve, **strict)) for _ in range(_SERVED_RUNS)), strict=True
-        )
-        ratios = [step_time(inductors) / step_time(processes[turn % _SERVED_RUNS]) for turn in range(_ROUNDS)]
-    seconds = statistics.median(run["seconds"] for run in served)
-    saved = 1 - (seconds - default["seconds"]) / (own["seconds"] - default["seconds"])
-    print(f"first step: default {default['seconds']:.1f} s, max-autotune {own['seconds']:.1f} s, ", end="")
-    print(f"tuning {tuning['seconds']:.1f} s, served {seconds:.1f} s; {saved:.0%} of what max-autotune adds is saved")
-    print(f"timings by Inductor: {own['timings']} by itself, {sum(run['timings'] for run in served)} served")
+        serve = ["-m", "foretune", "run", "--", *tuned]
+        runs: dict[str, list[dict[str, Any]]] = {"default": [], "max-autotune": [], "served": []}
+        for _ in range(_COMPILES):
+            with started([*program, "default"]) as default:
+                runs["default"].append(default)
+            runs["max-autotune"].append(running.enter_context(started([*program, "max-autotune"])))
+            strict = started(serve, FORETUNE_CONFIG_DIR=configs, FORETUNE_MODE="strict")
+            runs["served"].append(running.enter_context(strict))
+        own, served = runs["max-autotune"], runs["served"]
+        ratios = [step_time(own[turn % _COMPILES]) / step_time(served[turn % _COMPILES]) for turn in range(_ROUNDS)]
+    print(f"first step while tuning: {tuning['seconds']:.1f} s")
+    for way, each in runs.items():
+        seconds = ", ".join(f"{run['seconds']:.1f}" for run in each)
+        vendors = [sum(not kernel.startswith("cpp_") for kernel in run["kernels"]) for run in each]
+        print(f"{way}: first step {seconds} s; timings {[run['timings'] for run in each]}; vendor's kernels {vendors}")
+    least, most, ours = (statistics.median(run["seconds"] for run in each) for each in runs.values())
+    print(f"{(most - ours) / (most - least):.0%} of what max-autotune adds is saved")
     print(f"a served step is {statistics.median(ratios):.3f}x as fast as one with Inductor's own choices")
-    vendors = [sum(not name.startswith("cpp_") for name in run["kernels"]) for run in (own, served[0])]
-    print("calls of a vendor's kernel: {} by Inductor's choice, {} by ours".format(*vendors))
     for what in ("kernels", "bits"):
         print(f"served runs have the same {what}: {all(run[what] == served[0][what] != [] for run in served)}")
 
