@@ -155,8 +155,8 @@ def recording(*models, run=False):
         (torch.cuda, "device", gpu._device_class()),
         (torch.cuda, "get_device_properties", gpu._properties),
         (torch.cuda, "mem_get_info", lambda device=None: (80 * 2**30,) * 2),
-        (torch.cuda, "memory_reserved", lambda device: 0),
-        (torch.cuda, "memory_allocated", lambda device: 0),
+        (torch.cuda, "memory_reserved", lambda device=None: 0),
+        (torch.cuda, "memory_allocated", lambda device=None: 0),
         (backends, "backend_named", lambda name: BACKEND),
     ]
     with contextlib.ExitStack() as stack:
