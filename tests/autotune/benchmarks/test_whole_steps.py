@@ -94,7 +94,7 @@ def small_pretrained(monkeypatch):
 
     monkeypatch.setattr(networks, "_load", load)
     monkeypatch.setattr(models, "GREEDY_TOKENS", 4)
-    monkeypatch.setattr(models, "_frozen", lambda model, arguments: model)
+    monkeypatch.setattr(models, "_frozen", lambda model, arguments, **options: model)
     monkeypatch.setattr(models, "in_onnx_runtime", lambda model, tensors: {})
     monkeypatch.setattr(
         models, "in_llama_cpp", lambda model, count: {"llama.cpp": models._step(model, model.feed(count))}
@@ -110,12 +110,13 @@ def test_pretrained_models_are_set_beside_every_alternative(rows_of, small_pretr
 
 def test_a_long_context_meets_llama_cpp_and_compiles_nothing_more(rows_of, small_pretrained, monkeypatch):
     graphs = []
-    monkeypatch.setattr(models, "_frozen", lambda model, arguments: graphs.append(model) or model)
+    monkeypatch.setattr(models, "_frozen", lambda model, arguments, **options: graphs.append(options) or model)
     monkeypatch.setattr(models, "LONG_CONTEXT", 5)
     rows = rows_of("models", "--model", "smollm2-decode,smollm2-prefill", "--shape=3", "--shape=5", "--dtype=float32")
     assert [(row["vs_llama.cpp"], row.get("vs_best")) for row in rows] == [(3, 3), (3, None)] * 2
     assert ["time_compiled_us" in row for row in rows] == [True, True, True, False]
     assert len(graphs) == 4
+    assert graphs[0] == graphs[1] != graphs[2] == graphs[3], "both sides of a case must get the same options"
 
 
 @torch.no_grad()
